@@ -1,0 +1,58 @@
+"""What every command shares: its arguments, its messages and its exit status."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from erl import __version__
+from erl.errors import InputError, RunError
+from erl.text import printable
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def run_command(command: Callable[[], None]) -> int:
+    """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure."""
+    logger, handler = logging.getLogger("erl"), _Messages()
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        command()
+    except (InputError, RunError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def config_parser(prog: str, description: str, target: str = "RECIPE | FILE.yaml") -> argparse.ArgumentParser:
+    """A parser for `[RECIPE] [key=value ...]`, to be read with `parse_config_arguments`."""
+    parser = argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
+    parser.usage = f"{prog} [{target}] [key=value ...] [options]"
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"erl {__version__}")
+    return parser
+
+
+def parse_config_arguments(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """The flags, with `recipe` (or None) and `overrides`."""
+    arguments = parser.parse_intermixed_args(argv)
+    words = arguments.words
+    named = bool(words) and ("=" not in words[0] or os.path.exists(words[0]))
+    arguments.recipe, arguments.overrides = (words[0], words[1:]) if named else (None, words)
+    return arguments

@@ -1,0 +1,1 @@
+"""The typed schema, and loading and checking it."""

@@ -1,0 +1,132 @@
+"""Combinations of settings that are refused or warned of, and the changes that a resumed run cannot take."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from erl.config.fields import leaves
+from erl.config.schema import Config
+from erl.errors import InputError
+
+GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
+
+
+def check_config(config: Config) -> None:
+    for problem in _problems(config):
+        raise InputError(problem)
+
+
+def _problems(config: Config) -> Iterator[str]:
+    algorithm, train, sft, sampler = config.algorithm, config.train, config.sft, config.sampler
+    weights = algorithm.weights
+    if algorithm.name == "rl" and algorithm.estimator in ("grpo", "rloo") and config.rollout.group_size == 1:
+        yield (
+            f"algorithm.estimator={algorithm.estimator} compares the members of a group, so with "
+            "rollout.group_size=1 every advantage is 0. Use a larger group, or ppo or reinforce_pp."
+        )
+    if not {"rl": weights.first, "sft": weights.distill, "erl": any(dataclasses.astuple(weights))}[algorithm.name]:
+        yield f"algorithm.weights turns off every term of algorithm.name={algorithm.name}, so nothing would be trained."
+    if algorithm.repair != "none":
+        if train.updates_per_step == 1:
+            yield "algorithm.repair has nothing to repair with train.updates_per_step=1: every ratio is exactly 1."
+        if algorithm.ratio != "sequence":
+            yield "algorithm.repair changes each attempt's one importance weight: set algorithm.ratio=sequence."
+        if algorithm.estimator not in ("grpo", "rloo"):
+            yield "algorithm.repair needs advantages that sum to 0 in a group: use algorithm.estimator grpo or rloo."
+    if algorithm.name == "erl" and algorithm.lesson == "replace" and algorithm.reflection != "model":
+        yield "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model."
+    if algorithm.name == "erl" and weights.on_policy and algorithm.reflection == "none":
+        yield "algorithm.weights.on_policy has no teacher with algorithm.reflection=none: the retry reads nothing new."
+    if train.updates_per_step % train.minibatches:
+        yield "train.updates_per_step must be a multiple of train.minibatches, or some tasks would count for more."
+    if train.minibatches > train.tasks_per_step:
+        yield "train.minibatches is more than train.tasks_per_step, and a task's group is never cut."
+    if train.offload and train.zero_stage in ("none", 0):
+        yield "train.offload needs train.zero_stage 1, 2, 3 or auto."
+    if train.zero_stage == "none" and (train.deepspeed_config or train.ranks not in ("auto", 1)):
+        yield "train.zero_stage=none runs one rank without DeepSpeed: drop train.ranks and train.deepspeed_config."
+    if algorithm.name == "sft" and sft.steps:
+        yield "sft.steps puts SFT before rl or erl. With algorithm.name=sft, set train.steps."
+    if algorithm.name != "sft" and not sft.steps and (sft.data or sft.demonstrations):
+        yield "sft.data and sft.demonstrations do nothing without sft.steps or algorithm.name=sft."
+    if sft.steps and not (sft.data or sft.demonstrations):
+        yield "sft.steps needs sft.data, or sft.demonstrations: the number of tasks to set aside for the expert."
+    if sft.budget and sft.data and not sft.demonstrations:
+        yield "sft.budget needs sft.demonstrations, to know what the demonstrations cost."
+    if sft.budget and sft.cost * (sft.demonstrations or 0) + (algorithm.name != "sft") > sft.budget:
+        yield f"sft.demonstrations x sft.cost leaves no task of sft.budget={sft.budget}."
+    if not any(source.weight for source in config.env.sources.values()):
+        yield "Every weight under env is 0, so there is nothing to train on."
+    if config.env.mix and (config.env.train or config.env.eval):
+        yield "env.mix replaces env.train and env.eval: give each entry of the mixture its own."
+    if config.eval.stop_at and not config.eval.every:
+        yield "eval.stop_at needs evaluations, but eval.every is 0."
+    if sampler.url is not None:
+        yield from _server_problems(config, sampler.url)
+    files = {
+        "model.chat_template": config.model.chat_template,
+        "algorithm.prompts": algorithm.prompts,
+        "train.deepspeed_config": train.deepspeed_config,
+        "sft.data": sft.data,
+    }
+    yield from (f"{key}: no such file: {path}" for key, path in files.items() if path and not Path(path).is_file())
+
+
+def _server_problems(config: Config, url: str) -> Iterator[str]:
+    try:
+        address = urlsplit(url)
+        valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        yield "sampler.url must look like http://HOST:PORT."
+    elif address.username or address.password or address.query:
+        yield "sampler.url is written to the run folder, so it must hold no secret. Put the key in VLLM_API_KEY."
+    if config.sampler.backend == "transformers":
+        yield "sampler.url names a vLLM server, but sampler.backend is transformers."
+    if config.sampler.deterministic:
+        yield "sampler.deterministic cannot hold with sampler.url: a server batches requests as they arrive."
+
+
+def config_warnings(config: Config) -> Iterator[str]:
+    """Settings that run, but probably not as their user meant."""
+    algorithm = config.algorithm
+    if algorithm.name == "sft":
+        return
+    if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS:
+        yield (
+            f"With rollout.group_size=1, {algorithm.estimator} has no other episode to compare with: "
+            "group advantages are all 0."
+        )
+    if algorithm.ratio == "sequence" and config.train.updates_per_step == 1:
+        yield "algorithm.ratio=sequence changes nothing with train.updates_per_step=1: every ratio is exactly 1."
+    if algorithm.gamma is not None and algorithm.estimator in ("grpo", "rloo"):
+        yield f"algorithm.gamma is not used by {algorithm.estimator}, which compares whole attempts."
+    if algorithm.name == "erl" and algorithm.weights.on_policy and not algorithm.weights.first:
+        yield "On-policy distillation is known to be unstable without the RL term: keep algorithm.weights.first."
+    if algorithm.name == "rl" and (algorithm.weights.on_policy or algorithm.leak_guard):
+        yield "algorithm.weights.on_policy and algorithm.leak_guard act on retries, and algorithm.name=rl has none."
+
+
+def changed_keys(stored: Config, given: Config) -> list[str]:
+    """The differences that would make a resumed run another run, each as `key (was x, now y)`."""
+    old, new = _binding(stored), _binding(given)
+    return [
+        f"{key} (was {old.get(key)!r}, now {new.get(key)!r})" for key in {**old, **new} if old.get(key) != new.get(key)
+    ]
+
+
+def _binding(config: Config) -> dict[str, Any]:
+    settings = leaves(config)
+    for name, source in config.env.mix.items():
+        settings += leaves(source, f"env.mix.{name}.")
+    binding = {}
+    for key, value, field in settings:
+        if field.metadata["free"] or key.startswith(("eval.", "run.")) or key == "env.mix":
+            continue
+        binding |= {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
+    return binding

@@ -1,0 +1,191 @@
+"""Every setting, with its default and meaning. docs/configuration.md is generated from this file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from erl.config.fields import setting
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id, a model folder or a run folder.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Type of the arithmetic; `auto` is bfloat16 where the hardware has it. Master weights are float32."
+    )
+    lora_rank: int = setting(0, "Train a LoRA adapter of this rank on the linear layers; 0 trains all.", at_least=0)
+    lora_alpha: float | None = setting(None, "The adapter's scale is alpha / rank; null is twice the rank.", above=0)
+    chat_template: str | None = setting(None, "A Jinja file to use in place of the model's chat template.")
+    template_options: dict[str, Any] = setting({}, "Variables for the template, such as `enable_thinking: false`.")
+    trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    """One environment and its tasks."""
+
+    name: str = setting("frozenlake", "A built-in environment, `module:Class` or `file.py:Class`.")
+    train: str | None = setting(None, "Training tasks. Null: generated or downloaded ones, where there are any.")
+    eval: str | None = setting(None, "Evaluation tasks, likewise.", free=True)
+    max_turns: int = setting(8, "Turns in an attempt.", at_least=1)
+    options: dict[str, Any] = setting({}, "The environment's own settings; keyword arguments for a class of yours.")
+    weight: float = setting(1.0, "In `env.mix`: the share of training tasks. 0 only evaluates.", at_least=0)
+    run_in: Literal["auto", "inline", "thread", "process"] = setting(
+        "auto", "Where steps run. `auto` is the environment's own choice, and `thread` for a class of yours.", free=True
+    )
+    workers: int | None = setting(None, "Worker processes a rank; null follows the cores.", free=True, at_least=1)
+    timeout: float = setting(300.0, "Seconds that one reset or step may take.", free=True, above=0)
+
+
+@dataclass(frozen=True)
+class EnvConfig(SourceConfig):
+    mix: dict[str, SourceConfig] = setting(
+        {}, "Named sources, each with the keys above, to use in place of `env.name`. Each is evaluated apart."
+    )
+    max_error_share: float = setting(
+        0.5, "Stop when faults end more than this share of a step's attempts.", free=True, at_least=0, at_most=1
+    )
+
+    @property
+    def sources(self) -> dict[str, SourceConfig]:
+        return self.mix or {self.name.rpartition(":")[2]: self}
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    group_size: int = setting(4, "Episodes for each task.", at_least=1)
+    temperature: float = setting(0.7, "Training draws from exactly softmax(logits / temperature).", above=0)
+    reflection_temperature: float | None = setting(None, "The same for reflections; null follows it.", above=0)
+    max_turn_tokens: int = setting(256, "Sampled tokens in a reply.", at_least=1)
+    max_reflection_tokens: int = setting(512, "Sampled tokens in a reflection.", at_least=1)
+    max_context_tokens: int = setting(8192, "Tokens in an attempt; at most the model's own limit.", at_least=2)
+    ignore_eos: bool = setting(False, "Replies of fixed length, for benchmarks.")
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    backend: Literal["auto", "vllm", "transformers"] = setting(
+        "auto", "`auto` is vLLM on a GPU or with `sampler.url`, and transformers elsewhere.", free=True
+    )
+    deterministic: bool = setting(False, "Repeat bit for bit, by running environment steps one at a time.", free=True)
+    url: str | None = setting(None, "A vLLM server to sample from.", free=True)
+    weights_dir: str | None = setting(None, "A folder that the server reads too; null is in the run.", free=True)
+    timeout: float = setting(600.0, "Seconds to wait for one answer from the server.", free=True, above=0)
+    retries: int = setting(5, "Further tries of a failed call to the server.", free=True, at_least=0)
+    cache_gb: float | None = setting(
+        None, "Bound on the key-value cache; null is 2 on a CPU, and follows `gpu_share` on a GPU.", free=True, above=0
+    )
+    gpu_share: float = setting(0.3, "Share of a GPU's memory for the sampler.", free=True, above=0, at_most=1)
+
+
+@dataclass(frozen=True)
+class WeightsConfig:
+    first: float = setting(1.0, "Weight of first attempts. 0 turns a term off.", at_least=0)
+    reflection: float = setting(1.0, "Weight of reflections.", at_least=0)
+    second: float = setting(1.0, "Weight of retries.", at_least=0)
+    distill: float = setting(1.0, "Weight of rewarded retries trained without their lesson.", at_least=0)
+    on_policy: float = setting(0.0, "Weight of on-policy distillation.", at_least=0)
+
+
+@dataclass(frozen=True)
+class CriticConfig:
+    learning_rate: float | None = setting(None, "Null is ten times `train.learning_rate`, up to 1e-3.", above=0)
+    warmup_steps: int = setting(0, "Steps at the start that train the critic alone.", at_least=0)
+    clip: float = setting(0.5, "How far the clipped value loss lets a value move in one step.", above=0)
+    lam: float = setting(1.0, "Lambda of GAE.", at_least=0, at_most=1)
+    whiten: bool = setting(False, "Whiten GAE advantages over the batch.")
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig:
+    name: Literal["erl", "rl", "sft"] = setting("erl", "`rl` never retries; `sft` trains on demonstrations.")
+    estimator: Literal["grpo", "rloo", "reinforce_pp", "ppo", "gigpo"] = setting("grpo", "Gives the advantages.")
+    kl: float = setting(0.001, "Weight of the KL to the starting model. With 0 no reference is loaded.", at_least=0)
+    memory: bool = setting(True, "Show the reflector the best lesson of the latest step that had one.")
+    reflection: Literal["model", "transcript", "none"] = setting(
+        "model", "What a retry reads: the model's lesson, the failed transcript, or nothing."
+    )
+    lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
+    prompts: str | None = setting(None, "A file that replaces the reflection prompts.")
+    weights: WeightsConfig = setting(WeightsConfig(), "")
+    divide_by_std: bool = setting(True, "Divide group advantages by the group's standard deviation.")
+    gamma: float | None = setting(
+        None, "Discount: a turn's for `gigpo` (null is 0.95), else a token's (null is 1).", at_least=0, at_most=1
+    )
+    turn_weight: float = setting(1.0, "Weight of `gigpo`'s advantage among turns.", at_least=0)
+    critic: CriticConfig = setting(CriticConfig(), "")
+    ratio: Literal["token", "sequence"] = setting("token", "The importance ratio; `sequence` is GSPO.")
+    repair: Literal["none", "min", "project"] = setting("none", "Make a group's shared tokens cancel again.")
+    clip_low: float = setting(0.2, "The ratio is clipped at 1 - this.", at_least=0, at_most=1)
+    clip_high: float = setting(0.28, "The ratio is clipped at 1 + this.", at_least=0)
+    max_correction: float = setting(2.0, "Cap on the weight pi_old / pi_sampler.", at_least=1)
+    retry_baseline: Literal["group", "first"] = setting("group", "`first` is the mean reward of first attempts.")
+    on_policy_clip: float = setting(1.0, "Bound on a token's weight in on-policy distillation.", above=0)
+    leak_guard: bool = setting(False, "Keep lessons that hold the gold answer out of memory and distillation.")
+
+
+@dataclass(frozen=True)
+class SftConfig:
+    data: str | None = setting(None, "A file of chats to imitate; null uses the environment's expert.")
+    demonstrations: int | None = setting(None, "How many to use; null is all.", at_least=1)
+    steps: int = setting(0, "Steps of SFT to run before `rl` or `erl`.", at_least=0)
+    batch_size: int = setting(16, "Demonstrations in each of those steps.", at_least=1)
+    learning_rate: float = setting(1e-5, "Rate in those steps.", above=0)
+    budget: int | None = setting(None, "RL gets budget - cost x demonstrations tasks; null is no limit.", at_least=1)
+    cost: int = setting(10, "What a demonstration costs, in RL tasks.", at_least=0)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = setting(100, "Steps of collecting and updating.", free=True, at_least=1)
+    tasks_per_step: int = setting(64, "Tasks in a step, over all ranks.", at_least=1)
+    learning_rate: float = setting(1e-6, "AdamW's rate, constant after the warm-up.", above=0)
+    warmup_steps: int = setting(0, "Steps over which the rate rises.", at_least=0)
+    weight_decay: float = setting(0.0, "AdamW's decay.", at_least=0)
+    max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm; 0 never clips.", at_least=0)
+    updates_per_step: int = setting(1, "Optimiser steps on each batch.", at_least=1)
+    minibatches: int = setting(1, "Parts that a batch's tasks are cut into; updates take them in turn.", at_least=1)
+    micro_batch_tokens: int = setting(8192, "Distinct tokens in a pass. A longer row goes alone.", free=True, at_least=1)
+    share_prefixes: bool = setting(True, "Compute a prefix that rows share once.", free=True)
+    gradient_checkpointing: bool | Literal["auto"] = setting("auto", "`auto` follows the memory plan.", free=True)
+    zero_stage: Literal["auto", "none", 0, 1, 2, 3] = setting(
+        "auto", "`auto` is DeepSpeed's lowest stage that fits, and `none` on one CPU rank.", free=True
+    )
+    offload: bool = setting(False, "Keep the optimiser's state in host memory.", free=True)
+    deepspeed_config: str | None = setting(None, "A DeepSpeed JSON file to lay over our settings.", free=True)
+    ranks: int | Literal["auto"] = setting("auto", "Ranks that `erl-train` starts: one a GPU.", free=True, at_least=1)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = setting(10, "Evaluate before step 1, every so many steps and at the end; 0 never.", at_least=0)
+    samples: int = setting(4, "First attempts at each task.", at_least=1)
+    tasks: int | None = setting(None, "Use a fixed sample of this many tasks of each set; null is all.", at_least=1)
+    temperature: float | None = setting(None, "0 is greedy; null is `rollout.temperature`.", at_least=0)
+    top_p: float = setting(1.0, "Nucleus sampling.", above=0, at_most=1)
+    top_k: int = setting(0, "Keep the likeliest k tokens; 0 keeps all.", at_least=0)
+    stop_at: float | None = setting(None, "End training once `eval/success` reaches this.", above=0, at_most=1)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str = setting("runs/run", "The run folder; by default `runs/` and the recipe's name.")
+    checkpoint_every: int = setting(10, "Steps between checkpoints; 0 saves only at the end.", at_least=0)
+    keep_checkpoints: int = setting(2, "How many to keep.", at_least=1)
+    episodes_every: int = setting(1, "Steps between files of episodes; 0 writes none.", at_least=0)
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where metrics also go.")
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(0, "Decides generated tasks, task order and sampling.", at_least=0)
+    model: ModelConfig = setting(ModelConfig(), "")
+    env: EnvConfig = setting(EnvConfig(), "")
+    rollout: RolloutConfig = setting(RolloutConfig(), "")
+    sampler: SamplerConfig = setting(SamplerConfig(), "")
+    algorithm: AlgorithmConfig = setting(AlgorithmConfig(), "")
+    sft: SftConfig = setting(SftConfig(), "")
+    train: TrainConfig = setting(TrainConfig(), "")
+    eval: EvalConfig = setting(EvalConfig(), "")
+    run: RunConfig = setting(RunConfig(), "")

@@ -1,0 +1,1 @@
+"""Episodes and scores become weighted samples. Pure functions."""

@@ -1,0 +1,1 @@
+"""A tiny model, taught to reflect, that needs no download."""

@@ -1,0 +1,50 @@
+"""What an environment is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Start:
+    """How an attempt begins."""
+
+    system: str = ""
+    observation: str = ""
+    gold: tuple[str, ...] = ()  # the task's right answers; only the leak guard reads them
+
+
+@dataclass(frozen=True)
+class Step:
+    """The answer to one reply."""
+
+    observation: str = ""
+    reward: float = 0.0
+    done: bool = False
+    success: bool | None = None  # None: the attempt succeeds if its rewards sum to 1 or more
+    feedback: str = ""  # for the reflector, should the attempt end here
+
+
+class Env:
+    """One attempt at one task. Every attempt gets a new instance.
+
+    An exception ends the attempt as a fault: it is counted and left out of training.
+    `erl.InputError` and `erl.RunError` end the run.
+    """
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        """Begin the task. The same task must give the same start."""
+        raise NotImplementedError
+
+    def step(self, text: str) -> Step:
+        """Answer a reply. Any text is a legal action."""
+        raise NotImplementedError
+
+    def expert(self) -> Sequence[str] | None:
+        """Replies that win the task from its start, for SFT, or None if none are known. Called right after `reset`."""
+        return None
+
+    def close(self) -> None:
+        """Release what the attempt held."""

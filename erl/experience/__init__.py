@@ -1,0 +1,1 @@
+"""The ERL loop: attempt, reflection, retry, memory."""

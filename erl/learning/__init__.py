@@ -1,0 +1,1 @@
+"""Samples become updates. Knows nothing of ERL or of environments."""

@@ -1,0 +1,1 @@
+"""What people see: the terminal display and the HTML page."""

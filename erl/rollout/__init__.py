@@ -1,0 +1,1 @@
+"""An environment and a sampler make an attempt. The only user of the chat template."""

@@ -1,0 +1,1 @@
+"""Samplers: ids in, ids and log-probabilities out."""
