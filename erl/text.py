@@ -1,21 +1,100 @@
 """Reading the text files that users supply, and showing text that nobody vouches for."""
 
+import codecs
+import contextlib
+import functools
+import gzip
+import io
+import logging
 import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from erl.errors import InputError
 
+log = logging.getLogger(__name__)
+
+MAX_TEXT_BYTES = 16 << 20
+_BLOCK = 1 << 20
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def read_text(path: Path) -> str:
-    """The file's text with newlines as line ends and no byte-order mark."""
+    """A small file's text with newlines as line ends and no byte-order mark."""
+    with open_text(path, MAX_TEXT_BYTES) as file:
+        return file.read()
+
+
+@contextlib.contextmanager
+def open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
+    """The file as text, whatever its encoding and line ends. A name that ends in .gz is unpacked."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{path}: {error}") from error
+        with _open_bytes(path, max_bytes) as raw:
+            encoding = _encoding(path, raw, max_bytes)
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding=encoding) as text:
+                yield text
+    except UnicodeError as error:
+        raise InputError(f"{path}: the file is damaged, or mixes encodings. Save it as UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def check_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise InputError(f"{path} holds more than {max_bytes >> 20:,} MiB, the limit for such a file.")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For remarks on a file, which one command may read several times."""
+    log.warning(message)
 
 
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that a terminal shows them and does not obey them."""
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def _open_bytes(path: Path, max_bytes: int) -> Any:
+    check_size(path, path.stat().st_size, max_bytes)
+    if path.is_file():
+        return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    with path.open("rb") as pipe:  # such as a shell's <(...), which can be read only once
+        content = pipe.read(MAX_TEXT_BYTES + 1)
+    check_size(path, len(content), MAX_TEXT_BYTES)
+    return io.BytesIO(content)
+
+
+def _encoding(path: Path, raw: IO[bytes], max_bytes: int) -> str:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    while block := raw.read(_BLOCK):
+        check_size(path, raw.tell(), max_bytes)
+        with contextlib.suppress(UnicodeDecodeError):
+            if b"\0" not in block:  # UTF-16 without a byte-order mark can pass for UTF-8
+                decoder.decode(block)
+                continue
+        return _other_encoding(path, block)
+    return "utf-8-sig" if not decoder.getstate()[0] else _other_encoding(path, decoder.getstate()[0])
+
+
+def _other_encoding(path: Path, sample: bytes) -> str:
+    import charset_normalizer
+
+    matches = charset_normalizer.from_bytes(sample, preemptive_behaviour=False)
+    best = matches.best()
+    if best is None or "\0" in str(best):
+        raise InputError(f"{path} is not text in any encoding that can be told from its bytes. Save it as UTF-8.")
+    if best.encoding.startswith("utf"):
+        return best.encoding
+    # A few accented letters fit many code pages equally well, and Windows' western one is by far the commonest.
+    western = [match for match in matches if "cp1252" in match.could_be_from_charset]
+    encoding = "cp1252" if western else best.encoding
+    words = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", sample.decode(encoding))
+    warn_once(
+        f"{path} is not UTF-8. It is read as {encoding}, which gives {' '.join(words[:3])!r}. "
+        "If that is wrong, save it as UTF-8."
+    )
+    return encoding

@@ -1,0 +1,75 @@
+"""A user's own `erl.Env`, with the rows of their task files."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from erl.config.fields import UnknownKey
+from erl.envs.protocol import Env, Start, Step
+from erl.envs.row_tasks import row_task, without_id
+from erl.envs.suite import Split, Suite
+from erl.envs.task_files import stream_rows
+from erl.envs.user_code import load_object
+from erl.errors import InputError
+from erl.types import Task
+
+
+class CustomSuite(Suite[dict[str, Any]]):
+    """Holds the class by name only, so that a worker process imports it afresh."""
+
+    run_in = "thread"
+
+    def read_options(self) -> dict[str, Any]:
+        env_class, options = self._env_class(), dict(self.source.options)
+        parameters = inspect.signature(env_class).parameters.values()
+        named = [item for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
+        prefix = f"{self.key}.options."
+        unknown = sorted(options.keys() - {item.name for item in named})
+        if unknown and not any(item.kind is item.VAR_KEYWORD for item in parameters):
+            raise UnknownKey(prefix + unknown[0], [prefix + item.name for item in named])
+        if missing := [item.name for item in named if item.default is item.empty and item.name not in options]:
+            raise InputError(f"Set {prefix}{missing[0]}: {env_class.__name__} has no default for it.")
+        return options
+
+    def tasks(self, split: Split) -> list[Task]:
+        path = self.path(split)
+        return [] if path is None else [row_task(row, self.name, split) for row in stream_rows(path)]
+
+    def identity(self, data: Mapping[str, Any]) -> Any:
+        return without_id(data)
+
+    def make(self) -> Env:
+        return _Isolated(self._env_class()(**copy.deepcopy(self.options)))
+
+    def _env_class(self) -> type[Env]:
+        found = load_object(self.source.name, f"{self.key}.name")
+        if not (isinstance(found, type) and issubclass(found, Env)):
+            raise InputError(f"{self.key}.name: {self.source.name} must be a subclass of erl.Env.")
+        for method in ("reset", "step"):
+            if getattr(found, method) is getattr(Env, method):
+                raise InputError(f"{self.key}.name: {found.__name__} has no {method} method.")
+            if inspect.iscoroutinefunction(getattr(found, method)):
+                raise InputError(f"{self.key}.name: {found.__name__}.{method} must be a plain method, not async.")
+        return found
+
+
+class _Isolated(Env):
+    """Gives an attempt its own copy of the task, so that a class that changes it cannot change the retry's start."""
+
+    def __init__(self, env: Env) -> None:
+        self._env = env
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        return self._env.reset(copy.deepcopy(task))
+
+    def step(self, text: str) -> Step:
+        return self._env.step(text)
+
+    def expert(self) -> Sequence[str] | None:
+        return self._env.expert()
+
+    def close(self) -> None:
+        self._env.close()
