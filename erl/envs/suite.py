@@ -26,6 +26,7 @@ class Suite(Generic[OptionsT]):
 
     options_type: ClassVar[type] = NoOptions  # a frozen dataclass of `setting`s, filled from `env.options`
     run_in: ClassVar[Literal["inline", "thread", "process"]] = "inline"
+    shares_loads: ClassVar[bool] = False  # attempts at one task go to one worker process, which loads it once
 
     def __init__(self, name: str, source: SourceConfig, key: str, seed: int) -> None:
         self.name = name
