@@ -1,0 +1,115 @@
+"""The runs of a report, and which of them are seeds of one experiment."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from erl.config.load import read_yaml
+from erl.runs.reading import check_run, read_metrics, shareable_settings
+
+_LABELLED_KEYS = 4
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    name: str
+    settings: dict[str, Any]  # under dotted keys
+    steps: np.ndarray  # ascending
+    columns: dict[str, np.ndarray]  # a metric at each of `steps`; NaN where it was not measured
+
+    def measured(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which a metric is finite, and its values there."""
+        values = self.columns.get(key, np.full(len(self.steps), np.nan))
+        finite = np.isfinite(values)
+        return self.steps[finite], values[finite]
+
+    def spent(self, *keys: str) -> np.ndarray:
+        """The running total of these metrics at each of `steps`."""
+        total = np.zeros(len(self.steps))
+        for key in keys:
+            if key in self.columns:
+                total += np.nan_to_num(self.columns[key], posinf=0, neginf=0)
+        return total.cumsum()
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[Run]
+
+
+def load_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each folder once, named by as much of its path as tells it from the others."""
+    distinct: dict[Path, Path] = {}
+    for folder in folders:
+        check_run(folder)
+        distinct.setdefault(folder.resolve(), folder)
+    paths = [Path(os.path.abspath(folder)) for folder in distinct.values()]
+    common = os.path.commonpath([path.parent for path in paths])
+    return [_load(folder, os.path.relpath(path, common)) for folder, path in zip(distinct.values(), paths, strict=True)]
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Runs whose configs differ only in `seed`, `run.*` and `train.steps` are one group."""
+    members: list[list[Run]] = []
+    for run in runs:
+        same = next((group for group in members if _experiment(group[0]) == _experiment(run)), None)
+        if same is None:
+            members.append([run])
+        else:
+            same.append(run)
+    keys = differing_keys([group[0] for group in members])
+    return [Group(_label(group, keys), group) for group in members]
+
+
+def differing_keys(runs: Sequence[Run]) -> list[str]:
+    experiments = [_experiment(run) for run in runs]
+    keys = dict.fromkeys(key for experiment in experiments for key in experiment)
+    return [key for key in keys if any(other.get(key) != experiments[0].get(key) for other in experiments)]
+
+
+def setting_text(value: Any) -> str:
+    """As it would be typed in an override."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"[{', '.join(map(setting_text, value))}]" if isinstance(value, list) else str(value)
+
+
+def _experiment(run: Run) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in run.settings.items()
+        if key not in ("seed", "train.steps") and not key.startswith("run.")
+    }
+
+
+def _label(runs: Sequence[Run], keys: Sequence[str]) -> str:
+    if not keys:
+        return runs[0].name if len(runs) == 1 else "all runs"
+    keys = sorted(keys, key=lambda key: not key.endswith(".name"))
+    label = " ".join(f"{key}={setting_text(runs[0].settings.get(key))}" for key in keys[:_LABELLED_KEYS])
+    # The keys that are left out may be the only ones that tell two groups apart.
+    return label if len(keys) <= _LABELLED_KEYS else f"{label} … (as {runs[0].name})"
+
+
+def _load(folder: Path, name: str) -> Run:
+    by_step = {record["step"]: record for record in read_metrics(folder)}
+    steps = sorted(by_step)
+    columns: dict[str, list[float]] = {}
+    for index, step in enumerate(steps):
+        for key, value in by_step[step].items():
+            if type(value) in (int, float) and key != "step":
+                if key not in columns:
+                    columns[key] = [math.nan] * len(steps)
+                columns[key][index] = value
+    settings = shareable_settings(read_yaml(folder / "config.yaml"))
+    arrays = {key: np.array(values, dtype=float) for key, values in columns.items()}
+    return Run(folder, name, settings, np.array(steps, dtype=int), arrays)

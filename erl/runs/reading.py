@@ -1,0 +1,149 @@
+"""Reading a run folder, which may be being written. docs/run-folder.md has the format."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from erl.errors import InputError
+from erl.text import read_text
+
+FORMAT = 1
+
+Record = dict[str, Any]
+
+_EPISODES = re.compile(r"step-(\d+)\.jsonl")
+_SECRET_KEY = re.compile(r"(^|[._-])(api_?key|(access|secret)_key|token|secret|password|authorization)$", re.IGNORECASE)
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+
+
+def check_run(folder: Path) -> Record:
+    """The parsed run.json of a run folder that this version can read."""
+    path = folder / "run.json"
+    if not path.is_file():
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a run folder: there is no such folder.")
+        inside = sorted(str(found.parent) for found in folder.glob("*/run.json"))
+        advice = f" Runs inside it: {', '.join(inside[:5])}." if inside else ""
+        raise InputError(f"{folder} is not a run folder: it has no run.json.{advice}")
+    try:
+        run = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.msg}.") from error
+    if not isinstance(run, dict) or type(run.get("format")) is not int:
+        raise InputError(f"{path}: expected an object with a whole number as its `format`.")
+    if run["format"] > FORMAT:
+        raise InputError(f"{folder} has format {run['format']}, and this erl reads up to format {FORMAT}. Upgrade erl.")
+    return run
+
+
+def read_metrics(folder: Path) -> list[Record]:
+    """One record a step; none before the first step ends."""
+    return _read_records(folder / "metrics.jsonl", with_step=True)
+
+
+def read_memory(folder: Path) -> list[Record]:
+    """One record for each change of memory."""
+    return _read_records(folder / "memory.jsonl", with_step=True)
+
+
+def episode_steps(folder: Path) -> list[int]:
+    """The steps whose episodes were kept, ascending."""
+    matches = (_EPISODES.fullmatch(path.name) for path in (folder / "episodes").glob("step-*.jsonl"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def episodes_path(folder: Path, step: int) -> Path:
+    return folder / "episodes" / f"step-{step:06d}.jsonl"
+
+
+def read_episodes(folder: Path, step: int) -> list[Record]:
+    return _read_records(episodes_path(folder, step), with_step=False)
+
+
+def sample_episodes(folder: Path, step: int, count: int) -> Iterator[Record]:
+    """Up to `count` episodes from all over a step's file, at a cost that does not grow with the file.
+
+    Those that come first are already far apart, so a caller may stop early.
+    """
+    path = episodes_path(folder, step)
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, 2)
+            seen: set[int] = set()
+            for draw in range(4 * count):  # draws may land on the same line
+                file.seek(int(size * (draw * 0.6180339887 % 1)))  # multiples of the golden ratio spread evenly
+                if draw:
+                    file.readline()
+                if (start := file.tell()) in seen:
+                    continue
+                line = file.readline()
+                try:
+                    episode = _parse(line, with_step=False)
+                except ValueError as error:
+                    file.seek(0)
+                    raise _damaged(path, file.read(start).count(b"\n") + 1, error) from error
+                if episode is not None:
+                    seen.add(start)
+                    yield episode
+                    if len(seen) == count:
+                        return
+    except FileNotFoundError:  # a resumed run has just dropped it
+        return
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+
+
+def shareable_settings(config: Mapping[str, Any], prefix: str = "") -> Record:
+    """A config under dotted keys, less the credentials that should not travel with a report or to a tracker."""
+    settings: Record = {}
+    for name, value in config.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            settings |= shareable_settings(value, f"{key}.")
+        elif isinstance(value, str):
+            settings[key] = "(hidden)" if _SECRET_KEY.search(key) else _URL_CREDENTIALS.sub("", value)
+        else:
+            settings[key] = value
+    return settings
+
+
+def _read_records(path: Path, with_step: bool) -> list[Record]:
+    records = []
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if (record := _parse(line, with_step)) is not None:
+                        records.append(record)
+                except ValueError as error:
+                    raise _damaged(path, number, error) from error
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    return records
+
+
+def _parse(line: bytes, with_step: bool) -> Record | None:
+    """None for a blank line, and for a last line that is still being written."""
+    if not line.strip():
+        return None
+    try:
+        record = json.loads(line)
+    except ValueError:
+        if line.endswith(b"\n"):
+            raise ValueError("not valid JSON") from None
+        return None
+    if not isinstance(record, dict):
+        raise ValueError("expected a JSON object")
+    if with_step and type(record.get("step")) is not int:
+        raise ValueError("expected a whole number as `step`")
+    return record
+
+
+def _damaged(path: Path, number: int, error: ValueError) -> InputError:
+    return InputError(f"{path}, line {number}: {error}. Mend or delete that line.")

@@ -1,0 +1,107 @@
+"""Run folders written by hand, in the documented format."""
+
+import dataclasses
+import json
+
+import yaml
+
+from erl.config.schema import Config
+
+HOSTILE = (
+    '</script><script>window.broken=1</script><img src=x onerror="window.broken=1"><!-- '
+    "{{ 7*7 }} {% raw %} ${x} [bold red]loud[/] [/nothing] :smile: \x1b[31mred\x1b]0;title\x07 \ud800"
+)
+HOSTILE_SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\x07", "\\x07").replace("\ud800", "\\ud800")
+
+
+def write_lines(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def write_run(folder, metrics=(), episodes=None, memory=(), settings=None):
+    """`episodes` maps a step to its episodes, and `settings` has dotted keys."""
+    config = json.loads(json.dumps(dataclasses.asdict(Config())))
+    for key, value in {"run.dir": str(folder), **(settings or {})}.items():
+        *sections, name = key.split(".")
+        section = config
+        for part in sections:
+            section = section[part]
+        section[name] = value
+    folder.mkdir(parents=True)
+    (folder / "run.json").write_text('{"format": 1}')
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    write_lines(folder / "metrics.jsonl", metrics)
+    write_lines(folder / "memory.jsonl", memory)
+    for step, stored in (episodes or {}).items():
+        write_lines(folder / "episodes" / f"step-{step:06d}.jsonl", stored)
+    return folder
+
+
+def steps(count, changes=None):
+    """Healthy steps of 100 tokens and 2 seconds. A change is a value, or a function of the step."""
+    healthy = {
+        "success/first": 0.5,
+        "success/retry": 0.25,
+        "reward/first": 0.5,
+        "episodes/retried": 10,
+        "episodes/errors": 0,
+        "reflection/malformed": 0,
+        "no_signal/first": 0.3,
+        "truncated/replies": 0.01,
+        "loss": 0.1,
+        "kl": 0.01,
+        "entropy": 1.0,
+        "grad_norm": 1.0,
+        "sampler/mismatch": 1e-6,
+        "tokens/sampled": 60,
+        "tokens/trained": 40,
+        "tokens/total": 400,
+        "tokens/distinct": 250,
+        "time/step": 2.0,
+        "time/collect": 1.5,
+        "time/update": 0.5,
+    } | (changes or {})
+    return [
+        {"step": step} | {key: value(step) if callable(value) else value for key, value in healthy.items()}
+        for step in range(1, count + 1)
+    ]
+
+
+def attempt(text="Left", success=False, turns=1, **changes):
+    turn = {"text": text, "token_ids": [5, 2], "stop": "eos", "observation": f"saw {text}", "reward": 0.0}
+    return {
+        "system": "Play.",
+        "observation": "Go.",
+        "turns": [turn] * turns,
+        "reward": float(success),
+        "success": success,
+        "end": "done",
+        "feedback": "You won." if success else "You fell.",
+        "trained": True,
+        "advantage": 0.5,
+    } | changes
+
+
+def reflection(text="Go right.", **changes):
+    reply = {"text": text, "token_ids": [7, 8, 2], "stop": "eos"}
+    return reply | {"lesson": text, "leaked": False, "trained": True, "advantage": 1.0} | changes
+
+
+def episode(slot=0, **changes):
+    """A failure that its retry makes good, unless changed."""
+    return {
+        "task": f"task-{slot}",
+        "source": "frozenlake",
+        "slot": slot,
+        "member": 0,
+        "first": attempt(),
+        "reflection": reflection(),
+        "second": attempt("Right", success=True),
+        "distilled": True,
+    } | changes
+
+
+def hostile_episode():
+    both = attempt(HOSTILE, system=HOSTILE, observation=HOSTILE, feedback=HOSTILE)
+    return episode(task=HOSTILE, source=HOSTILE, first=both, reflection=reflection(HOSTILE), second=both)
