@@ -1,0 +1,70 @@
+"""Gold answers: reading them from a row, and HotpotQA's official way to compare a reply with them."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import decimal
+import json
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from erl.envs.task_files import Row
+from erl.errors import InputError
+
+ANSWER_COLUMNS = ("answer", "answers", "golden_answers", "ground_truth", "target", "reward_model")
+MIN_F1 = 0.3
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def normalize(text: str) -> str:
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
+
+
+def exact_match(answer: str, gold: str) -> bool:
+    return normalize(answer) == normalize(gold)
+
+
+def f1_score(answer: str, gold: str) -> float:
+    answer, gold = normalize(answer), normalize(gold)
+    if answer != gold and {answer, gold} & {"yes", "no", "noanswer"}:
+        return 0.0
+    shared = (Counter(answer.split()) & Counter(gold.split())).total()
+    return 2 * shared / (len(answer.split()) + len(gold.split())) if shared else 0.0
+
+
+def answer_reward(answer: str, golds: Sequence[str]) -> float:
+    """1 for an exact match with any gold answer; otherwise the best F1, if that reaches MIN_F1."""
+    best = max(1.0 if exact_match(answer, gold) else f1_score(answer, gold) for gold in golds)
+    return best if best >= MIN_F1 else 0.0
+
+
+def gold_answers(row: Row) -> list[str]:
+    """Every answer that the row accepts. Raises InputError if it has none."""
+    value = row.need(*ANSWER_COLUMNS)
+    if not (answers := _texts(value)):
+        raise InputError(f"{row.where}: the answer must be text, a number or a list of them, not {value!r:.60}.")
+    return answers
+
+
+def nested(value: Any) -> Any:
+    """The list or mapping that a CSV cell spells as JSON; any other value as it is."""
+    if isinstance(value, str) and re.match(r'\[\s*[\[{"\]]|\{\s*"', value):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(inner := nested(value), list):
+        return [text for item in inner for text in _texts(item)]
+    if isinstance(value, dict):  # SQuAD's {"text": [...]}, and verl's {"ground_truth": {"target": [...]}}
+        return next((_texts(value[key]) for key in ("text", "ground_truth", "target") if key in value), [])
+    if isinstance(value, float) and value.is_integer():  # pandas turns whole numbers into floats
+        return [str(int(value))]
+    if isinstance(value, str | int | float | decimal.Decimal | datetime.date) and str(value).strip():
+        return [str(value).strip()]
+    return []

@@ -1,0 +1,99 @@
+"""Finds the search or the answer in what a model wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+_MAX_CHARACTERS = 20_000  # of a reply's end; it bounds the time that the patterns take
+_FLAGS = re.IGNORECASE | re.MULTILINE
+_VERB = r"(?P<verb>search(?:[ _]query)?|(?:final[ _])?answer|finish)"
+_LINE = r"^[ \t>#*_`\"'-]{0,12}(?:\d{1,2}[.)] )?(?:action ?\d{0,2}[*_]{0,2}:[ *_`]{0,4})?"
+_CLEAR = [
+    re.compile(rf"<{_VERB}>(?P<text>[^<]*(?:<(?!/?(?:search|answer))[^<]*)*)(?:</|\Z)", _FLAGS),
+    re.compile(rf"{_LINE}{_VERB}[*_` ]{{0,3}}[:\uff1a][*_\s]*(?:```\w*\n)?(?P<text>.+)", _FLAGS),
+    re.compile(rf"{_LINE}{_VERB} ?[\[(](?:(?:query|answer|text) ?= ?)?(?P<text>.+)[\])]", _FLAGS),
+    re.compile(r"\\(?P<verb>boxed)\{(?P<text>(?:[^{}]|\{[^{}]*\})+)\}"),
+]
+_LOOSE = [
+    re.compile(rf"\b{_VERB}[*_`]{{0,2}}:[*_ ]*(?P<text>.+)", _FLAGS),
+    re.compile(r"\b(?:the|my) (?:final |correct )?(?P<verb>answer) is\b[:\s]*(?P<text>.+)", _FLAGS),
+    re.compile(rf"{_LINE}(?P<verb>search(?: for)?|answer) (?P<text>.+)", _FLAGS),
+]
+_IMAGINED_RESULT = re.compile(r"<information>|<tool_response>|^(?:observation ?\d*|(?:search )?results?):", _FLAGS)
+
+
+class Action(NamedTuple):
+    verb: Literal["search", "answer"]
+    text: str
+
+
+def without_thoughts(reply: str) -> str:
+    """What follows the reasoning. A template may have opened the <think> block, and a length limit left it open."""
+    return re.split("<think>", re.split("</think>", reply, flags=_FLAGS)[-1], flags=_FLAGS)[0].strip()
+
+
+def parse_action(reply: str) -> Action | None:
+    """The last action of a reply, or the last before search results that the model made up."""
+    text = without_thoughts(reply)[-_MAX_CHARACTERS:]
+    if (imagined := _IMAGINED_RESULT.search(text)) and (action := _last_action(text[: imagined.start()])):
+        return action
+    return _last_action(text)
+
+
+def final_answer(reply: str) -> str:
+    """The answer that a reply marks as such, or else all of it."""
+    action = parse_action(reply)
+    return action.text if action and action.verb == "answer" else _bare(without_thoughts(reply))
+
+
+def _last_action(text: str) -> Action | None:
+    found = [*_matches(_CLEAR, text), *_tool_calls(text)] or list(_matches(_LOOSE, text))
+    return max(found)[1] if found else None
+
+
+def _matches(patterns: list[re.Pattern[str]], text: str) -> Iterator[tuple[int, Action]]:
+    for pattern in patterns:
+        for match in pattern.finditer(text):
+            if action := _action(match["verb"], match["text"]):
+                yield match.start("text"), action
+
+
+def _tool_calls(text: str) -> Iterator[tuple[int, Action]]:
+    end = 0
+    for opening in list(re.finditer(r'\{\s*"', text))[-50:]:
+        if opening.start() >= end:
+            with contextlib.suppress(ValueError, RecursionError):
+                call, length = json.JSONDecoder().raw_decode(text[opening.start() :])
+                if action := _call_action(call):
+                    end = opening.start() + length
+                    yield opening.start(), action
+
+
+def _call_action(call: dict[str, Any]) -> Action | None:
+    call = {key.lower(): value for key, value in call.items()}
+    name = str(call.get("name") or call.get("action") or call.get("tool") or "")
+    arguments = next((call[key] for key in ("arguments", "parameters", "action_input", "input") if key in call), call)
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments) if arguments.startswith("{") else {"text": arguments}
+    for key in ("answer", "final_answer", "response", "query", "search", "query_list", "queries", "text"):
+        value = arguments.get(key) if isinstance(arguments, dict) else None
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, str | int | float) and (name or key != "text"):
+            return _action(name or key, str(value))
+    return None
+
+
+def _action(verb: str, text: str) -> Action | None:
+    if not (text := _bare(text)):
+        return None
+    return Action("search" if re.search("search|quer|retriev|lookup", verb.lower()) else "answer", text)
+
+
+def _bare(text: str) -> str:
+    """Without the quotes, fences and emphasis around it."""
+    text = re.sub(r"\\text\{([^{}]*)\}", r"\1", re.sub(r"^```\w*\n", "", text.strip()))
+    return text.strip(' \t\n`*"\u201c\u201d')

@@ -1,0 +1,1 @@
+"""Passage search for question answering: BM25, dense vectors, or a server."""
