@@ -1,0 +1,9 @@
+# FrozenLake on a CPU: small boards and one-word replies. paper/frozenlake has the published settings.
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+env:
+  name: frozenlake
+  max_turns: 4
+  options: {max_side: 4, max_moves: 4, train_tasks: 1000}
+rollout: {group_size: 4, max_turn_tokens: 8, max_reflection_tokens: 48, max_context_tokens: 1024}
+train: {steps: 40, tasks_per_step: 4, learning_rate: 1.0e-5, micro_batch_tokens: 2048}
+eval: {every: 10, samples: 1, tasks: 32}
