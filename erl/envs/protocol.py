@@ -27,6 +27,11 @@ class Step:
     feedback: str = ""  # for the reflector, should the attempt end here
 
 
+def succeeded(last: Step, total_reward: float) -> bool:
+    """Whether an attempt that ended with this step succeeded. Rewards meant to sum to 1 may fall short by rounding."""
+    return total_reward >= 1 - 1e-9 if last.success is None else last.success
+
+
 class Env:
     """One attempt at one task. Every attempt gets a new instance.
 

@@ -1,0 +1,123 @@
+"""The words put before the reflector and the retry."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import jinja2.meta
+import jinja2.sandbox
+
+from erl.config.load import read_yaml
+from erl.config.schema import AlgorithmConfig
+from erl.errors import InputError, suggest
+from erl.text import read_text
+from erl.types import Attempt, End
+
+_ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")
+_VARIABLES = {
+    "system": ("replace",),
+    "reflection": (*_ATTEMPT, "transcript", "memory", "replace"),
+    "transcript": _ATTEMPT,
+    "lesson": ("system", "lesson"),
+}
+_ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
+_GAP = "[...]"
+_TAGGED = re.compile(r"<prompt>((?:(?!<prompt>).)*?)</prompt>", re.DOTALL | re.IGNORECASE)
+
+
+class Shown(NamedTuple):
+    """All that a template sees of a turn."""
+
+    text: str
+    observation: str
+
+
+class Prompts:
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self._replace = config.lesson == "replace"
+        self._templates = _compile(Path(__file__).with_suffix(".yaml"))
+        if config.prompts is not None:
+            self._templates |= _compile(Path(config.prompts))
+        self.system = self._render("system", replace=self._replace)
+
+    def reflection(self, attempt: Attempt, memory: str, keep: int) -> str:
+        """The reflector's message, with about `keep` characters of the turns. The task is never shortened."""
+        shown = _show(attempt, keep)
+        transcript = self._render("transcript", **shown)
+        return self._render("reflection", **shown, transcript=transcript, memory=_clip(memory, keep), replace=self._replace)
+
+    def transcript(self, attempt: Attempt, keep: int) -> str:
+        shown = _show(attempt, keep)
+        return f"{self._render('transcript', **shown)}\n{shown['feedback']}".strip()
+
+    def lesson_in(self, reflection: str) -> str | None:
+        """The lesson that a reflection holds, or None if it is malformed."""
+        if self._replace:
+            reflection = "".join(_TAGGED.findall(reflection)[-1:])
+        return reflection.strip() or None
+
+    def brief(self, system: str, lesson: str) -> str:
+        """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""
+        return lesson if self._replace else self._render("lesson", system=system, lesson=lesson)
+
+    def _render(self, name: str, **variables: Any) -> str:
+        try:
+            return self._templates[name].render(variables).strip()
+        except jinja2.TemplateError as error:
+            raise InputError(f"algorithm.prompts: the template `{name}` failed: {error}") from error
+
+
+def _compile(path: Path) -> dict[str, jinja2.Template]:
+    sources = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else {"reflection": read_text(path)}
+    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+    templates = {}
+    for name, source in sources.items():
+        if name not in _VARIABLES:
+            raise InputError(f"{path}: unknown key {name}. {suggest(str(name), _VARIABLES)}")
+        try:
+            used = jinja2.meta.find_undeclared_variables(jinja.parse(source := str(source or "")))
+            templates[name] = jinja.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{path}, line {error.lineno} of `{name}`: {error.message}") from error
+        for variable in sorted(used - set(_VARIABLES[name])):
+            raise InputError(f"{path}: `{name}` has no variable {variable}. {suggest(variable, _VARIABLES[name])}")
+        if name == "reflection" and not used:
+            raise InputError(f"{path}: the reflector would see nothing of the attempt. Put {{{{ transcript }}}} in it.")
+    return templates
+
+
+def _show(attempt: Attempt, keep: int) -> dict[str, Any]:
+    return {
+        "system": attempt.system,
+        "observation": attempt.observation,
+        "task": f"{attempt.system}\n\n{attempt.observation}".strip(),
+        "turns": _shorten([Shown(turn.text, turn.observation) for turn in attempt.turns], keep),
+        "feedback": _clip(attempt.feedback, max(keep, 200)),
+        "reward": f"{attempt.reward:.3g}",
+        "ending": _ENDINGS[attempt.end],
+    }
+
+
+def _shorten(turns: Sequence[Shown], keep: int) -> list[Shown]:
+    """Cut the middle out of long texts, and then turns out of the middle. The last turn is the last to go."""
+
+    def size(turn: Shown) -> int:
+        return len(turn.text) + len(turn.observation) + 1
+
+    if sum(map(size, turns)) <= keep:
+        return list(turns)
+    kept = [Shown(_clip(turn.text, keep // 4), _clip(turn.observation, keep // 3)) for turn in turns]
+    total = sum(map(size, kept))
+    while len(kept) > bool(keep) and total > keep:
+        total -= size(kept.pop((len(kept) - 1) // 2))
+    if len(kept) < len(turns):
+        kept.insert(len(kept) // 2, Shown(_GAP, _GAP))
+    return kept
+
+
+def _clip(text: str, keep: int) -> str:
+    return text if len(text) <= keep else f"{text[: keep // 2]} {_GAP} {text[len(text) - keep // 2 :]}"

@@ -1,0 +1,41 @@
+# Jinja templates. `algorithm.prompts` names a file that replaces any of them; docs/algorithms.md lists the variables.
+system: >-
+  You review your own attempts at a task, so that the next one goes better.
+
+reflection: |-
+  Your attempt at this task did not succeed.
+
+  ## Task
+  {{ task }}
+
+  ## What happened
+  {{ transcript }}
+
+  ## Result
+  Reward: {{ reward }}. {{ ending }}
+  {%- if feedback %}
+  {{ feedback }}
+  {%- endif %}
+  {%- if memory %}
+
+  ## A lesson that helped on an earlier task
+  {{ memory }}
+  {%- endif %}
+
+  You will try the same task again from its start, with no record of this attempt.
+  {%- if replace %} Write the complete instructions that you should be given then, between <prompt> and </prompt>. Keep the
+  format for replies, and add what you have found out about how this world works.
+  {%- else %} Write a short lesson to take with you: what you have found out about how this world works, what went wrong,
+  and what to do instead.
+  {%- endif %}
+
+transcript: |-
+  {% for turn in turns %}You: {{ turn.text }}
+  Environment: {{ turn.observation }}
+  {% endfor %}
+
+lesson: |-
+  {% if system %}{{ system }}
+
+  {% endif %}From your earlier attempt at this task:
+  {{ lesson }}

@@ -1,0 +1,62 @@
+"""What this machine has, found without importing torch."""
+
+import ctypes
+import functools
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+
+@functools.cache
+def gpu_memory() -> tuple[int, ...]:
+    """Bytes on each visible NVIDIA GPU."""
+    if shutil.which("nvidia-smi") is None:
+        return ()
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    sizes = [int(word) << 20 for word in answer.stdout.split() if word.isdigit() and answer.returncode == 0]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not sizes:
+        return tuple(sizes)
+    chosen = []
+    for name in map(str.strip, visible.split(",")):  # CUDA ignores everything from the first invalid entry on
+        if name.startswith(("GPU-", "MIG-")):
+            chosen.append(min(sizes))
+        elif name.isdigit() and int(name) < len(sizes):
+            chosen.append(sizes[int(name)])
+        else:
+            break
+    return tuple(chosen)
+
+
+def host_memory() -> int:
+    """Bytes of RAM, or the container's limit if that is lower."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.is_file() else ""
+    return min(total, int(text)) if text.isdigit() else total
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.is_file() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(info.read_text().split())
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep large freed blocks. On a CPU, faulting their pages in again can cost as much as the arithmetic."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)

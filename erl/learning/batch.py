@@ -1,0 +1,87 @@
+"""The tensors of one pass: the model's inputs, and a list of targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from erl.learning.packing import Packing, Row
+from erl.models.attention import Chain, TreeLayout
+from erl.types import Sample, Term
+
+# Trained with no weight in an empty pass, so that a rank with less work still joins every collective.
+_FILLER = Sample((0, 0), np.array([1]), 1.0, Term.DISTILL, episode=-1)
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: list[Sample]  # in the order of the targets
+    ids: Tensor  # [tokens], or [rows, length] when padded
+    layout: TreeLayout | None
+    padding_mask: Tensor | None
+    # Targets that follow the same tokens at the same temperature share one prediction.
+    predictors: Tensor  # [predictions] index into the flattened ids, ascending
+    temperatures: Tensor  # [predictions]
+    prediction: np.ndarray  # [targets] index into the predictions
+    tokens: Tensor  # [targets]
+
+    def column(self, name: str, missing: float = 0.0) -> Tensor:
+        """A per-token array of the samples, as [targets]."""
+        arrays = [(getattr(sample, name), len(sample.positions)) for sample in self.samples]
+        joined = np.concatenate([np.full(count, missing) if array is None else array for array, count in arrays])
+        return torch.from_numpy(joined.astype(np.float32)).to(self.ids.device)
+
+    def spread(self, per_sample: Sequence[float] | Sequence[int] | Sequence[bool]) -> Tensor:
+        """One value for each sample, as [targets]."""
+        values = np.repeat(per_sample, [len(sample.positions) for sample in self.samples])
+        return torch.from_numpy(values.astype(np.float32) if values.dtype == float else values).to(self.ids.device)
+
+
+def make_batch(rows: Sequence[Row], samples: Sequence[Sample], packing: Packing, device: torch.device) -> Batch:
+    members = [samples[row.index] for row in rows] or [_FILLER]
+    rows = rows or [Row(0, np.array(_FILLER.ids[:1]), 0)]
+    layout = mask = None
+    if packing is Packing.PADDED:  # on the right, where no model can see it, whatever it does with masks
+        lengths = np.array([len(row.inputs) for row in rows])
+        filled = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(filled.shape, np.int64)
+        ids[filled] = np.concatenate([row.inputs for row in rows])
+        paths, mask = list(np.arange(ids.size).reshape(ids.shape)), torch.from_numpy(filled).long().to(device)
+    else:
+        ids, paths, chains = _flatten(rows)
+        layout = TreeLayout(chains, len(ids), device)
+
+    counts = [len(sample.positions) for sample in members]
+    levels, level = np.unique([sample.temperature for sample in members], return_inverse=True)
+    before = np.concatenate([path[sample.positions - 1] for path, sample in zip(paths, members, strict=True)])
+    distinct, prediction = np.unique(before * len(levels) + np.repeat(level, counts), return_inverse=True)
+    tokens = [sample.ids[position] for sample in members for position in sample.positions.tolist()]
+    return Batch(
+        members,
+        torch.from_numpy(ids).to(device),
+        layout,
+        mask,
+        predictors=torch.from_numpy(distinct // len(levels)).to(device),
+        temperatures=torch.from_numpy(levels[distinct % len(levels)].astype(np.float32)).to(device),
+        prediction=prediction,
+        tokens=torch.tensor(tokens, device=device),
+    )
+
+
+def _flatten(rows: Sequence[Row]) -> tuple[np.ndarray, list[np.ndarray], list[Chain]]:
+    """The distinct tokens, each row's path through them, and the chains that attention needs."""
+    pieces, paths, chains = [], [], []
+    path, size = np.zeros(0, np.int64), 0
+    for row in rows:
+        new = row.inputs[row.shared if paths else 0 :]
+        path = np.concatenate([path[: len(row.inputs) - len(new)], np.arange(size, size + len(new))])
+        size += len(new)
+        pieces.append(new)
+        paths.append(path)
+        if len(new):
+            chains.append(Chain(path, len(new)))
+    return np.concatenate(pieces), paths, chains

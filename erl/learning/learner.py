@@ -1,0 +1,174 @@
+"""The policy, its reference and its critic, with their optimisers."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from erl.config.schema import Config
+from erl.learning import lora
+from erl.learning.losses import LossSettings, policy_loss, value_loss
+from erl.learning.networks import Critic, Policy, enable_checkpointing
+from erl.learning.optimizer import MOMENTS, Optimizer
+from erl.learning.packing import Packing
+from erl.learning.passes import Passes, Update
+from erl.learning.zero import ZeroOptimizer
+from erl.models.attention import IMPLEMENTATION
+from erl.models.fast_path import enable_fast_path
+from erl.models.loading import arithmetic_dtype, freeze, load_model
+from erl.models.published import as_published
+from erl.models.shards import StoredTensors, write_tensors
+from erl.ranks import Ranks
+from erl.types import Sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    zero_stage: int | None = None  # None: no DeepSpeed
+    gradient_checkpointing: bool = False
+    reference: bool = False
+    critic: bool = False
+
+
+class Learner:
+    """Starts from the model at `path`, or continues from a `checkpoint` of a run that did. All calls are collective."""
+
+    def __init__(self, path: str, config: Config, ranks: Ranks, setup: Setup, checkpoint: Path | None = None) -> None:
+        self._path, self._config, self._ranks, self._setup = path, config, ranks, setup
+        dtype, algorithm = arithmetic_dtype(config.model, ranks.device), config.algorithm
+        self._settings = LossSettings(
+            algorithm.clip_low,
+            algorithm.clip_high,
+            algorithm.max_correction,
+            algorithm.ratio == "sequence",
+            algorithm.critic.clip,
+        )
+        self.model = load_model(path, config.model)
+        self.origin = _fingerprint(self.model)
+        self._fast = enable_fast_path(self.model, "learner")
+        shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
+        self._passes = Passes(ranks, shared if self._fast.tree else Packing.PADDED, config.train.micro_batch_tokens)
+
+        self._adapter = self._make_trainable(self.model)
+        self.optimizers = {"policy": self._optimize("policy", Policy(self.model, self._fast, dtype), checkpoint)}
+        if setup.critic:
+            self._make_trainable(backbone := self._another_model())
+            self.optimizers["critic"] = self._optimize("critic", Critic(backbone, dtype), checkpoint)
+        self._reference = None
+        if setup.reference and self._adapter is None:
+            freeze(reference := self._another_model(), dtype)
+            self._reference = Policy(reference, self._fast, dtype).to(ranks.device)
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        return self._passes.score(self.optimizers["policy"].forward, samples)
+
+    def reference_logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        if self._reference is not None:
+            return self._passes.score(self._reference, samples)
+        with lora.adapter_off(self.model):
+            return self.logprobs(samples)
+
+    def values(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        return self._passes.score(self.optimizers["critic"].forward, samples)
+
+    def update(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
+        def loss(batch: Any, logprobs: Tensor, entropy: Tensor) -> Any:
+            return policy_loss(batch, self._settings, logprobs, entropy)
+
+        return self._passes.update(self.optimizers["policy"], loss, samples, tokens, rate)
+
+    def update_critic(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
+        def loss(batch: Any, values: Tensor) -> Any:
+            return value_loss(batch, self._settings, values)
+
+        return self._passes.update(self.optimizers["critic"], loss, samples, tokens, rate)
+
+    def weights(self, *, published: bool) -> Iterator[tuple[str, Tensor]]:
+        """The policy's whole weights, one at a time, with any adapter merged in."""
+        weights = lora.merged_weights(self.model, self.optimizers["policy"].whole)
+        return as_published(self.model, weights) if published else weights
+
+    def save(self, folder: Path) -> None:
+        """Whole tensors, so that any number of ranks and any ZeRO stage can continue from them."""
+        for role, optimizer in self.optimizers.items():
+            self._write(folder, role, _state(optimizer))
+        steps = {role: optimizer.steps for role, optimizer in self.optimizers.items()}
+        self._ranks.on_first(lambda: (folder / "optimizers.json").write_text(json.dumps(steps)))
+
+    def export_model(self, folder: Path, tokenizer: Any) -> None:
+        """A plain Hugging Face folder, in float32: bfloat16 would round small updates away."""
+
+        def describe() -> None:
+            if self.model.is_remote_code():
+                from transformers.dynamic_module_utils import custom_object_save
+
+                custom_object_save(self.model, folder, config=self.model.config)
+            self.model.config.save_pretrained(folder)
+            # Not through save_pretrained, which refuses the sampling settings that some models are published with.
+            self.model.generation_config.to_json_file(folder / "generation_config.json")
+            tokenizer.save_pretrained(folder)
+
+        self._write(folder, "model", self.weights(published=True))
+        self._ranks.on_first(describe)
+
+    def export_adapter(self, folder: Path) -> None:
+        self._write(folder, "adapter_model", lora.adapter_weights(self.model, self.optimizers["policy"].whole))
+        self._ranks.on_first(lambda: self._adapter.save_pretrained(folder))
+
+    def close(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.close()
+
+    def _write(self, folder: Path, stem: str, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        self._ranks.write_on_first(lambda: write_tensors(folder, stem, tensors), tensors)
+
+    def _another_model(self) -> Any:
+        model = load_model(self._path, self._config.model)
+        if self._fast.tree:
+            model.set_attn_implementation(IMPLEMENTATION)
+        return model
+
+    def _make_trainable(self, model: Any) -> Any:
+        """Returns the adapter's config, if there is one."""
+        adapter = lora.add_adapter(model, self._config.model, self._config.seed) if self._config.model.lora_rank else None
+        if self._setup.gradient_checkpointing:
+            enable_checkpointing(model)
+        return adapter
+
+    def _optimize(self, role: str, network: nn.Module, checkpoint: Path | None) -> Optimizer:
+        stored = None if checkpoint is None else StoredTensors(checkpoint, role)
+        for name, parameter in network.named_parameters():
+            if parameter.requires_grad:
+                # A copy also detaches it from the mapped file, whose alignment changes how sums are rounded.
+                parameter.data = (parameter.data if stored is None else stored[name]).clone()
+        if self._setup.zero_stage is None:
+            optimizer = Optimizer(network, self._config.train, self._ranks.device)
+        else:
+            optimizer = ZeroOptimizer(network, self._config.train, self._ranks, self._setup.zero_stage)
+        if checkpoint is not None:
+            optimizer.restore(json.loads((checkpoint / "optimizers.json").read_text())[role], stored)
+        return optimizer
+
+
+def _state(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in optimizer.trained.items():
+        yield name, optimizer.whole(parameter)
+        for moment in MOMENTS if optimizer.steps else ():
+            yield f"{name}.{moment}", optimizer.moment(parameter, moment)
+
+
+@torch.no_grad()
+def _fingerprint(model: nn.Module) -> str:
+    """Tells one set of weights from another, from a sample of each tensor."""
+    checksum = 0
+    for parameter in model.parameters():
+        checksum = zlib.crc32(parameter.flatten()[:: parameter.numel() // 256 + 1].numpy().tobytes(), checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,77 @@
+"""Log-probabilities of targets from hidden states, without ever holding vocabulary x tokens logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from erl.learning.batch import Batch
+from erl.models.fast_path import LogitRule
+
+CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
+
+
+def target_logprobs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, rule: LogitRule, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """From [predictions, width] to each target's log-probability, and the entropy there, which has no gradient."""
+    return _ChunkedHead.apply(hidden, weight, bias, batch, rule, dtype)
+
+
+def _chunks(batch: Batch, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each chunk's predictions, its targets, and their rows in it."""
+    device = batch.tokens.device
+    height = max(1, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // vocabulary)
+    for start in range(0, len(batch.predictors), height):
+        targets = np.flatnonzero((batch.prediction >= start) & (batch.prediction < start + height))
+        rows = batch.prediction[targets] - start
+        yield slice(start, start + height), torch.from_numpy(targets).to(device), torch.from_numpy(rows).to(device)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, rule: LogitRule, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.batch, ctx.rule, ctx.dtype = batch, rule, dtype
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        picked, entropy = (torch.empty(len(batch.tokens), device=hidden.device) for _ in range(2))
+        for span, targets, rows in _chunks(batch, len(weight)):
+            logprobs = rule(linear(hidden[span], weight, bias)).div_(batch.temperatures[span, None]).log_softmax(-1)
+            picked[targets] = logprobs[rows, batch.tokens[targets]]
+            entropy[targets] = -logprobs.exp().mul_(logprobs).sum(-1)[rows]
+        ctx.mark_non_differentiable(entropy)
+        return picked, entropy
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        batch, rule, dtype = ctx.batch, ctx.rule, ctx.dtype
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        bias_gradient = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        for span, targets, rows in _chunks(batch, len(weight)):
+            logits, temperatures = rule(linear(hidden[span], weight, bias)), batch.temperatures[span]
+            slope = None if rule.cap is None else 1 - (logits / rule.cap) ** 2
+            pull = upstream[targets] * rule.scale / temperatures[rows]
+            gradient = logits.div_(temperatures[:, None]).softmax(-1)
+            gradient *= -torch.zeros_like(temperatures).index_add_(0, rows, pull)[:, None]
+            gradient.view(-1).index_add_(0, rows * len(weight) + batch.tokens[targets], pull)
+            gradient = (gradient if slope is None else gradient * slope).to(dtype)
+            hidden_gradient[span] = gradient @ weight
+            if weight_gradient is not None and weight_gradient.dtype == dtype:
+                weight_gradient.addmm_(gradient.T, hidden[span])
+            elif weight_gradient is not None:
+                weight_gradient += gradient.T @ hidden[span]
+            if bias_gradient is not None:
+                bias_gradient += gradient.sum(0)
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None

@@ -1,0 +1,71 @@
+"""The policy and the critic, as modules from a batch to one number for each target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from erl.learning.batch import Batch
+from erl.learning.logprobs import target_logprobs
+from erl.models.attention import run_tree
+from erl.models.fast_path import FastPath, LogitRule
+from erl.models.loading import autocast
+
+
+class Policy(nn.Module):
+    """Gives log-probabilities and entropies. Takes over `model`: its output layer then only works through this."""
+
+    def __init__(self, model: Any, fast: FastPath, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self._dtype, self._own_logits = model, dtype, fast.head is None
+        if fast.head is not None:
+            _chunk_inside(model.get_output_embeddings(), fast.head, dtype)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        with autocast(batch.ids.device, self._dtype):
+            if not self._own_logits:
+                return self.model.get_output_embeddings()(_hidden(self.model, batch), batch)
+            logits = self.model(input_ids=batch.ids, attention_mask=batch.padding_mask, use_cache=False).logits
+        logprobs = (logits.flatten(0, 1)[batch.predictors].float() / batch.temperatures[:, None]).log_softmax(-1)
+        prediction = torch.from_numpy(batch.prediction).to(logits.device)
+        return logprobs[prediction, batch.tokens], torch.special.entr(logprobs.detach().exp()).sum(-1)[prediction]
+
+
+class Critic(nn.Module):
+    """The value of the state before each target. It starts at 0 everywhere."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self._dtype = model.base_model, dtype
+        self.value = nn.Linear(model.get_output_embeddings().in_features, 1)
+        for parameter in self.value.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, batch: Batch) -> tuple[Tensor]:
+        with autocast(batch.ids.device, self._dtype):
+            hidden = _hidden(self.model, batch)
+        return (self.value(hidden.float())[:, 0].index_select(0, torch.from_numpy(batch.prediction).to(hidden.device)),)
+
+
+def enable_checkpointing(model: Any) -> None:
+    """Recompute each layer in the backward pass. Only the layers go into training mode, so dropout stays off."""
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for module in model.modules():
+            if getattr(module, "gradient_checkpointing", False) and not hasattr(module, "config"):
+                module.training = True
+
+
+def _hidden(model: Any, batch: Batch) -> Tensor:
+    """[predictions, width]"""
+    if batch.layout is not None:
+        return run_tree(model, batch.ids, batch.layout).index_select(0, batch.predictors)
+    output = model.base_model(input_ids=batch.ids, attention_mask=batch.padding_mask, use_cache=False)
+    return output[0].flatten(0, 1).index_select(0, batch.predictors)
+
+
+def _chunk_inside(head: Any, rule: LogitRule, dtype: torch.dtype) -> None:
+    """Make all chunks one call of the layer: ZeRO-3 gathers its weight once a call, and ranks differ in chunks."""
+    head.forward = lambda hidden, batch: target_logprobs(hidden, head.weight, head.bias, batch, rule, dtype)

@@ -1,0 +1,81 @@
+"""AdamW on float32 weights in one process. `zero.ZeroOptimizer` has the same methods for many."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from erl.config.schema import TrainConfig
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    def __init__(self, network: nn.Module, config: TrainConfig, device: torch.device) -> None:
+        self.network = network
+        self.trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self.steps = 0  # that were applied
+        self._max_norm = config.max_grad_norm
+        self.forward: Any = self._place(config, device)
+
+    def _place(self, config: TrainConfig, device: torch.device) -> Any:
+        """Put the network on the device, make `_adam`, and return what runs the forward pass."""
+        self.network.to(device)
+        self._adam = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay, fused=True)
+        return self.network
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add the gradient of this rank's part of the loss. Every rank must call it equally often."""
+        loss.backward()
+
+    def step(self, learning_rate: float) -> float:
+        """Clip and apply the gradient, and return its norm. If that is not finite, nothing changes."""
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        norm = self._apply()
+        self.steps += math.isfinite(norm)
+        return norm
+
+    def _apply(self) -> float:
+        parameters = list(self.trained.values())
+        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None], foreach=True)
+        if norm.isfinite():
+            if 0 < self._max_norm < norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm, foreach=True)
+            self._adam.step()
+        self._adam.zero_grad()
+        return norm.item()
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        """A parameter in its full shape, valid until the next step. Every rank must ask in the same order."""
+        return parameter.detach()
+
+    def moment(self, parameter: Tensor, name: str) -> Tensor:
+        return self._adam.state[parameter][name] if self._adam.state.get(parameter) else torch.zeros_like(parameter)
+
+    def restore(self, steps: int, stored: Any) -> None:
+        """Continue from the moments in `stored`, under `NAME.MOMENT`. The network came with its weights."""
+        self.steps = steps
+        if steps:
+            self._allocate_moments()
+            for name, parameter in self.trained.items():
+                for moment in MOMENTS:
+                    self._set_moment(parameter, moment, stored[f"{name}.{moment}"])
+
+    def _allocate_moments(self) -> None:
+        for parameter in self._stepped():
+            step = torch.tensor(float(self.steps), device=parameter.device)
+            self._adam.state[parameter] = {"step": step, **{name: torch.zeros_like(parameter) for name in MOMENTS}}
+
+    def _stepped(self) -> list[Tensor]:
+        """The tensors that AdamW itself updates."""
+        return list(self.trained.values())
+
+    def _set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        self._adam.state[parameter][name].copy_(value)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,78 @@
+"""Deals rows out to ranks and passes. Sorting by ids puts rows that share a prefix side by side."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from erl.types import Sample
+
+
+class Packing(Enum):
+    SHARED = auto()  # one flat sequence, each distinct token once
+    UNSHARED = auto()  # one flat sequence
+    PADDED = auto()  # a rectangle, for models that cannot take the other two
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    index: int  # among the samples
+    inputs: np.ndarray  # the ids before the last target
+    shared: int  # how many of them the row before it also starts with
+
+
+@dataclass(frozen=True)
+class Deal:
+    passes: list[list[Row]]  # pass k is for rank k % ranks; empty passes give every rank the same number
+    total_tokens: int
+    computed_tokens: int
+
+
+def deal(samples: Sequence[Sample], packing: Packing, budget: int, ranks: int) -> Deal:
+    """The fewest passes within `budget` tokens each, as even as may be. A longer row gets a pass to itself."""
+    rows = _sorted_rows(samples, packing)
+    if not rows:
+        return Deal([], 0, 0)
+    count = math.ceil(len(_cut(rows, packing, budget)) / ranks) * ranks
+    low, high = 1, budget
+    while count > 1 and low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_cut(rows, packing, middle)) <= count else (middle + 1, high)
+    passes, sizes = zip(*_cut(rows, packing, high), strict=True)
+    return Deal([*passes, *([] for _ in range(count - len(passes)))], sum(len(row.inputs) for row in rows), sum(sizes))
+
+
+def _sorted_rows(samples: Sequence[Sample], packing: Packing) -> list[Row]:
+    inputs = {index: each.ids[: each.positions[-1]] for index, each in enumerate(samples) if len(each.positions)}
+    order = sorted(inputs, key=lambda index: (len(inputs[index]),) if packing is Packing.PADDED else inputs[index])
+    rows: list[Row] = []
+    for index in order:
+        ids = np.array(inputs[index], np.int64)
+        rows.append(Row(index, ids, _common_prefix(rows[-1].inputs, ids) if rows and packing is Packing.SHARED else 0))
+    return rows
+
+
+def _common_prefix(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length
+
+
+def _cut(rows: list[Row], packing: Packing, budget: int) -> list[tuple[list[Row], int]]:
+    passes: list[tuple[list[Row], int]] = []
+    members: list[Row] = []
+    size = 0
+    for row in rows:
+        length = len(row.inputs)
+        grown = (len(members) + 1) * length if packing is Packing.PADDED else size + length - row.shared
+        if members and grown > max(budget, size):
+            passes.append((members, size))
+            members = []
+        size = grown if members else length
+        members.append(row)
+    return [*passes, (members, size)]

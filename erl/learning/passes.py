@@ -1,0 +1,76 @@
+"""Scoring and updating: runs a network over samples in passes, on all ranks, whatever the split."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from erl.learning.batch import Batch, make_batch
+from erl.learning.losses import Loss
+from erl.learning.optimizer import Optimizer
+from erl.learning.packing import Deal, Packing, Row, deal
+from erl.ranks import Ranks
+from erl.types import Sample
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float  # before clipping; not finite if the step was dropped
+    sums: Counter[str]  # of `Loss.sums` over all ranks
+    first_weights: np.ndarray  # [samples] `Loss.weights` at each sample's first target
+    total_tokens: int
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Every rank holds all samples, deals them out in the same way, and runs its own part."""
+
+    ranks: Ranks
+    packing: Packing
+    budget: int
+
+    @torch.no_grad()
+    def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
+        """The network's first output at each sample's targets."""
+        own = {}
+        for rows, batch, _ in self._own(deal(samples, self.packing, self.budget, self.ranks.size), samples):
+            scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
+            own.update(zip((row.index for row in rows), scores, strict=False))
+        scored = {index: scores for part in self.ranks.gather(own) for index, scores in part.items()}
+        return [scored.get(index, np.zeros(0)) for index in range(len(samples))]
+
+    def update(
+        self, optimizer: Optimizer, loss_of: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
+    ) -> Update:
+        """One optimiser step on the summed loss divided by `tokens`. At least one sample must have a target."""
+        dealt = deal(samples, self.packing, self.budget, self.ranks.size)
+        sums: Counter[str] = Counter()
+        weights = np.zeros(len(samples))
+        for rows, batch, last in self._own(dealt, samples):
+            loss = loss_of(batch, *optimizer.forward(batch))
+            optimizer.backward(loss.total / tokens, last)
+            if rows:
+                values = torch.stack([value.float() for value in loss.sums.values()]).tolist()
+                sums.update(dict(zip(loss.sums, values, strict=True)))
+                weights[[row.index for row in rows]] = loss.weights.cpu().numpy()[_starts(batch)]
+        norm = optimizer.step(rate)
+        parts = self.ranks.gather((sums, weights))
+        sums = Counter()
+        for part, _ in parts:
+            sums.update(part)
+        return Update(norm, sums, np.sum([part for _, part in parts], 0), dealt.total_tokens, dealt.computed_tokens)
+
+    def _own(self, dealt: Deal, samples: Sequence[Sample]) -> Iterator[tuple[list[Row], Batch, bool]]:
+        own = dealt.passes[self.ranks.rank :: self.ranks.size]
+        for number, rows in enumerate(own, 1):
+            yield rows, make_batch(rows, samples, self.packing, self.ranks.device), number == len(own)
+
+
+def _starts(batch: Batch) -> np.ndarray:
+    return np.cumsum([0, *(len(sample.positions) for sample in batch.samples[:-1])])

@@ -1,0 +1,90 @@
+"""The optimiser under DeepSpeed.
+
+Parameters and gradients stay in float32, and bfloat16 comes from autocast. So gradients accumulate in float32 at every
+stage, and there is one precision path with and without DeepSpeed. The engine is driven directly, because
+`Accelerator.backward` would clip and step by itself.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from erl.config.deepspeed import deepspeed_settings
+from erl.config.schema import TrainConfig
+from erl.learning.optimizer import Optimizer
+from erl.ranks import Ranks
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    if device.type == "cpu":
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    if device.type == "cpu":
+        deepspeed.ops.__compatible_ops__ = {}  # or it spends minutes compiling a shared-memory all-reduce
+    return deepspeed
+
+
+class ZeroOptimizer(Optimizer):
+    def __init__(self, network: nn.Module, config: TrainConfig, ranks: Ranks, stage: int) -> None:
+        self._ranks, self._stage = ranks, stage
+        self._deepspeed = import_deepspeed(ranks.device)
+        super().__init__(network, config, ranks.device)
+
+    def _place(self, config: TrainConfig, device: torch.device) -> Any:
+        self._adam = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay, fused=True)
+        modes = [(module, module.training) for module in self.network.modules()]
+        elements = sum(parameter.numel() for parameter in self.trained.values())
+        with self._ranks.as_launched():
+            self._deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+            settings = deepspeed_settings(config, self._stage, elements)
+            self._engine, *_ = self._deepspeed.initialize(model=self.network, optimizer=self._adam, config=settings)
+        for module, training in modes:
+            module.training = training
+        return self._engine
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss * self._ranks.size)  # DeepSpeed averages over ranks
+
+    def _apply(self) -> float:
+        if self._stage == 0:  # whole gradients on every rank, and DeepSpeed would not check them
+            return super()._apply()
+        self._engine.step()  # skips the step if the norm is not finite
+        return float("inf") if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        if self._stage < 3:
+            return parameter.detach()
+        with self._deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+
+    def moment(self, parameter: Tensor, name: str) -> Tensor:
+        if self._stage == 0:
+            return super().moment(parameter, name)
+        return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
+
+    def _stepped(self) -> list[Tensor]:
+        if self._stage == 3:
+            return self._engine.optimizer.fp32_partitioned_groups_flat
+        return [parameter for group in self._adam.param_groups for parameter in group["params"]]
+
+    def _allocate_moments(self) -> None:
+        super()._allocate_moments()
+        if self._stage in (1, 2):  # DeepSpeed would tie parameters to their slices of the moments only after a step
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def _set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        if self._stage == 0:
+            super()._set_moment(parameter, name, value)
+        else:
+            self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, name)
+
+    def close(self) -> None:
+        self._engine.destroy()

@@ -1,0 +1,1 @@
+"""What samplers and the learner share: finding, loading, running and writing Hugging Face models."""

@@ -1,0 +1,117 @@
+"""Text to ids, through the model's chat template. An attempt's ids only grow: nothing sampled is encoded again."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jinja2
+
+from erl.errors import InputError
+from erl.types import Ids, Message
+
+log = logging.getLogger(__name__)
+
+_SYSTEM, _USER, _REPLY = "ErlSystemMarker", "ErlUserMarker", "ErlReplyMarker"
+_OPENING = [Message(role="user", content=_USER)]
+_ESCAPE = "\U000f0e71"  # a private-use character, put inside special tokens that are to stay text
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = (), options: Mapping[str, Any] | None = None) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(f"model.name: {tokenizer.name_or_path} has no chat template. Set model.chat_template.")
+        self.tokenizer = tokenizer
+        self._options = dict(options or {})
+        self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+        longest_first = sorted(self._special, key=len, reverse=True)
+        self._any_special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.prompt = functools.lru_cache(256)(self._prompt)
+        self._after_reply = functools.lru_cache(1024)(self._encode_after_reply)
+        self._text = functools.lru_cache(1024)(functools.partial(tokenizer.decode, skip_special_tokens=True))
+        self._plain = functools.lru_cache(1024)(self._encode_plain)
+        try:
+            self._has_system_role = self._keeps_system_message()
+            closing = self._tail(self._render([*_OPENING, Message(role="assistant", content=_REPLY)], False))
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template of {tokenizer.name_or_path} fails on a plain chat: {error}") from error
+        marker = self._any_special.match(closing.lstrip())
+        self._end_of_turn: int | None = self._special[marker.group()] if marker else tokenizer.eos_token_id
+        self.stop_ids = frozenset(id_ for id_ in (*stop_ids, tokenizer.eos_token_id, self._end_of_turn) if id_ is not None)
+        if self._rewrites_history():
+            log.warning(
+                "This chat template rewrites earlier turns (it may drop their reasoning). Training keeps every token "
+                "that was sampled, so serving the model through the template will show it another history."
+            )
+
+    def _prompt(self, system: str, user: str) -> Ids:
+        """The ids that come before the first reply."""
+        if system and not self._has_system_role:
+            system, user = "", f"{system}\n\n{user}"
+        messages = [Message(role="system", content=self._escape(system))] if system else []
+        return self._encode(self._render([*messages, Message(role="user", content=self._escape(user))], True))
+
+    def bridge(self, reply: Ids, observation: str) -> Ids:
+        """The ids between a reply and the next: whatever the reply lacks of its turn's end, and the observation."""
+        ids = self._after_reply(observation)
+        if reply and reply[-1] in self.stop_ids and reply[-1] in ids[:2]:  # some templates put a space before it
+            return ids[ids.index(reply[-1]) + 1 :]
+        return ids
+
+    def demonstrated(self, text: str, *, last: bool) -> Ids:
+        """The ids that a model would sample to give this reply and stop."""
+        stops = self._end_of_turn is not None and (last or self._end_of_turn in self._after_reply(_USER)[:2])
+        return (*self._plain(text), self._end_of_turn) if stops else self._plain(text)
+
+    def text(self, ids: Ids) -> str:
+        return self._text(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+    def _encode_after_reply(self, observation: str) -> Ids:
+        reply, answer = Message(role="assistant", content=_REPLY), Message(role="user", content=self._escape(observation))
+        return self._encode(self._tail(self._render([*_OPENING, reply, answer], True)))
+
+    def _render(self, messages: list[Message], open_reply: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=open_reply, **self._options
+        )
+
+    def _tail(self, rendered: str) -> str:
+        if _REPLY not in rendered:
+            raise InputError(f"The chat template of {self.tokenizer.name_or_path} leaves out the assistant's replies.")
+        return rendered.partition(_REPLY)[2]
+
+    def _escape(self, text: str) -> str:
+        """Keep a message that spells a special token from ending its turn or opening another."""
+        return self._any_special.sub(lambda match: match.group()[0] + _ESCAPE + match.group()[1:], _encodable(text))
+
+    def _encode(self, rendered: str) -> Ids:
+        if _ESCAPE not in rendered:
+            return tuple(self.tokenizer.encode(rendered, add_special_tokens=False, verbose=False))
+        ids: list[int] = []
+        for piece in self._any_special.split(rendered):
+            ids += [self._special[piece]] if piece in self._special else self._encode_plain(piece.replace(_ESCAPE, ""))
+        return tuple(ids)
+
+    def _encode_plain(self, text: str) -> Ids:
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return tuple(self.tokenizer.encode(_encodable(text), **options))
+
+    def _keeps_system_message(self) -> bool:
+        try:
+            return _SYSTEM in self._render([Message(role="system", content=_SYSTEM), *_OPENING], True)
+        except jinja2.TemplateError:
+            return False
+
+    def _rewrites_history(self) -> bool:
+        opened = self._render(_OPENING, True)
+        reply = f"<think>\n{_USER}\n</think>\n\n{_REPLY}"
+        later = self._render([*_OPENING, Message(role="assistant", content=reply), *_OPENING], True)
+        return not later.startswith(opened) or reply not in later
+
+
+def _encodable(text: str) -> str:
+    """Without lone surrogates, which tokenizers refuse."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,40 @@
+"""What a sampler is."""
+
+from __future__ import annotations
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from erl.types import Completion, Ids
+
+if TYPE_CHECKING:
+    from erl.models.shards import Tensors
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_ids: Ids
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    seed: int
+    stop_ids: frozenset[int] = frozenset()
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+class Sampler(Protocol):
+    reads_published_weights: bool  # `load_weights` wants checkpoint names, not those of the model in memory
+
+    def session(self) -> AbstractAsyncContextManager[None]:
+        """`sample` works inside this. A session starts with an empty cache, so it does not depend on earlier ones."""
+
+    async def sample(self, request: Request) -> Completion: ...
+
+    def sleep(self) -> None:
+        """Give memory back until the next `load_weights`."""
+
+    def load_weights(self, weights: Tensors, version: int) -> None:
+        """Wake with new weights. Every rank must call it, and it reads all of `weights`."""
+
+    def close(self) -> None: ...

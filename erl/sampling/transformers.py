@@ -1,0 +1,79 @@
+"""The sampler that needs nothing but transformers."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from erl.models.fast_path import enable_fast_path
+from erl.models.loading import autocast, freeze
+from erl.models.shards import Tensors
+from erl.sampling.decoders import Generation, PlainDecoder, TreeDecoder
+from erl.sampling.draw import draw
+from erl.sampling.protocol import Request
+from erl.sampling.pump import PumpedSampler
+from erl.types import Completion, Stop
+
+
+class TransformersSampler(PumpedSampler):
+    """Takes over `model`, a float32 copy of its own. Weights that arrive in its type are shared, not copied."""
+
+    reads_published_weights = False
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int) -> None:
+        super().__init__()
+        fast = enable_fast_path(model, "sampler")
+        first_name: dict[int, str] = {}
+        self._aliases: dict[str, list[str]] = defaultdict(list)  # tied weights arrive once
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self._aliases[first_name.setdefault(id(parameter), name)].append(name)
+        freeze(model, dtype)
+        self._model, self._device, self._dtype = model.to(device), device, dtype
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self.decoder = TreeDecoder(model, fast.head, cache_tokens) if fast.tree and fast.head else PlainDecoder(model)
+        self._queue: deque[Generation] = deque()
+        self._running: list[Generation] = []
+        self._version = 0
+
+    def sleep(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.data = parameter.new_empty(0)
+
+    def load_weights(self, weights: Tensors, version: int) -> None:
+        missing = set(self._aliases)
+        for name, tensor in weights:
+            missing.remove(name)
+            for alias in self._aliases[name]:
+                self._parameters[alias].data = tensor.to(self._device, self._parameters[alias].dtype)
+        if missing:
+            raise RuntimeError(f"The weight sync left out {sorted(missing)[:3]}.")
+        self._version = version
+
+    def close(self) -> None:
+        self.sleep()
+
+    def _add(self, number: int, request: Request) -> None:
+        self._queue.append(Generation(number, request))
+
+    def _clear(self, unfinished: list[int]) -> None:
+        self._queue.clear()
+        self._running.clear()
+        self.decoder.clear()
+
+    def _step(self) -> Iterable[tuple[int, Completion]]:
+        with torch.inference_mode():
+            with autocast(self._device, self._dtype):
+                logits = self.decoder.advance(self._running, self._queue)
+            batch, self._running = self._running, []
+            tokens, logprobs = draw(logits, [each.request for each in batch], [len(each.ids) for each in batch])
+        for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
+            generation.ids.append(token)
+            generation.logprobs.append(logprob)
+            stop = Stop.EOS if token in generation.request.stop_ids else Stop.LENGTH
+            if stop is Stop.EOS or len(generation.ids) == generation.request.max_tokens:
+                yield generation.number, Completion(tuple(generation.ids), tuple(generation.logprobs), stop, self._version)
+            else:
+                self._running.append(generation)
