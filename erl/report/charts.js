@@ -105,7 +105,9 @@ function addChart(chart) {
   const [plot, legend, tooltip] = [element("div.plot"), element("div.legend"), element("div.tooltip")];
   const choice = offer(element("select"), chart.lines);
   choice.ariaLabel = `Metric of ${chart.title}`;
-  choice.hidden = !compared || chart.lines.length === 1;
+  // A lone line needs its label too, unless the note already says what it is.
+  const labelled = chart.lines.length > 1 || !chart.note;
+  choice.hidden = !(compared && labelled);
   tooltip.hidden = true;
   const interval = allRuns.length === 1 && allRuns[0].series[`${chart.lines[0][0]}_low`];
   const note = element("span.muted", chart.note, interval && " The band is the 95% interval over tasks.");
@@ -116,8 +118,7 @@ function addChart(chart) {
     const axis = currentAxis();
     const lines = linesOf(chart, choice.value, axis);
     if (chart.stacked && !compared && lines.every(({ points }) => points.length > 1)) stack(lines);
-    // A lone line needs its label too, unless the title or note already says what it is.
-    if (!compared && (chart.lines.length > 1 || !chart.note)) {
+    if (!compared && labelled) {
       legend.replaceChildren(...lines.map(({ label, fill }) => element("span", key(fill), label)));
     }
     const svg = shape("svg", { role: "img", "aria-label": `${chart.title} against ${axis}` });

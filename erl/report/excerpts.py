@@ -31,6 +31,8 @@ def episodes_of(folder: Path, budget: int) -> Record:
     """A sample of the episodes of evenly spaced steps, and how many steps there are to draw from."""
     steps = episode_steps(folder)
     chosen = [steps[index] for index in evenly(len(steps), min(_STEPS, max(budget // _BYTES_A_STEP, 1)))]
+    # Huge episodes may use up the room early, so take the latest step, then every eighth before it, and so on.
+    chosen = [step for offset in (0, 4, 2, 6, 1, 5, 3, 7) for step in chosen[::-1][offset::8]]
     shown: list[Record] = []
     for done, step in enumerate(chosen):
         floor = budget - budget // (len(chosen) - done)  # what must be left for later steps

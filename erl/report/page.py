@@ -47,11 +47,11 @@ def _render(runs: list[Run]) -> str:
     groups, charts = group_runs(runs), charts_of(runs)
     keys = drawn_keys(charts)
     points = max(3, min(_POINTS_A_LINE, _POINTS // (len(runs) * (len(keys) + 6))))
-    recorded = {
+    recorded: dict[str, dict[str, Any]] = {
         run.name: {
             "name": printable(run.name),
             "clock": clock_of(run, 4 * points),
-            "series": series_of(run, keys, points),
+            "series": {printable(key): series for key, series in series_of(run, keys, points).items()},
             "episodes": episodes_of(run.folder, _EPISODE_BYTES // len(runs)),
             "memory": memory_of(run.folder, _MEMORY_BYTES // len(runs)),
         }

@@ -29,7 +29,7 @@ def summary_of(group: Group) -> dict[str, Figure]:
     def recent(key: str, text: Callable[[float], str]) -> Figure | None:
         tails = [values[-_RECENT:] for run in runs if len(values := run.measured(key)[1])]
         count = len(tails[0]) if tails else 0
-        detail = f"mean of the last {count} steps" if count > 1 else "in one step"
+        detail = f"last {count} steps" if count > 1 else "in one step"
         return _figure([tail.mean() for tail in tails], text, detail)
 
     first = recent("success/first", percent)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from erl.errors import require_extra
 from erl.runs.reading import shareable_settings
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class Trackers:
         for name in dict.fromkeys(names):
             kind = _KINDS[name]
             with self._guard(name):
+                require_extra(name, name, "run.trackers")
                 self._trackers[name] = kind(folder, shareable_settings(config))
 
     def log(self, metrics: Mapping[str, Any]) -> None:

@@ -1,0 +1,57 @@
+"""What watching a run costs, in CPU time. From the checkout: python -m benchmarks.report"""
+
+import contextlib
+import io
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from erl.report.display import Display
+from erl.report.page import write_report
+from erl.runs.reading import episodes_path, read_episodes
+from tests.report.folders import attempt, episode, steps, write_run
+
+STEPS = 2000
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """The least of three tries."""
+    times = []
+    for _ in range(3):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def measure_report(folder: Path) -> None:
+    long = attempt("word " * 200, turns=8)
+    memory = [{"step": step, "source": "lake", "lesson": "word " * 200} for step in range(1, STEPS + 1)]
+    episodes = {1: [episode(slot, first=long, second=long) for slot in range(256)]}
+    run, page = write_run(folder / "run", steps(STEPS), episodes, memory), folder / "report.html"
+    for step in range(2, STEPS + 1):
+        episodes_path(run, step).symlink_to(episodes_path(run, 1))
+    report, one_step = seconds(lambda: write_report([run], page)), seconds(lambda: read_episodes(run, 1))
+    print(f"{STEPS} steps, each with {episodes_path(run, 1).stat().st_size / 1e6:.1f} MB of episodes")
+    print(f"report: {page.stat().st_size / 1e6:.1f} MB in {report:.2f} s")
+    print(f"reading every episode would take {STEPS * one_step / report:.0f} times as long")
+
+
+def measure_display() -> None:
+    records = steps(STEPS)
+
+    def watch() -> None:
+        with contextlib.redirect_stdout(io.StringIO()), Display(STEPS, 1, "benchmark") as display:
+            for metrics in records:
+                for done in range(32):
+                    display.phase("collect", done, 32)
+                display.step(metrics, f"lesson {metrics['step']}")
+
+    print(f"display, as plain lines: {seconds(watch) / STEPS * 1e6:.0f} microseconds a step")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        measure_report(Path(temporary))
+    measure_display()

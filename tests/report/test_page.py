@@ -1,0 +1,80 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from erl.errors import InputError
+from erl.report.page import write_report
+from tests.report.folders import attempt, episode, steps, write_run
+
+
+def data_of(page):
+    return json.loads(re.search(r'application/json">(.*?)</script>', page.read_text(), re.DOTALL)[1])
+
+
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory):
+    """2,000 steps of 2 MB each, in the character that takes most room in the page."""
+    long = attempt("<" * 2500, turns=100)
+    memory = [{"step": step, "source": "swe", "lesson": "<" * 3000} for step in range(1, 2001)]
+    episodes = {1: [episode(slot, first=long, second=long) for slot in range(2)]}
+    run = write_run(tmp_path_factory.mktemp("long") / "run", steps(2000), episodes, memory)
+    for step in range(2, 2001):
+        (run / "episodes" / f"step-{step:06d}.jsonl").symlink_to("step-000001.jsonl")
+    return run
+
+
+def test_a_long_run_stays_under_20_mb_and_shows_its_latest_step(long_run, tmp_path):
+    write_report([long_run], tmp_path / "page.html")
+    assert (tmp_path / "page.html").stat().st_size < 20e6
+    (run,) = data_of(tmp_path / "page.html")["groups"][0]["runs"]
+    assert run["episodes"]["steps"] == run["memory"]["changes"] == 2000
+    assert run["episodes"]["shown"][-1]["step"] == run["memory"]["shown"][-1]["step"] == 2000
+    assert {(shown["step"] - 1) // 200 for shown in run["episodes"]["shown"]} == set(range(10))
+    assert "characters left out" in run["episodes"]["shown"][0]["first"]["turns"][0]["text"]
+
+
+def test_many_long_runs_share_the_20_mb(long_run, tmp_path):
+    runs = [write_run(tmp_path / str(seed), steps(300), settings={"seed": seed}) for seed in range(12)]
+    for run in runs:
+        (run / "episodes").symlink_to(long_run / "episodes")
+    write_report(runs, tmp_path / "page.html")
+    assert (tmp_path / "page.html").stat().st_size < 20e6
+    assert all(run["episodes"]["shown"] for run in data_of(tmp_path / "page.html")["groups"][0]["runs"])
+
+
+def test_a_failed_write_leaves_the_earlier_page_and_nothing_else(tmp_path, monkeypatch):
+    run, output = write_run(tmp_path / "run", steps(2)), tmp_path / "out" / "page.html"
+    output.parent.mkdir()
+    output.write_text("earlier")
+
+    def fill_the_disk(path, text, encoding):
+        path.write_bytes(text[:100].encode())
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_report([run], output)
+    assert [path.read_text() for path in output.parent.iterdir()] == ["earlier"]
+
+
+def test_credentials_in_the_config_stay_out_of_the_page(tmp_path):
+    settings = {"sampler.url": "http://me:hunter2@localhost:1", "env.options": {"api_key": "hunter2"}}
+    write_report([write_run(tmp_path / "run", steps(1), settings=settings)], tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "http://localhost:1" in page
+    assert "hunter2" not in page
+
+
+def test_a_line_that_is_no_episode_names_its_file(tmp_path):
+    run = write_run(tmp_path / "run", steps(1), {1: [{"task": "a", "first": 3}]})
+    with pytest.raises(InputError, match=r"step-000001\.jsonl"):
+        write_report([run], tmp_path / "page.html")
+
+
+def test_the_report_imports_neither_torch_nor_the_trainer():
+    code = "import sys, erl.report.page, erl.report.display; print({'torch', 'erl.trainer'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
