@@ -1,0 +1,162 @@
+"""Plays ALFWorld games on TextWorld's PDDL engine, many at once in one thread.
+
+The stock environment parses a game on every load and again on every reset, and needs a copy of the native library
+for each game in progress. Here a game is parsed once. The process has one library, and an attempt that finds another's
+position in it loads its own: a few milliseconds.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import fast_downward
+from textworld.envs.pddl.logic import Atom, GameLogic, PddlState
+from textworld.generator.game import EntityInfo
+
+from erl.errors import InputError
+
+# Importing alfworld creates the folder that this variable names.
+with mock.patch.dict(os.environ, ALFWORLD_DATA=tempfile.gettempdir()):
+    from alfworld.agents.utils.misc import Demangler
+
+_KEPT_GAMES = 32  # so that a retry finds its game still parsed
+_PLACING = re.compile(r"(?:put|move) (.+?) (?:in/on|into|onto|in|on|to) (.+)")
+
+
+class _Library:
+    """Fast Downward, which holds one position of one game."""
+
+    def __init__(self) -> None:
+        self.native = fast_downward.load_lib()
+        self.holder: int | None = None  # the number of the Play whose position it is
+
+
+_library = functools.cache(_Library)
+_numbers = itertools.count()
+
+
+class Household:
+    """A parsed game."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            game = json.loads(path.read_bytes())
+            domain, grammar, problem = game["pddl_domain"], game["grammar"], game["pddl_problem"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not an ALFWorld game ({type(error).__name__}: {error}).") from error
+        self.logic = GameLogic(domain, grammar)
+        _library().holder = None
+        with mock.patch.object(sys, "argv", sys.argv):  # which the translator overwrites
+            self.start = PddlState(_library().native, problem, self.logic)
+        del self.start.task  # large, and only needed while parsing
+        self.entities = _entities(self.start)
+        self.names = {key: entity.name for key, entity in self.entities.items()}
+        self.placing: str = self.logic.actions["putobject"].template  # "move {o} to {r}", or "put {o} in/on {r}"
+        self.walkthrough: list[str] = game.get("walkthrough") or []
+        self.intro = self.describe("#intro#", self.start, {})
+        self._commands: dict[tuple[str, ...], str] = {}
+
+    def describe(self, rule: str, state: PddlState, mapping: dict[Any, Any]) -> str:
+        variables = {placeholder.name: self.entities[variable.name] for placeholder, variable in mapping.items()}
+        context = {"state": state, "facts": [], "variables": variables, "mapping": mapping}
+        return self.logic.grammar.derive(rule, context | {"entity_infos": self.entities})
+
+    def command(self, action: Any) -> str:
+        """An action's words. They depend on no fact that changes, and deriving them is most of a stock step's time."""
+        template = action.command_template
+        used = re.findall(r"\w+", template)
+        key = (template, *(variable.name for slot, variable in action.mapping.items() if slot.name in used))
+        if key not in self._commands:
+            self._commands[key] = self.describe(template, self.start, action.mapping)
+        return self._commands[key]
+
+    def in_own_words(self, command: str) -> str:
+        """The command with this game's verb for putting a thing down."""
+        placing = _PLACING.fullmatch(command)
+        return self.placing.format(o=placing[1], r=placing[2]) if placing else command
+
+    @functools.cached_property
+    def plan(self) -> list[str] | None:
+        """Commands that were seen to win: the stored walkthrough, else the planner's."""
+        stored = [" ".join(self.names.get(word, word) for word in command.split()) for command in self.walkthrough]
+        return self._winning(stored) or self._winning(Play(self).search())
+
+    def _winning(self, commands: list[str]) -> list[str] | None:
+        play, done = Play(self), []
+        for command in map(self.in_own_words, commands):
+            if play.act(command) is not None:
+                done.append(command)
+            if play.won:
+                return done
+        return None
+
+
+load_household = functools.lru_cache(_KEPT_GAMES)(Household)
+
+
+class Play:
+    """One attempt's position in a household."""
+
+    def __init__(self, household: Household) -> None:
+        self._household = household
+        self._number = next(_numbers)
+        self._applied: list[tuple[int, int]] = []  # each operator's id and its count of effects
+        self._state = state = copy.copy(household.start)
+        for name in ("_facts", "_vars_by_type"):
+            setattr(state, name, sets := copy.copy(getattr(state, name)))
+            sets.update({key: set(members) for key, members in sets.items()})
+        state._vars_by_name, state._var_counts = dict(state._vars_by_name), state._var_counts.copy()
+        self._take_library()
+        self._look()
+
+    @property
+    def commands(self) -> list[str]:
+        return sorted(self._actions)
+
+    def act(self, command: str) -> str | None:
+        """What happens, or None if the command is not admissible."""
+        if (action := self._actions.get(command)) is None:
+            return None
+        self._take_library()
+        self._applied.append((action.id, len(self._state.apply(action))))
+        self._look()
+        return self._household.describe(action.feedback_rule, self._state, action.mapping)
+
+    def search(self) -> list[str]:
+        """The planner's commands from here. It knows where everything is."""
+        self._take_library()
+        _library().native.load_sas_replan(self._state.sas_replan.encode())
+        return self._state.replan(self._household.entities)
+
+    def _take_library(self) -> None:
+        library = _library()
+        if library.holder != self._number:
+            library.native.load_sas(self._state.sas.encode())
+            for operator, effects in self._applied:
+                library.native.apply_operator(operator, (Atom * effects)())
+            library.holder = self._number
+
+    def _look(self) -> None:
+        self.won = bool(self._state.check_goal())
+        self._actions: dict[str, Any] = {}
+        for action in self._state.all_applicable_actions():
+            self._actions.setdefault(self._household.command(action), action)
+
+
+def _entities(state: PddlState) -> dict[str, EntityInfo]:
+    """Every thing in the game under the name that players see, such as `mug 2`."""
+    entities = {thing.name: EntityInfo(thing.name, thing.type) for fact in state.facts for thing in fact.arguments}
+    demangler = Demangler(game_infos=entities)
+    for entity in entities.values():
+        entity.name, entity.definite, entity.indefinite = demangler.demangle_alfred_name(entity.id), "the", "a"
+    return entities
