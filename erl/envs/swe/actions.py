@@ -1,0 +1,149 @@
+"""The agent's tools: how a reply names one, and what each does."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from erl.envs.replies import without_thoughts
+from erl.envs.swe.options import SweOptions
+from erl.envs.swe.sandbox import Outcome, Refusal, Sandbox
+
+SYSTEM = """\
+Fix the issue in the repository at /testbed. There is no network and no git history. Hidden tests judge your \
+change; edits to tests do not count. End each reply with one action:
+view: PATH [LINE]
+search: TEXT
+edit: PATH <old>exact text</old> <new>its replacement</new>
+shell: COMMAND
+submit
+An edit without <old> writes the whole file. Put a command of several lines in a ``` block after shell:"""
+NO_ACTION = "No action found. Start a line with view:, search:, edit: or shell:, or write submit."
+VIEW_LINES = 80
+
+_ACTION = re.compile(
+    r"^[ \t*`-]{0,8}(?:action\**:\** )?(?:(view|search|edit|shell)\**:(?:\*\*)?[ \t]*|submit[ \t*`.:\r]*$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Action:
+    name: str
+    rest: str  # of the reply
+
+    @property
+    def line(self) -> str:
+        line = self.rest.partition("\n")[0].strip()
+        # A lone backtick closes the code span that the whole action stood in.
+        return line.strip("`") if line.startswith("`") or line.count("`") == 1 else line
+
+
+def parse_action(reply: str) -> Action | None:
+    """The first action after the model's thoughts."""
+    answer = without_thoughts(reply)
+    match = _ACTION.search(answer)
+    return None if match is None else Action((match[1] or "submit").lower(), answer[match.end() :])
+
+
+def perform(action: Action, sandbox: Sandbox, options: SweOptions) -> str:
+    """Carry out any action but `submit`, and return the observation."""
+    tool = {"view": _view, "search": _search, "edit": _edit, "shell": _shell}[action.name]
+    try:
+        observation = tool(action, sandbox, options)
+    except Refusal as refusal:
+        observation = f"The {action.name} failed: {refusal}."
+    return shorten(observation, options.output_characters)
+
+
+def shorten(text: str, limit: int) -> str:
+    """At most `limit` characters that a tokenizer can encode, from the text's two ends."""
+    if len(text) > limit:
+        gap = "\n[... cut ...]\n"
+        half = (limit - len(gap)) // 2
+        text = text[:half] + gap + text[-half:]
+    return text.encode(errors="replace").decode()
+
+
+def _view(action: Action, sandbox: Sandbox, options: SweOptions) -> str:
+    numbered = re.search(r"[ :]\[?(\d{1,9})(?:[-:, ]\d{1,9})?\]?$", action.line[:4096])
+    path = (action.line[: numbered.start()] if numbered else action.line).strip(" '\"") or "."
+    listing = sandbox.run(f"cd -- {shlex.quote(path)} && ls -p", options.command_seconds)
+    if listing.status == 0:
+        return listing.output.rstrip() or "The folder is empty."
+    lines = sandbox.read(path).removesuffix("\n").split("\n")
+    first = min(max(int(numbered[1]), 1), len(lines)) if numbered else 1
+    shown, room = [], options.output_characters - len(path) - 40
+    for number, line in enumerate(lines[first - 1 : first - 1 + VIEW_LINES], first):
+        room -= len(entry := f"{number}|{line}") + 1
+        if room < 0 and shown:
+            break
+        shown.append(entry)
+    return "\n".join([f"{path}, lines {first} to {first + len(shown) - 1} of {len(lines)}:", *shown])
+
+
+def _search(action: Action, sandbox: Sandbox, options: SweOptions) -> str:
+    text = action.line
+    if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    if not text:
+        raise Refusal("give the text to look for")
+    command = f"grep -rnIFs -e {shlex.quote(text)} | LC_ALL=C sort -t: -k1,1 -k2,2n | cut -c-200"
+    outcome = sandbox.run(command, options.command_seconds, keep=4 * options.output_characters)
+    return _describe(outcome, options) if outcome.output or outcome.limit else "No file holds that text."
+
+
+def _edit(action: Action, sandbox: Sandbox, options: SweOptions) -> str:
+    path = re.split(r"<old>|<new>", action.line)[0].strip(" `'\"")
+    old, new = _tagged(action.rest, "old"), _tagged(action.rest, "new")
+    if not path or new is None or (old is None and "<old>" in action.rest):
+        raise Refusal("write it as edit: PATH <old>exact text</old> <new>its replacement</new>")
+    if old is None:
+        sandbox.write(path, new + "\n")
+        return f"Wrote {path}."
+    text = sandbox.read(path)
+    if "\r\n" in text and old not in text:
+        old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
+    if not old or old not in text:
+        raise Refusal(f"the old text is not in {path}; copy it exactly, without line numbers")
+    if (count := text.count(old)) > 1:
+        raise Refusal(f"the old text occurs {count} times in {path}; add lines around it")
+    sandbox.write(path, text.replace(old, new))
+    line = text.count("\n", 0, text.index(old)) + 1
+    return f"Edited {path} at line {line}."
+
+
+def _tagged(text: str, tag: str) -> str | None:
+    content, closed, _ = text.partition(f"<{tag}>")[2].partition(f"</{tag}>")
+    return content.removeprefix("\n").removesuffix("\n") if closed else None
+
+
+def _shell(action: Action, sandbox: Sandbox, options: SweOptions) -> str:
+    first, _, later = action.rest.lstrip().partition("\n")
+    if first.startswith("```") and first.count("```") == 1:
+        command = later.partition("\n```")[0]
+    else:
+        command = action.rest if _continues(action.line) else action.line
+    if not command.strip():
+        raise Refusal("give a command")
+    return _describe(sandbox.run(command, options.command_seconds, keep=4 * options.output_characters), options)
+
+
+def _continues(line: str) -> bool:
+    """Whether a command goes on past this line: a here-document, an open quote or a final backslash."""
+    try:
+        shlex.split(line[:10_000])
+    except ValueError:
+        return True
+    return "<<" in line or not line
+
+
+def _describe(outcome: Outcome, options: SweOptions) -> str:
+    limits = {
+        "time": f"[stopped after {options.command_seconds:g} seconds]",
+        "memory": f"[stopped: more than {options.memory_mb} MB of memory]",
+        "process": "[stopped: too many processes]",
+    }
+    ending = limits.get(outcome.limit) or (f"[exit status {outcome.status}]" if outcome.status else "")
+    return f"{outcome.output.rstrip()}\n{ending}".strip("\n") or "[no output]"

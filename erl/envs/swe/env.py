@@ -1,0 +1,96 @@
+"""One attempt at one issue."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from erl.envs.protocol import Env, Start, Step
+from erl.envs.swe.actions import NO_ACTION, SYSTEM, parse_action, perform, shorten
+from erl.envs.swe.expert import expert_replies
+from erl.envs.swe.grading import add_hidden_tests, apply_files, run_hidden_tests
+from erl.envs.swe.options import SweOptions
+from erl.envs.swe.sandbox import Sandbox, SandboxLost
+from erl.envs.swe.submission import Submission, collect
+
+Judge = Callable[[Mapping[str, Any], str], Any]
+
+
+class SweEnv(Env):
+    def __init__(
+        self,
+        open_sandbox: Callable[[Mapping[str, Any]], Sandbox],
+        options: SweOptions,
+        max_turns: int,
+        judge: Judge | None,
+    ) -> None:
+        self._open_sandbox = open_sandbox
+        self._options = options
+        self._max_turns = max_turns
+        self._judge = judge
+        self._held = contextlib.ExitStack()
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        self.close()
+        self._record = task
+        self._turns = 0
+        self._sandbox = self._held.enter_context(contextlib.closing(self._open_sandbox(task)))
+        self._original = self._sandbox.begin()
+        issue = shorten(task["problem_statement"].replace("\r\n", "\n").strip(), self._options.issue_characters)
+        return Start(system=SYSTEM, observation=f"{issue}\n\nYou have {self._max_turns} turns.")
+
+    def step(self, text: str) -> Step:
+        self._turns += 1
+        action = parse_action(text)
+        try:
+            if action is not None and action.name == "submit":
+                observation = "Submitted."
+            else:
+                observation = NO_ACTION if action is None else perform(action, self._sandbox, self._options)
+                if self._turns < self._max_turns:
+                    return Step(
+                        observation, feedback="The attempt ended before it was submitted, so it earned nothing."
+                    )
+                observation += "\nNo turns are left, so the repository was submitted as it is."
+            submission = collect(self._sandbox, self._record, self._original)
+        except SandboxLost:
+            # A loss and not a fault: else wrecking the sandbox would be a way to take a bad attempt out of its group.
+            message = "The sandbox stopped answering, and the changes were lost."
+            return Step(message, done=True, success=False, feedback=message)
+        self.close()
+        reward, success, feedback = self._grade(submission)
+        if submission.ignored:
+            feedback += f" Tests, their settings and new top-level files do not count: {_some(submission.ignored)}."
+        return Step(observation, reward, done=True, success=success, feedback=shorten(feedback, 2000))
+
+    def expert(self) -> Sequence[str] | None:
+        patch = self._record["patch"]
+        return expert_replies(patch, self._sandbox, self._max_turns) if patch else None
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _grade(self, submission: Submission) -> tuple[float, bool, str]:
+        unchanged = 0.0, False, "No source file was changed, so the issue is not fixed."
+        if not submission.files:
+            return unchanged
+        with contextlib.closing(self._open_sandbox(self._record)) as sandbox:
+            add_hidden_tests(sandbox, self._record, self._options.test_seconds)
+            if not (patch := apply_files(sandbox, submission.files)):
+                return unchanged
+            verdict = run_hidden_tests(sandbox, self._record, self._options.test_seconds)
+        feedback = f"You changed {_some(list(submission.files))}. {verdict.describe()}"
+        if self._judge is None:
+            earned = verdict.share if self._options.reward == "share" else float(verdict.resolved)
+            return earned, verdict.resolved, feedback
+        answer = self._judge(self._record, patch.encode(errors="replace").decode())
+        reward, comment = answer if isinstance(answer, tuple) else (answer, "")
+        if not isinstance(reward, numbers.Real) or not 0 <= float(reward) <= 1:
+            raise ValueError(f"the judge must return a number from 0 to 1, or one with feedback, not {answer!r}")
+        return float(reward), verdict.resolved, f"{feedback} {comment}".strip()
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")

@@ -1,0 +1,54 @@
+"""SWE-Gym and SWE-bench rows, checked and brought to one shape."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from erl.envs.swe.patches import touched_paths
+from erl.errors import InputError
+
+_REQUIRED = ("instance_id", "problem_statement", "test_patch", "FAIL_TO_PASS")
+_TEXTS = ("instance_id", "repo", "problem_statement", "patch", "test_patch", "setup", "test_command")
+# An id becomes a folder's name and a word of the container command.
+_INSTANCE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def read_record(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    if missing := [column for column in _REQUIRED if values.get(column) in (None, "")]:
+        raise InputError(f"{where}: no {', '.join(missing)}. A SWE record needs {', '.join(_REQUIRED)}.")
+    record = dict(values)
+    for column in _TEXTS:
+        record[column] = values.get(column) or ""
+        if not isinstance(record[column], str):
+            raise InputError(f"{where}: {column} must be text, not {type(record[column]).__name__}.")
+    if not _INSTANCE_ID.fullmatch(record["instance_id"]):
+        raise InputError(f"{where}: instance_id may hold only letters, digits, '_', '.' and '-'.")
+    for column in ("patch", "test_patch"):
+        if record[column] and not touched_paths(record[column]):
+            raise InputError(f"{where}: {column} is not a diff as `git diff` writes it.")
+        if record[column].partition("\n")[0].endswith("\r"):  # the task file's line ends, not the repository's
+            record[column] = record[column].replace("\r\n", "\n")
+        if record[column] and not record[column].endswith("\n"):
+            record[column] += "\n"
+    for column in ("FAIL_TO_PASS", "PASS_TO_PASS"):
+        record[column] = _test_names(values.get(column) or [], f"{where}: {column}")
+    if not record["FAIL_TO_PASS"]:
+        raise InputError(f"{where}: FAIL_TO_PASS is empty, so no fix could be told from none. Remove the record.")
+    return record
+
+
+def _test_names(value: Any, where: str) -> list[str]:
+    """The makers store these lists as arrays or as JSON text, and pandas writes them to CSV as Python text."""
+    for parse in (json.loads, ast.literal_eval):
+        if isinstance(value, str):
+            try:
+                value = parse(value)
+            except (ValueError, SyntaxError):
+                continue
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        raise InputError(f"{where} must be a list of test names, or that list as JSON text.")
+    return list(dict.fromkeys(value))

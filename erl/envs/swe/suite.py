@@ -1,0 +1,151 @@
+"""The tasks, and where each one's repository comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from erl.envs.protocol import Env
+from erl.envs.suite import Split, Suite
+from erl.envs.swe import launch, releases
+from erl.envs.swe.env import Judge, SweEnv
+from erl.envs.swe.options import SweOptions
+from erl.envs.swe.records import read_record
+from erl.envs.swe.sandbox import Sandbox, SandboxLost
+from erl.envs.task_files import matching_files, stream_rows
+from erl.envs.user_code import load_object
+from erl.errors import InputError
+from erl.types import Task
+
+log = logging.getLogger(__name__)
+
+_SPARE_SECONDS = 30  # of a step, for starting the sandbox that grades
+
+
+class SweSuite(Suite[SweOptions]):
+    options_type = SweOptions
+    run_in = "thread"
+
+    def read_options(self) -> SweOptions:
+        options, key = super().read_options(), f"{self.key}.options"
+        if (options.reward == "judge") != (options.judge is not None):
+            raise InputError(f"{key}.reward=judge and {key}.judge=file.py:function go together: set both or neither.")
+        if options.repositories is not None and options.container is not None:
+            raise InputError(
+                f"{key}.repositories is for bubblewrap, and an image has its own. Drop it or {key}.container."
+            )
+        if (needed := options.command_seconds + options.test_seconds + _SPARE_SECONDS) > self.source.timeout:
+            raise InputError(
+                f"A last turn runs a command and then the tests, so {self.key}.timeout must be at least {needed:g}. "
+                f"Raise it, or lower {key}.command_seconds or {key}.test_seconds."
+            )
+        return options
+
+    def tasks(self, split: Split) -> list[Task]:
+        if (path := self.path(split)) is None:
+            if split == "train":
+                raise InputError(
+                    f"{self.key}.train: name a file of SWE-Gym or SWE-bench records. To get SWE-Gym's, run: "
+                    "hf download SWE-Gym/SWE-Gym --repo-type dataset --local-dir data/swe-gym"
+                )
+            return []
+        launch.require_launcher(self.options.container, f"{self.key}.options")
+        self._judge()
+        records: dict[str, dict[str, Any]] = {}
+        for row in stream_rows(path, expect=["instance_id"]):
+            record = read_record(row.values, row.where)
+            if records.setdefault(record["instance_id"], record) is not record:
+                raise InputError(f"{row.where}: {record['instance_id']} is in an earlier row too. Remove one of them.")
+        playable = self._playable(list(records), f"{self.key}.{split}")
+        return [Task(name, self.name, records[name], records[name]["repo"]) for name in playable]
+
+    def identity(self, data: Mapping[str, Any]) -> Any:
+        return data["instance_id"]
+
+    def prepare(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            self._launch(task.data)
+        if tasks:
+            self._try_sandbox(tasks[0].data)
+
+    def make(self) -> Env:
+        return SweEnv(self.open_sandbox, self.options, self.source.max_turns, self._judge())
+
+    def open_sandbox(self, record: Mapping[str, Any]) -> Sandbox:
+        setup = record["setup"] or (releases.SETUP if self._rebuilds else "")
+        memory = self.options.memory_mb << 20
+        return Sandbox(self._launch(record), setup=setup, memory=memory, start_seconds=self.source.timeout)
+
+    @property
+    def _rebuilds(self) -> bool:
+        return self.options.container is None and self.options.repositories is None
+
+    def _folder(self, instance_id: str) -> Path:
+        if self.options.repositories is None:
+            return releases.rebuild(instance_id)
+        return Path(self.options.repositories).expanduser().absolute() / instance_id
+
+    def _launch(self, record: Mapping[str, Any]) -> launch.Launch:
+        if self.options.container is not None:
+            return launch.container(self.options.container, record["instance_id"])
+        return launch.bubblewrap(self._folder(record["instance_id"]), self.options.memory_mb << 20)
+
+    def _judge(self) -> Judge | None:
+        if self.options.judge is None:
+            return None
+        judge = load_object(self.options.judge, f"{self.key}.options.judge")
+        if not callable(judge):
+            raise InputError(f"{self.key}.options.judge must name a function of (task, patch).")
+        return judge
+
+    def _playable(self, names: list[str], key: str) -> list[str]:
+        if self.options.container is not None:
+            return names
+        if self._rebuilds:
+            found = [name for name in names if name in releases.RELEASES]
+            reason = f"only {', '.join(releases.RELEASES)} can be rebuilt from PyPI"
+        else:
+            found = [name for name in names if (self._folder(name) / "repo").is_dir()]
+            reason = f"{self.options.repositories} has no INSTANCE_ID/repo folder for them"
+        if missing := sorted(set(names) - set(found)):
+            message = (
+                f"{len(missing)} of the {len(names)} records of {key} (such as {missing[0]}) have no repository and "
+                f"are left out: {reason}. Set {self.key}.options.container to use the official images, "
+                f"or {self.key}.options.repositories to a folder that has them."
+            )
+            if not found:
+                raise InputError(message)
+            log.warning(message)
+        return found
+
+    def _try_sandbox(self, record: Mapping[str, Any]) -> None:
+        """Refuse now, and not in every attempt, a sandbox that cannot start or that shows the answers."""
+        paths = [path for path in (self.path("train"), self.path("eval")) if path is not None]
+        files = [file.resolve() for path in paths for file in matching_files(path)]
+        repository = None if self.options.container else (self._folder(record["instance_id"]) / "repo").resolve()
+        try:
+            with contextlib.closing(self.open_sandbox(record)) as sandbox:
+                shown = [file for file in files if not sandbox.run(f"test -e {shlex.quote(str(file))}", 30).status]
+                no_python = sandbox.run("command -v python", 30).status
+        except SandboxLost as error:
+            advice = (
+                f"Check {self.key}.options.container: it must keep standard input open (docker run -i)."
+                if self.options.container
+                else "It needs bubblewrap 0.8 or later, and the right to make namespaces, which Docker and Ubuntu's "
+                f"AppArmor withhold by default. Or name a container command in {self.key}.options.container."
+            )
+            raise InputError(f"The sandbox of {record['instance_id']} did not start: {error}\n{advice}") from error
+        if shown := shown + [file for file in files if repository and file.is_relative_to(repository)]:
+            raise InputError(
+                f"The sandbox can see {shown[0]}, which holds the reference patches and the hidden tests. "
+                "Move the file, or stop the container command from mounting its folder."
+            )
+        if no_python and not record["test_command"]:
+            raise InputError(
+                f"The sandbox of {record['instance_id']} has no `python` to run its tests. "
+                "Put a virtual environment named venv beside its repo folder, or give the record a test_command."
+            )
