@@ -83,15 +83,19 @@ def _encoding(path: Path, raw: IO[bytes], max_bytes: int) -> str:
 def _other_encoding(path: Path, sample: bytes) -> str:
     import charset_normalizer
 
-    matches = charset_normalizer.from_bytes(sample, preemptive_behaviour=False)
+    wide = None if b"\0" in sample else ["utf_16_be", "utf_16_le"]  # any even number of bytes can pass for these
+    matches = charset_normalizer.from_bytes(sample, cp_exclusion=wide, preemptive_behaviour=False)
     best = matches.best()
     if best is None or "\0" in str(best):
-        raise InputError(f"{path} is not text in any encoding that can be told from its bytes. Save it as UTF-8.")
+        cause = "holds NUL bytes, so it is damaged or not text" if wide is None else "is in no known encoding"
+        raise InputError(f"{path} {cause}. Save it as UTF-8 text.")
     if best.encoding.startswith("utf"):
         return best.encoding
     # A few accented letters fit many code pages equally well, and Windows' western one is by far the commonest.
     western = [match for match in matches if "cp1252" in match.could_be_from_charset]
     encoding = "cp1252" if western else best.encoding
+    if encoding == "cp1252" and not sample.decode(errors="ignore").isascii():  # it holds UTF-8 as well
+        raise UnicodeError
     words = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", sample.decode(encoding))
     warn_once(
         f"{path} is not UTF-8. It is read as {encoding}, which gives {' '.join(words[:3])!r}. "

@@ -32,6 +32,7 @@ _PATHS = [
     ("sampler", "weights_dir"),
     ("run", "dir"),
 ]
+_PATH_OPTIONS = {"hotpotqa": "corpus", "table": "reward", "gymnasium": "id"}
 _NOT_IN_TRAINING = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -111,7 +112,8 @@ def read_yaml(path: Path) -> Tree:
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: {error.problem}") from error
+        advice = ". Indent and separate with plain spaces, not tabs or no-break ones." if {"\t", "\xa0"} & set(text) else ""
+        raise InputError(f"{path}, line {line}: {error.problem}{advice}") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from error
     return tree
@@ -170,4 +172,9 @@ def _with_absolute_paths(config: Config) -> Config:
         if file.endswith(".py"):
             source["name"] = f"{absolute(file)}{colon}{name}"
         source.update(train=absolute(source["train"]), eval=absolute(source["eval"]))
+        option = _PATH_OPTIONS.get(source["name"], "")
+        if isinstance(value := source["options"].get(option), str):
+            file, colon, name = value.rpartition(":")
+            if option == "corpus" or file.endswith(".py"):
+                source["options"][option] = absolute(value) if option == "corpus" else f"{absolute(file)}:{name}"
     return build(Config, tree)

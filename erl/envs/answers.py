@@ -15,7 +15,7 @@ from typing import Any
 from erl.envs.task_files import Row
 from erl.errors import InputError
 
-ANSWER_COLUMNS = ("answer", "answers", "golden_answers", "ground_truth", "target", "reward_model")
+_COLUMNS = ("answer", "answers", "golden_answers", "ground_truth", "target", "reward_model")
 MIN_F1 = 0.3
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -42,10 +42,10 @@ def answer_reward(answer: str, golds: Sequence[str]) -> float:
     return best if best >= MIN_F1 else 0.0
 
 
-def gold_answers(row: Row) -> list[str]:
-    """Every answer that the row accepts. Raises InputError if it has none."""
-    value = row.need(*ANSWER_COLUMNS)
-    if not (answers := _texts(value)):
+def gold_answers(row: Row, *, required: bool = True) -> list[str]:
+    """Every answer that the row accepts."""
+    value = row.need(*_COLUMNS) if required else row.find(*_COLUMNS)
+    if not (answers := _texts(value)) and required:
         raise InputError(f"{row.where}: the answer must be text, a number or a list of them, not {value!r:.60}.")
     return answers
 

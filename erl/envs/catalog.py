@@ -66,7 +66,7 @@ def load_sources(env: EnvConfig, seed: int, *, train: bool = True, evaluation: b
         if overlap := [task for task, digest in zip(eval_tasks, eval_digests, strict=True) if digest in seen]:
             log.warning(
                 f"{len(overlap)} of the {len(eval_tasks)} tasks of {suite.key}.eval are also in {suite.key}.train "
-                f"(the first is {overlap[0].id}), so evaluation is not held out."
+                f"(the first is {_place(overlap[0])}), so evaluation is not held out."
             )
         sources[name] = Source(suite, train_tasks, eval_tasks, hashlib.sha256(b"".join(train_digests)).hexdigest())
     return sources
@@ -79,7 +79,12 @@ def _digests(suite: Suite[Any], tasks: list[Task], split: Split) -> list[bytes]:
         content = json.dumps(suite.identity(task.data), sort_keys=True, default=str)
         digests.append(hashlib.blake2b(content.encode(), digest_size=16).digest())
         if (original := first_with.setdefault(digests[-1], task)) is not task:
-            repeats.append(f"{task.id} repeats {original.id}")
+            repeats.append(f"{_place(task)} repeats {_place(original)}")
     if repeats:
         log.warning(f"{len(repeats)} of the {len(tasks)} tasks of {suite.key}.{split} are duplicates ({repeats[0]}).")
     return digests
+
+
+def _place(task: Task) -> str:
+    """The task's file and line, where its data knows them."""
+    return str(getattr(task.data, "where", task.id))

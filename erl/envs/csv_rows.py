@@ -15,6 +15,7 @@ from erl.errors import InputError
 from erl.text import warn_once
 
 _DELIMITERS = ",;\t|"
+_SUM = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _SAMPLE_LINES = 200
 _MAX_CELL = 16 << 20
 
@@ -50,8 +51,12 @@ def csv_rows(file: IO[str], path: Path, is_column: Callable[[str], bool]) -> Ite
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, line {header.line}: the header has the column {repeated[0]!r} twice.")
     for record in itertools.chain(opening[start + 1 :], records):
-        if record.cells == header.cells:  # files joined end to end
+        if record.cells == header.cells or all(not cell.strip("-") for cell in record.cells):  # joined files; a rule
             continue
+        if _SUM.fullmatch(record.cells[0]):
+            warn_once(
+                f"{path}, line {record.line} looks like a spreadsheet's sum. It is read as a task unless deleted."
+            )
         if record.width > len(names) or len(record.cells) == 1 < len(names):
             raise InputError(
                 f"{path}, line {record.line}: {record.width} value(s), but the header on line {header.line} has "
@@ -102,6 +107,8 @@ def _header_index(records: list[_Record], is_column: Callable[[str], bool]) -> i
     for index, record in enumerate(top):
         if any(map(is_column, record.cells)):
             return index
+    if top[1:] and top[0].width == 1 and top[0].cells[0].startswith(("# ", "// ")):
+        return 1 + _header_index(records[1:], is_column)
     if top[0].width == 1 and top[0].cells[0].isidentifier() and not (top[1:] and top[1].after_blank):
         return 0
     for index, record in enumerate(top):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from erl.config.fields import UnknownKey
-from erl.envs.protocol import Env, Start, Step
-from erl.envs.row_tasks import row_task, without_id
+from erl.envs.protocol import Env
+from erl.envs.row_tasks import as_row, row_task, without_id
 from erl.envs.suite import Split, Suite
 from erl.envs.task_files import stream_rows
 from erl.envs.user_code import load_object
@@ -42,7 +43,8 @@ class CustomSuite(Suite[dict[str, Any]]):
         return without_id(data)
 
     def make(self) -> Env:
-        return _Isolated(self._env_class()(**copy.deepcopy(self.options)))
+        files = " or ".join(filter(None, (self.source.train, self.source.eval)))
+        return _reading_rows(self._env_class(), f"A row of {files}")(**copy.deepcopy(self.options))
 
     def _env_class(self) -> type[Env]:
         found = load_object(self.source.name, f"{self.key}.name")
@@ -56,20 +58,11 @@ class CustomSuite(Suite[dict[str, Any]]):
         return found
 
 
-class _Isolated(Env):
-    """Gives an attempt its own copy of the task, so that a class that changes it cannot change the retry's start."""
+@functools.cache
+def _reading_rows(env_class: Any, where: str) -> Any:
+    """The class, handed its task as a RowData: a column that it misses is then the user's error, not a fault."""
 
-    def __init__(self, env: Env) -> None:
-        self._env = env
+    def reset(self: Env, task: Mapping[str, Any]) -> Any:
+        return env_class.reset(self, as_row(task, where))
 
-    def reset(self, task: Mapping[str, Any]) -> Start:
-        return self._env.reset(copy.deepcopy(task))
-
-    def step(self, text: str) -> Step:
-        return self._env.step(text)
-
-    def expert(self) -> Sequence[str] | None:
-        return self._env.expert()
-
-    def close(self) -> None:
-        self._env.close()
+    return type(env_class.__name__, (env_class,), {"reset": reset, "__module__": env_class.__module__})

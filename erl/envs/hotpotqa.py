@@ -15,7 +15,7 @@ from erl.envs.answers import answer_reward, exact_match, normalize
 from erl.envs.hotpotqa_files import DOWNLOADED, paragraphs, pooled_paragraphs, question_data, question_rows
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.replies import Action, parse_action, without_thoughts
-from erl.envs.row_tasks import RowData
+from erl.envs.row_tasks import as_row
 from erl.envs.search.index import Corpus
 from erl.envs.search.passages import Passage, Search, read_corpus, tidy
 from erl.envs.suite import Split, Suite
@@ -147,8 +147,7 @@ class HotpotSuite(Suite[HotpotOptions]):
         tasks: dict[str, Task] = {}
         bare = 0
         for row in question_rows(path):
-            data = RowData(question_data(row))
-            data.where = row.where
+            data = as_row(question_data(row), row.where)
             name = str(row.find("_id", "id") or f"{split}-{row.number}")
             name = f"{name}#{row.number}" if name in tasks else name
             tasks[name] = Task(name, self.name, data, str(row.find("type") or ""))

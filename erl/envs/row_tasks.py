@@ -20,7 +20,7 @@ class MissingColumn(InputError, KeyError):
 class RowData(dict[str, Any]):
     """A row that knows where it came from, and forgives the capitals of a spreadsheet's header."""
 
-    where = "the task"
+    where = "A row of the task file"
 
     def __missing__(self, name: str) -> Any:
         for key, value in self.items():
@@ -35,12 +35,18 @@ class RowData(dict[str, Any]):
             return default
 
 
+def as_row(task: Mapping[str, Any], where: str = RowData.where) -> RowData:
+    row = RowData(task)
+    row.where = getattr(task, "where", where)
+    return row
+
+
 def row_task(row: Row, source: str, split: str, **replaced: Any) -> Task:
     """The row's task. Its id is its place in the split, as ids in files are often missing or repeated."""
-    data = RowData(row.values, **replaced)
-    data.where = row.where
     kind = row.find("kind")
-    return Task(f"{split}-{row.number}", source, data, kind if isinstance(kind, str) else "")
+    return Task(
+        f"{split}-{row.number}", source, as_row(row.values | replaced, row.where), kind if isinstance(kind, str) else ""
+    )
 
 
 def without_id(data: Mapping[str, Any]) -> dict[str, Any]:
