@@ -33,19 +33,22 @@ def checked_level(layout: Layout, where: str) -> Layout:
     """The level as a rectangle, with the outside filled in as wall."""
     layout = tuple(line.replace("-", " ").replace("_", " ").rstrip() for line in layout)
     grids.check_marks(layout, _MARKS, where)
-    agents, boxes, goals = (grids.cells(layout, marks) for marks in (AGENT, BOX, GOAL))
-    if len(agents) != 1:
-        raise InputError(f"{where}: a level needs one player (@ or +), not {len(agents)}.")
-    if len(boxes) != len(goals):
-        raise InputError(f"{where}: the level has {len(boxes)} boxes and {len(goals)} goals. They must be as many.")
-    if boxes == goals:
+    text = "".join(layout)
+    agents, boxes, goals = (sum(map(text.count, marks)) for marks in (AGENT, BOX, GOAL))
+    if agents != 1:
+        raise InputError(f"{where}: a level needs one player (@ or +), not {agents}.")
+    if boxes != goals:
+        raise InputError(f"{where}: the level has {boxes} boxes and {goals} goals. They must be as many.")
+    if "$" not in text:
         raise InputError(f"{where}: the level has no box that is off its goal.")
-    inside = grids.walks(agents[0], set(grids.cells(layout, FLOOR)))
-    for row, column in inside:
-        if not (0 < row < len(layout) - 1 and 0 < column < min(map(len, layout[row - 1 : row + 2]))) or (
-            column == len(layout[row]) - 1
-        ):
-            raise InputError(f"{where}: walls (#) must enclose the level, but its row {row + 1} is open.")
+    rim = layout[0] + layout[-1] + "".join(line[:1] + line[-1:] for line in layout)
+    if set(rim) == {"#"} and len(set(map(len, layout))) == 1:
+        return layout
+    inside = grids.walks(grids.cells(layout, AGENT)[0], set(grids.cells(layout, FLOOR)))
+    drawn = set(grids.cells(layout, "#" + FLOOR))
+    for cell in inside:
+        if not all(moved(cell, move) in drawn for move in MOVES):
+            raise InputError(f"{where}: walls (#) must enclose the level, but its row {cell[0] + 1} is open.")
     width = max(map(len, layout))
     return tuple(
         "".join("#" if mark == " " and (row, column) not in inside else mark for column, mark in enumerate(line))
