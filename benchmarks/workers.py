@@ -55,9 +55,8 @@ def main() -> None:
             best = min(timed(pool, 64, 20, 0) for _ in range(5))
             print(f"{run_in}: {best / (64 * 20) * 1e6:.1f} microseconds a step, with 64 attempts open")
             if run_in == "thread":
-                print(
-                    f"thread: 64 attempts of 8 steps of 200 ms take {timed(pool, 64, 8, 0.2) / 1.6:.2f} times one's sleep"
-                )
+                ratio = timed(pool, 64, 8, 0.2) / (8 * 0.2)
+                print(f"thread: 64 attempts of 8 steps of 200 ms take {ratio:.2f} times one attempt's sleep")
 
 
 if __name__ == "__main__":

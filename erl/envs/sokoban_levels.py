@@ -108,7 +108,7 @@ def solve(agent: Cell, boxes: frozenset[Cell], goals: frozenset[Cell], floor: fr
     if not boxes <= pushes_left.keys():
         return None
     queue: list[tuple[int, tuple[str, ...], Cell, frozenset[Cell]]] = [(0, (), agent, boxes)]
-    expanded = set()
+    expanded: set[tuple[Cell, frozenset[Cell]]] = set()
     while queue and len(expanded) < MAX_POSITIONS:
         _, plan, agent, boxes = heapq.heappop(queue)
         if boxes == goals:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import hashlib
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from erl.config.fields import setting
 from erl.envs.actions import read_command
+from erl.envs.pool import EnvFault, EnvPool
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split
 from erl.envs.task_files import Row, read_rows
@@ -25,11 +28,14 @@ from erl.envs.text_games import (
     with_commands,
 )
 from erl.envs.textworld_games import check_name, compiled_game
-from erl.errors import InputError, require_extra
+from erl.errors import InputError, RunError, require_extra
 from erl.seeds import stable_seed
 from erl.types import Task
 
+log = logging.getLogger(__name__)
+
 _SUFFIX = ".z8"
+_OPEN_GAMES = 64  # while precompiling: enough to keep every worker busy
 # Words that models take from an objective's prose, and that the game's parser knows too.
 _SYNONYMS = ("get", "pick", "read", "walk")
 _DIRECTIONS = ("north", "south", "east", "west")
@@ -52,6 +58,7 @@ class TextWorldOptions:
     reward: Literal["win", "score"] = setting(
         "win", "`win` is 1 at the end; `score` is each turn's change in score over the maximum score."
     )
+    precompile: bool = setting(False, "Compile every game before starting, and not each when it is first played.")
     admissible: bool = setting(False, "List the possible commands in every observation.")
     reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
 
@@ -142,6 +149,23 @@ class TextWorldSuite(NativeSuite[TextWorldOptions]):
         if "file" in data:
             return hashlib.sha256(Path(data["file"]).with_suffix(".json").read_bytes()).hexdigest()
         return data
+
+    def prepare(self, tasks: Sequence[Task]) -> None:
+        async def compile_one(task: Task, slots: asyncio.Semaphore) -> None:
+            async with slots, pool.open(task) as game:
+                await game.reset()
+
+        async def compile_all() -> None:
+            slots = asyncio.Semaphore(_OPEN_GAMES)
+            await asyncio.gather(*(compile_one(task, slots) for task in generated))
+
+        if self.options.precompile and (generated := [task for task in tasks if "game" in task.data]):
+            log.info(f"Compiling those of {len(generated):,} TextWorld games that are not in the cache.")
+            with contextlib.closing(EnvPool({self.name: self})) as pool:
+                try:
+                    asyncio.run(compile_all())
+                except EnvFault as fault:
+                    raise RunError(f"A TextWorld game failed to compile: {fault}") from fault
 
     def make(self) -> Env:
         return TextWorld(self.options)

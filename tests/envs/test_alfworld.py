@@ -14,7 +14,7 @@ from erl.envs.catalog import open_suites
 from erl.envs.pool import EnvPool
 from erl.errors import InputError
 from tests import needs
-from tests.envs.playing import play, suite_of
+from tests.envs.games import play, suite_of
 
 pytestmark = [needs.data, needs.package("alfworld")]
 

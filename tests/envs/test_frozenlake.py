@@ -3,7 +3,7 @@ import json
 import pytest
 
 from erl.errors import InputError
-from tests.envs.playing import play, suite_of
+from tests.envs.games import play, suite_of
 
 BOARD = {"layout": ["SFH", "HFG"]}
 

@@ -6,7 +6,7 @@ import pytest
 from erl.envs.sokoban_levels import moves_in_empty_room, solve
 from erl.errors import InputError
 from tests import needs
-from tests.envs.playing import play, suite_of
+from tests.envs.games import play, suite_of
 
 LEVELS = "; first\n  ####\n###  #\n#@$ .#\n######\n\nTitle: two boxes\n#######\n#-$-+-#\n#_$.*-#\n#-----#\n#######\n"
 

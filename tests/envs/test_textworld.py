@@ -9,7 +9,7 @@ import pytest
 
 from erl.errors import InputError
 from tests import needs
-from tests.envs.playing import play, suite_of
+from tests.envs.games import play, suite_of
 
 pytestmark = [needs.package("textworld"), pytest.mark.filterwarnings("ignore:Game .* is not fully supported")]
 
@@ -42,6 +42,13 @@ def test_a_quest_is_compiled_once_and_won_with_compact_observations(cache):
     compiled = game.stat().st_mtime_ns
     assert play(suite, QUEST) == (start, steps)
     assert game.stat().st_mtime_ns == compiled
+
+
+def test_games_are_compiled_ahead_only_on_request(cache):
+    for precompile in (False, True):
+        suite = suite_of("textworld", games="w1-o2-q1", train_tasks=1, precompile=precompile)
+        suite.prepare(suite.tasks("train"))
+        assert len(list(cache.rglob("w1-o2-q1/*/game.z8"))) == precompile
 
 
 def test_score_rewards_are_each_turns_change_and_sum_to_one():
