@@ -112,7 +112,7 @@ def read_yaml(path: Path) -> Tree:
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = ". Indent and separate with plain spaces, not tabs or no-break ones." if {"\t", "\xa0"} & set(text) else ""
+        advice = ". Use plain spaces, not tabs or no-break spaces." if {"\t", "\xa0"} & set(text) else ""
         raise InputError(f"{path}, line {line}: {error.problem}{advice}") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from error
