@@ -70,14 +70,24 @@ def _open_bytes(path: Path, max_bytes: int) -> Any:
 
 def _encoding(path: Path, raw: IO[bytes], max_bytes: int) -> str:
     decoder = codecs.getincrementaldecoder("utf-8")()
+    utf8_above = False
     while block := raw.read(_BLOCK):
         check_size(path, raw.tell(), max_bytes)
-        with contextlib.suppress(UnicodeDecodeError):
-            if b"\0" not in block:  # UTF-16 without a byte-order mark can pass for UTF-8
-                decoder.decode(block)
-                continue
-        return _other_encoding(path, block)
-    return "utf-8-sig" if not decoder.getstate()[0] else _other_encoding(path, decoder.getstate()[0])
+        if b"\0" in block:  # UTF-16 without a byte-order mark can pass for UTF-8
+            return _other_encoding(path, block)
+        try:
+            utf8_above |= not decoder.decode(block, final=len(block) < _BLOCK).isascii()
+        except UnicodeDecodeError as error:
+            if not utf8_above and error.object[: error.start].rpartition(b"\n")[0].isascii():
+                return _other_encoding(path, block)
+            raw.seek(0)
+            line = next(
+                number for number, content in enumerate(raw, 1) if content.decode(errors="ignore").encode() != content
+            )
+            raise InputError(
+                f"{path}, line {line}: this line is not UTF-8, but lines above it are. Save it all as UTF-8."
+            ) from error
+    return "utf-8-sig"
 
 
 def _other_encoding(path: Path, sample: bytes) -> str:

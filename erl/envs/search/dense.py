@@ -21,6 +21,7 @@ EXACT_UP_TO = 200_000  # passages; a larger corpus is clustered, so that a query
 _MAX_TOKENS = 256
 _CHUNK = 2048
 _BATCH = 32
+_PARALLEL_QUERIES = 4  # hundreds of attempts search at once, and each query starts threads of its own
 
 
 class Encoder:
@@ -91,7 +92,9 @@ class DenseSearch(Search):
             faiss.extract_index_ivf(self._index).nprobe = probes
         self._encoder = Encoder(encoder_name, use_gpu=False)
         self._store = store
+        self._searching = threading.Semaphore(_PARALLEL_QUERIES)
 
     def find(self, query: str, count: int) -> list[Passage]:
-        _, numbers = self._index.search(self._encoder.encode([f"query: {query}"]), count)
+        with self._searching:
+            _, numbers = self._index.search(self._encoder.encode([f"query: {query}"]), count)
         return [self._store[number] for number in numbers[0] if number >= 0]
