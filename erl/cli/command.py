@@ -7,10 +7,14 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from erl import __version__
 from erl.errors import InputError, RunError
 from erl.text import printable
+
+if TYPE_CHECKING:
+    from erl.config.schema import Config
 
 
 class _Messages(logging.Handler):
@@ -19,13 +23,13 @@ class _Messages(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-def run_command(command: Callable[[], None]) -> int:
+def run_command(command: Callable[[], int | None]) -> int:
     """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure."""
     logger, handler = logging.getLogger("erl"), _Messages()
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.addHandler(handler)
     try:
-        command()
+        return command() or 0
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -37,7 +41,15 @@ def run_command(command: Callable[[], None]) -> int:
         return 1
     finally:
         logger.removeHandler(handler)
-    return 0
+
+
+def start_ranks(config: Config, module: str, argv: Sequence[str] | None) -> int | None:
+    """If the command needs several ranks and no launcher has started it, run them and return their exit status."""
+    from erl.launch import launch, launched, rank_count
+
+    if launched() or rank_count(config) == 1:
+        return None
+    return launch(module, sys.argv[1:] if argv is None else argv, rank_count(config))
 
 
 def config_parser(prog: str, description: str, target: str = "RECIPE | FILE.yaml") -> argparse.ArgumentParser:
@@ -45,6 +57,7 @@ def config_parser(prog: str, description: str, target: str = "RECIPE | FILE.yaml
     parser = argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
     parser.usage = f"{prog} [{target}] [key=value ...] [options]"
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
     parser.add_argument("--version", action="version", version=f"erl {__version__}")
     return parser
 

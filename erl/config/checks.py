@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from erl.config.fields import leaves
-from erl.config.schema import Config
+from erl.config.schema import BARE_PROMPTS, Config
+from erl.config.secrets import without_secrets
 from erl.errors import InputError
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
@@ -69,7 +70,7 @@ def _problems(config: Config) -> Iterator[str]:
         yield from _server_problems(config, sampler.url)
     files = {
         "model.chat_template": config.model.chat_template,
-        "algorithm.prompts": algorithm.prompts,
+        "algorithm.prompts": None if algorithm.prompts == BARE_PROMPTS else algorithm.prompts,
         "train.deepspeed_config": train.deepspeed_config,
         "sft.data": sft.data,
     }
@@ -129,4 +130,4 @@ def _binding(config: Config) -> dict[str, Any]:
         if field.metadata["free"] or key.startswith(("eval.", "run.")) or key == "env.mix":
             continue
         binding |= {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
-    return binding
+    return without_secrets(binding)

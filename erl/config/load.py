@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from erl.config.checks import check_config
 from erl.config.fields import UnknownKey, build, leaves
-from erl.config.schema import Config
+from erl.config.schema import BARE_PROMPTS, Config
+from erl.config.secrets import without_secrets
 from erl.errors import InputError, suggest
 from erl.text import read_text
 
@@ -52,11 +52,7 @@ def load_config(
     if algorithm not in (None, _section(base, "algorithm").get("name", "erl")):
         name += f"-{algorithm}"  # a baseline does not land in the folder of the run that it is compared with
     tree = _merge(_merge({"run": {"dir": f"runs/{name}"}}, base), changes)
-    try:
-        resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    config = _with_absolute_paths(_build(resolved))
+    config = _with_absolute_paths(_build(_resolve(tree)))
     check_config(config)
     return config
 
@@ -66,9 +62,20 @@ def recipe_names() -> list[str]:
 
 
 def to_yaml(config: Config) -> str:
-    """Text that `load_config` reads back as the same config."""
-    text = json.dumps(dataclasses.asdict(config)).replace("${", "\\\\${")
-    return OmegaConf.to_yaml(OmegaConf.create(json.loads(text)))
+    """Text that `read_stored_config` reads back as the same config, credentials aside."""
+    return OmegaConf.to_yaml(OmegaConf.create(without_secrets(dataclasses.asdict(config))))
+
+
+def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:
+    """A run folder's config. Nothing in it is interpolated, and the files that it names need not exist any more."""
+    return _with_absolute_paths(_build(_merge(read_yaml(path), _resolve(_parse_overrides(overrides)))))
+
+
+def _resolve(tree: Tree) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
 
 def _build(tree: Any) -> Config:
@@ -164,7 +171,8 @@ def _with_absolute_paths(config: Config) -> Config:
 
     tree = dataclasses.asdict(config)
     for section, key in _PATHS:
-        tree[section][key] = absolute(tree[section][key])
+        if (section, key, tree[section][key]) != ("algorithm", "prompts", BARE_PROMPTS):
+            tree[section][key] = absolute(tree[section][key])
     if os.path.isdir(os.path.expanduser(config.model.name)):
         tree["model"]["name"] = absolute(config.model.name)
     for source in [tree["env"], *tree["env"]["mix"].values()]:

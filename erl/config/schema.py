@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from erl.config.fields import setting
 
+BARE_PROMPTS = "bare"
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -107,7 +109,7 @@ class AlgorithmConfig:
         "model", "What a retry reads: the model's lesson, the failed transcript, or nothing."
     )
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
-    prompts: str | None = setting(None, "A file that replaces the reflection prompts.")
+    prompts: str | None = setting(None, "A file that replaces the reflection prompts, or `bare`: no prose at all.")
     weights: WeightsConfig = setting(WeightsConfig(), "")
     divide_by_std: bool = setting(True, "Divide group advantages by the group's standard deviation.")
     gamma: float | None = setting(

@@ -12,7 +12,7 @@ import jinja2.meta
 import jinja2.sandbox
 
 from erl.config.load import read_yaml
-from erl.config.schema import AlgorithmConfig
+from erl.config.schema import BARE_PROMPTS, AlgorithmConfig
 from erl.errors import InputError, suggest
 from erl.text import read_text
 from erl.types import Attempt, End
@@ -25,6 +25,7 @@ _VARIABLES = {
     "lesson": ("system", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
+_BARE = Path(__file__).with_name("bare_prompts.yaml")
 _GAP = "[...]"
 _TAGGED = re.compile(r"<prompt>((?:(?!<prompt>).)*?)</prompt>", re.DOTALL | re.IGNORECASE)
 
@@ -41,7 +42,7 @@ class Prompts:
         self._replace = config.lesson == "replace"
         self._templates = _compile(Path(__file__).with_suffix(".yaml"))
         if config.prompts is not None:
-            self._templates |= _compile(Path(config.prompts))
+            self._templates |= _compile(_BARE if config.prompts == BARE_PROMPTS else Path(config.prompts))
         self.system = self._render("system", replace=self._replace)
 
     def reflection(self, attempt: Attempt, memory: str, keep: int) -> str:

@@ -63,6 +63,7 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
     sums = {
         "loss": total.detach(),
         **{f"loss/{term}": value for term, value in zip(_TERMS, by_term, strict=True)},
+        "targets": now.new_tensor(len(now)),
         "sampled": sampled.sum(),
         "mismatch": ((old - drawn).abs() * sampled).sum(),
         "entropy": (entropy * sampled).sum(),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from erl.config.schema import EvalConfig, RolloutConfig
 from erl.envs.pool import EnvFault, EnvPool, Game
 from erl.envs.protocol import Start, Step, succeeded
 from erl.rollout.chat import Chat
@@ -28,6 +29,14 @@ class Agent:
     ignore_eos: bool = False
     top_p: float = 1.0
     top_k: int = 0
+
+    @classmethod
+    def for_training(cls, sampler: Sampler, chat: Chat, pool: EnvPool, context: int, config: RolloutConfig) -> Agent:
+        return cls(sampler, chat, pool, context, config.max_turn_tokens, config.temperature, config.ignore_eos)
+
+    def for_evaluation(self, config: EvalConfig) -> Agent:
+        temperature = self.temperature if config.temperature is None else config.temperature
+        return replace(self, temperature=temperature, top_p=config.top_p, top_k=config.top_k)
 
     async def attempt(self, task: Task, key: Key, brief: Callable[[str], str] | None = None) -> Attempt:
         """Play `task` in a fresh environment. `brief` turns the environment's system prompt into the agent's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -18,14 +19,14 @@ from erl.types import Completion, Stop
 
 
 def start_engine(
-    path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, dummy_weights: bool
+    path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, training: bool
 ) -> Any:
     """An in-process `LLMEngine`. Training starts it from dummy weights, so that a broken sync fails at step 1."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     options: dict[str, Any]
     if ranks.device.type == "cuda":
-        options = {"enable_sleep_mode": True, "gpu_memory_utilization": config.sampler.gpu_share}
+        options = {"enable_sleep_mode": training, "gpu_memory_utilization": config.sampler.gpu_share}
         if config.sampler.cache_gb:
             options["kv_cache_memory_bytes"] = int(config.sampler.cache_gb * 2**30)
     else:
@@ -41,7 +42,7 @@ def start_engine(
     arguments = EngineArgs(
         model=path,
         dtype=str(dtype).removeprefix("torch."),
-        load_format="dummy" if dummy_weights else "auto",
+        load_format="dummy" if training else "auto",
         max_model_len=context,
         logprobs_mode="processed_logprobs",  # at the request's temperature
         generation_config="vllm",  # and not the makers' top-p or penalties
@@ -89,7 +90,10 @@ class VllmSampler(PumpedSampler):
         self._version = version
 
     def close(self) -> None:
-        self.sleep()
+        """Without the engine's own shutdown, which would also end the process group that the ranks still use."""
+        self._engine = None
+        gc.unfreeze()  # vLLM puts what it has built out of the collector's reach
+        gc.collect()
 
     def _reset_cache(self) -> None:
         if not self._engine.reset_prefix_cache():

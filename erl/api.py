@@ -1,0 +1,40 @@
+"""Training and evaluating from Python."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from erl.config.schema import Config
+from erl.errors import InputError
+from erl.launch import launched
+from erl.preflight import read_for_evaluation, read_for_training
+
+
+def train(config: Config) -> Path:
+    """Train, or resume the run in `run.dir`, and return that folder.
+
+    It runs in this process. For several ranks, start the script with torchrun or `accelerate launch`.
+    """
+    inputs = read_for_training(_in_this_process(config))
+    from erl import jobs
+
+    jobs.train(inputs)
+    return Path(config.run.dir)
+
+
+def evaluate(config: Config, *, probe: bool = False) -> dict[str, Any]:
+    """Score `model.name`, which may be a run folder, on `env.eval`. Returns the `eval/` and `probe/` metrics."""
+    inputs = read_for_evaluation(_in_this_process(config))
+    from erl import jobs
+
+    return jobs.evaluate(inputs, probe)
+
+
+def _in_this_process(config: Config) -> Config:
+    if launched():
+        return config
+    if config.train.ranks not in ("auto", 1):
+        raise InputError("train.ranks is for the commands. To give a script ranks, start it with torchrun.")
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, ranks=1))

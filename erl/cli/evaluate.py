@@ -1,0 +1,68 @@
+"""erl-eval"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
+from erl.text import printable
+
+_RETRIES = {"reflection": "retry after own reflection", "transcript": "retry after raw transcript", "plain": "plain retry"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = config_parser("erl-eval", "Score a model by its first attempts on env.eval.", "RECIPE | FILE.yaml | RUN")
+    parser.add_argument("--probe", action="store_true", help="also measure whether reflection helps this model")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments = parse_config_arguments(parser, argv)
+    return run_command(lambda: _evaluate(arguments, argv))
+
+
+def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | None:
+    from erl.config.load import load_config, recipe_names
+    from erl.preflight import read_for_evaluation
+    from erl.runs.evaluating import config_of_run
+
+    if arguments.recipe not in (None, *recipe_names()) and Path(arguments.recipe).is_dir():
+        config = config_of_run(Path(arguments.recipe), arguments.overrides)
+    else:
+        config = load_config(arguments.recipe, arguments.overrides)
+    inputs = read_for_evaluation(config)
+    if (status := start_ranks(config, "erl.cli.evaluate", argv)) is not None:
+        return status
+
+    from erl import jobs
+
+    with contextlib.redirect_stdout(sys.stderr):  # libraries and environments may print
+        metrics = jobs.evaluate(inputs, arguments.probe)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(metrics) if arguments.json else printable("\n".join(_lines(metrics, config.eval.samples))))
+    return None
+
+
+def _lines(metrics: Mapping[str, Any], samples: int) -> Iterator[str]:
+    def rate(label: str, key: str) -> str:
+        return f"{label:<30} {metrics[key]:6.1%}  ({metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
+
+    yield f"{metrics['eval/tasks']} tasks, {samples} attempt(s) each, {metrics['eval/errors']} faults; 95% intervals"
+    yield rate("first-attempt success", "eval/success")
+    for key in metrics:
+        if key.endswith("/success") and key != "eval/success":
+            yield rate(f"  {key.removeprefix('eval/').removesuffix('/success')}", key)
+        elif key.startswith("eval/pass@") and key != "eval/pass@1" and metrics[key] is not None:
+            yield f"{key.removeprefix('eval/'):<30} {metrics[key]:6.1%}"
+    yield f"{'mean reward':<30} {metrics['eval/reward']:6.3f}"
+    yield from (rate(label, f"probe/{name}") for name, label in _RETRIES.items() if f"probe/{name}" in metrics)
+    if "probe/verdict" in metrics:
+        yield metrics["probe/verdict"]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Scoring a model by first attempts, and measuring whether reflection helps it."""

@@ -1,0 +1,5 @@
+# For models that know only a few words, like the demo's.
+system: ""
+transcript: "{{ observation }} {% for turn in turns %}{{ turn.text }} {{ turn.observation }} {% endfor %}"
+reflection: "{{ transcript }} reflect"
+lesson: "{{ lesson }}"

@@ -1,0 +1,93 @@
+"""Training, evaluating and checking, from inputs that have passed preflight. Importing this loads torch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from erl.demo.warm_start import demo_model
+from erl.errors import RunError
+from erl.evaluation.probe import probe
+from erl.evaluation.scores import play, summarise
+from erl.experience.actor import load_chat, open_sampler
+from erl.experience.collect import Collector
+from erl.experience.loop import Experience
+from erl.hardware import keep_freed_memory
+from erl.models.locate import DEMO_MODEL
+from erl.plan import MEMORY_ADVICE
+from erl.preflight import Inputs
+from erl.ranks import Ranks, join_ranks
+from erl.rollout.agent import Agent
+from erl.training.run import open_pool, run
+from erl.training.trial import trial
+
+log = logging.getLogger(__name__)
+
+_TINY = 2_000_000  # parameters; below this a second thread costs more in waiting than it saves
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|KV cache|memory utilization", re.IGNORECASE)
+_PEER_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited")
+
+
+def train(inputs: Inputs) -> None:
+    if not inputs.plan.fits:
+        log.warning(f"By the plan that --dry-run prints, this run may not fit in memory. {MEMORY_ADVICE}")
+    with _working(inputs) as (inputs, ranks):
+        run(inputs, ranks)
+
+
+def check(inputs: Inputs) -> str:
+    with _working(inputs) as (inputs, ranks):
+        return trial(inputs, ranks)
+
+
+def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
+    config, plan = inputs.config, inputs.plan
+    with (
+        _working(inputs) as (inputs, ranks),
+        contextlib.closing(open_pool(inputs)) as pool,
+        open_sampler(inputs.model, config, plan, ranks, training=False) as sampler,
+    ):
+        agent = Agent.for_training(sampler, load_chat(inputs.model, config.model), pool, plan.context, config.rollout)
+        collector = Collector(sampler, ranks)
+        played = play(agent, collector, inputs.eval_tasks, config)
+        metrics = summarise(played, config)
+        if with_probe:
+            metrics |= probe(Experience(agent.for_evaluation(config.eval), inputs.prompts, config), collector, played)
+        return metrics
+
+
+@contextlib.contextmanager
+def _working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
+    """Joins the ranks, tunes the process, and turns the failures that have a known remedy into one message."""
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    try:
+        ranks = join_ranks()
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
+            torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
+        elif inputs.config.sampler.deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        if inputs.model == DEMO_MODEL:
+            inputs = dataclasses.replace(inputs, model=str(demo_model(inputs.config.seed)))
+        yield inputs, ranks
+    except (MemoryError, RuntimeError, ValueError) as error:
+        reason = str(error).partition("\n")[0][:300]
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
+            raise RunError(f"Out of memory: {reason} {MEMORY_ADVICE}") from error
+        if _PEER_GONE.search(str(error)):
+            raise RunError("Another rank has gone. The same command resumes from the last checkpoint.") from error
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(f"The disk is full ({error}). Once there is room, the same command resumes.") from error
+        raise
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(deterministic)

@@ -1,0 +1,87 @@
+"""Where a step's episodes come from: the model's own experience, or demonstrations."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from erl.envs.pool import EnvFault, EnvPool
+from erl.errors import InputError
+from erl.experience.collect import Collector
+from erl.experience.loop import Experience
+from erl.experience.schedule import Schedule
+from erl.rollout.chat import Chat
+from erl.rollout.demonstrations import Demonstration, encode, from_expert
+from erl.types import End, Episode, Task
+
+log = logging.getLogger(__name__)
+
+
+class Feed(Protocol):
+    @property
+    def samples(self) -> bool:
+        """Whether the episodes are drawn from the policy."""
+
+    def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
+        """The same list on every rank."""
+
+
+@dataclass(frozen=True)
+class ExperienceFeed:
+    experience: Experience
+    schedule: Schedule[Task]
+    collector: Collector
+    samples = True
+
+    def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
+        members = range(self.experience.config.rollout.group_size)
+        jobs = [
+            [functools.partial(self.experience.episode, task, step, slot, n, memory.get(task.source, "")) for n in members]
+            for slot, task in enumerate(self.schedule.at(step))
+        ]
+        return [episode for group in self.collector.run("collecting", jobs) for episode in group]
+
+
+@dataclass(frozen=True)
+class DemonstrationFeed:
+    at: Callable[[int], Sequence[Demonstration]]  # a step's demonstrations
+    chat: Chat
+    context: int
+    samples = False
+
+    def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
+        attempts = [encode(demonstration, self.chat, self.context) for demonstration in self.at(step)]
+        return [Episode(Task(str(slot), "sft", {}), slot, 0, attempt) for slot, attempt in enumerate(attempts)]
+
+
+def gather_demonstrations(tasks: Sequence[Task], pool: EnvPool, collector: Collector) -> list[Demonstration]:
+    """What the environments' experts do on `tasks`."""
+    faults = []
+
+    async def demonstrate(task: Task) -> Demonstration | None:
+        try:
+            return await from_expert(pool, task)
+        except EnvFault as fault:
+            faults.append(f" One failed with: {fault}")
+            return None
+
+    jobs = [[functools.partial(demonstrate, task)] for task in tasks]
+    found = [each for (each,) in collector.run("asking the expert", jobs) if each is not None]
+    shortfall = f"The expert won {len(found)} of {len(tasks)} tasks within env.max_turns.{''.join(faults[:1])}"
+    if not found:
+        raise InputError(f"{shortfall} Give the environment an `expert` method, or name a file of chats with sft.data.")
+    if len(found) < len(tasks):
+        log.warning(f"{shortfall} The others are left out.")
+    return found
+
+
+def check_lengths(demonstrations: Sequence[Demonstration], chat: Chat, context: int) -> None:
+    """Say so if the context cuts demonstrations short, judging by up to 200 of them."""
+    attempts = [encode(each, chat, context) for each in demonstrations[:: len(demonstrations) // 200 + 1]]
+    if not any(attempt.turns for attempt in attempts):
+        raise InputError(f"rollout.max_context_tokens: no demonstration has a reply within {context} tokens.")
+    if cut := sum(attempt.end is End.CONTEXT for attempt in attempts):
+        log.warning(f"rollout.max_context_tokens drops the last replies of {cut / len(attempts):.0%} of the demonstrations.")

@@ -1,0 +1,60 @@
+"""Checks that what was sampled is what is trained. Without them a broken run goes on, and learns the wrong thing."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from erl.errors import RunError
+from erl.types import End, Episode
+
+log = logging.getLogger(__name__)
+
+_WARN_ABOVE = {True: 1e-4, False: 0.1}  # by whether the arithmetic is float32
+_STOP_ABOVE = 0.5
+_CAUSES = (
+    "Likely causes: the weight sync does not reach the sampler; a vLLM server was started without "
+    "--logprobs-mode processed_logprobs; or vLLM and transformers implement this model differently. "
+    "sampler.backend=transformers and model.dtype=float32 each rule some out."
+)
+
+
+class Guards:
+    """Each warning is given once a run."""
+
+    def __init__(self, float32: bool) -> None:
+        self._float32 = float32
+        self._warned: set[str] = set()
+
+    def check_episodes(self, episodes: Sequence[Episode], version: int) -> None:
+        for episode in episodes:
+            first, second = episode.first, episode.second
+            completions = [turn.completion for turn in (*first.turns, *(second.turns if second else ()))]
+            for completion in completions + ([episode.reflection.completion] if episode.reflection else []):
+                if completion.version != version:
+                    raise RunError(f"A reply came from weights of version {completion.version}, not {version}.")
+            if second is not None and second.end is not End.ERROR and second.observation != first.observation:
+                self._warn(
+                    "start",
+                    f"Task {episode.task.id} started differently in its retry. The same task must give the same start; "
+                    "retries that do not are not distilled.",
+                )
+            if first.end is End.CONTEXT and not first.turns:
+                self._warn(
+                    "prompt",
+                    f"The prompt of task {episode.task.id} has {len(first.prompt_ids)} tokens, which leaves no room for "
+                    "a reply. Such attempts earn 0. Raise rollout.max_context_tokens.",
+                )
+
+    def check_mismatch(self, mismatch: float | None) -> None:
+        if mismatch is None or mismatch <= _WARN_ABOVE[self._float32]:
+            return
+        message = f"The sampler's log-probabilities are {mismatch:.3g} from the learner's on average. {_CAUSES}"
+        if not mismatch <= _STOP_ABOVE:
+            raise RunError(message)
+        self._warn("mismatch", message)
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message)

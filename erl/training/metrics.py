@@ -1,0 +1,113 @@
+"""A step's numbers. docs/metrics.md defines each."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from erl.config.schema import RolloutConfig
+from erl.hardware import peak_resident_bytes
+from erl.learning.passes import Update
+from erl.types import Attempt, End, Episode, Sample, Stop, Term
+
+Metrics = dict[str, Any]
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.times: Metrics = {}
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.times[f"time/{phase}"] = self.times.get(f"time/{phase}", 0.0) + time.perf_counter() - started
+
+
+def mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return math.fsum(values) / len(values) if values else None
+
+
+def attempts_of(episodes: Sequence[Episode]) -> list[Attempt]:
+    return [attempt for episode in episodes for attempt in (episode.first, episode.second) if attempt is not None]
+
+
+def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metrics:
+    attempts = [attempt for attempt in attempts_of(episodes) if attempt.end is not End.ERROR]
+    firsts = [episode.first for episode in episodes if episode.first.end is not End.ERROR]
+    retried = [episode for episode in episodes if episode.retry_reward is not None]
+    reflections = [episode.reflection for episode in episodes if episode.reflection is not None]
+    replies = [turn.completion for attempt in attempts for turn in attempt.turns]
+    fixed = rollout.ignore_eos or rollout.max_turn_tokens == 1
+    return {
+        "success/first": mean(first.success for first in firsts),
+        "success/retry": mean(episode.retry_succeeded for episode in retried),
+        "reward/first": mean(first.reward for first in firsts),
+        "reward/retry": mean(episode.retry_reward or 0.0 for episode in retried),
+        "episodes/total": len(episodes),
+        "episodes/retried": len(retried),
+        "episodes/errors": len(attempts_of(episodes)) - len(attempts),
+        "episodes/turns": mean(len(first.turns) for first in firsts),
+        "truncated/replies": None if fixed else mean(reply.stop is Stop.LENGTH for reply in replies),
+        "truncated/reflections": None if rollout.ignore_eos else mean(r.completion.stop is Stop.LENGTH for r in reflections),
+        "truncated/turns": mean(attempt.end is End.TURNS for attempt in attempts),
+        "truncated/context": mean(attempt.end is End.CONTEXT for attempt in attempts),
+        "reflection/malformed": sum(reflection.lesson is None for reflection in reflections),
+        "reflection/leaked": sum(reflection.leaked for reflection in reflections),
+        "tokens/sampled": sum(len(each.ids) for each in [*replies, *(r.completion for r in reflections)]),
+    }
+
+
+def update_metrics(updates: Sequence[tuple[Update, int]]) -> Metrics:
+    """From the policy's updates, each with its N."""
+    sums: Counter[str] = Counter()
+    for update, _ in updates:
+        sums.update(update.sums)
+    norms = [update.grad_norm for update, _ in updates if math.isfinite(update.grad_norm)]
+
+    def share(name: str, among: str) -> float | None:
+        return sums[name] / sums[among] if sums[among] else None
+
+    losses = {
+        name: mean(update.sums[name] / tokens for update, tokens in updates) or 0.0
+        for name in ("loss", *(f"loss/{term}" for term in Term))
+    }
+    return losses | {
+        "kl": share("kl", "referenced"),
+        "entropy": share("entropy", "sampled"),
+        "clipped": share("clipped", "uses_ratio"),
+        "sampler/mismatch": share("mismatch", "sampled"),
+        "grad_norm": mean(norms) if updates else 0.0,
+        "updates/done": len(norms),
+        "updates/non_finite": len(updates) - len(norms),
+        "tokens/trained": int(sums["targets"]),
+        "tokens/total": sum(update.total_tokens for update, _ in updates),
+        "tokens/distinct": sum(update.computed_tokens for update, _ in updates),
+    }
+
+
+def critic_metrics(updates: Sequence[tuple[Update, int]], samples: Sequence[Sample]) -> Metrics:
+    if not updates:
+        return {}
+    pairs = [(each.returns, each.values) for each in samples if each.returns is not None and each.values is not None]
+    returns, values = (np.concatenate(arrays) for arrays in zip(*pairs, strict=True))
+    return {
+        "critic/loss": mean(update.sums["loss"] / tokens for update, tokens in updates),
+        "critic/grad_norm": mean(update.grad_norm for update, _ in updates),
+        "critic/explained_variance": float(1 - (returns - values).var() / returns.var()) if returns.var() > 1e-12 else None,
+    }
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    return (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()) / 2**30

@@ -1,0 +1,86 @@
+"""One training step, for every algorithm: collect, score, assign credit, update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from erl.config.schema import Config
+from erl.credit.rows import make_rows
+from erl.credit.terms import assign_credit, no_signal
+from erl.experience.faults import count_faults
+from erl.experience.memory import lessons_to_remember
+from erl.learning.learner import Learner
+from erl.ranks import Ranks
+from erl.sampling.protocol import Sampler
+from erl.training.feeds import Feed
+from erl.training.guards import Guards
+from erl.training.metrics import Metrics, Stopwatch, attempts_of, episode_metrics, peak_memory_gb
+from erl.training.scoring import score
+from erl.training.updates import update
+from erl.types import Episode, Sample
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: Metrics
+    episodes: list[Episode]
+    samples: list[Sample]
+    trained: list[Sample]
+    remembered: dict[str, str]  # the changes to memory
+
+
+@dataclass
+class Trainer:
+    config: Config
+    context: int
+    ranks: Ranks
+    feed: Feed
+    learner: Learner
+    sampler: Sampler | None
+    guards: Guards
+    done: int = 0  # steps, which is also the version of the learner's weights
+    memory: dict[str, str] = field(default_factory=dict)
+    on_phase: Callable[[str], None] = lambda phase: None
+    _synced: bool = False
+
+    def step(self) -> StepResult:
+        config, step, clock = self.config, self.done + 1, Stopwatch(self.ranks.device)
+        metrics: Metrics = {"step": step, "tokens/sampled": 0}
+        with clock("step"):
+            with clock("sync"):
+                if self.feed.samples:
+                    self.sync()
+            with clock("collect"):
+                episodes = self.feed.episodes(step, self.memory)
+                count_faults(attempts_of(episodes), config.env.max_error_share)
+                if self.feed.samples:
+                    self.guards.check_episodes(episodes, self.done)
+                    metrics |= episode_metrics(episodes, config.rollout)
+            with clock("sync"):
+                self._rest_sampler()
+            self.on_phase("updating")
+            with clock("score"):
+                rows = score(make_rows(episodes, config, self.context), self.learner, config)
+            with clock("credit"):
+                samples = assign_credit(episodes, rows, config.algorithm)
+                lessons = lessons_to_remember(episodes, config.algorithm)
+            with clock("update"):
+                update_metrics, trained = update(self.learner, episodes, rows, samples, config, step)
+            self.guards.check_mismatch(update_metrics["sampler/mismatch"])
+            metrics |= update_metrics | no_signal(episodes, samples)
+        remembered = {source: lesson for source, lesson in lessons.items() if self.memory.get(source) != lesson}
+        self.done, self.memory = step, self.memory | remembered
+        metrics |= clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}
+        return StepResult(metrics, episodes, samples, trained, remembered)
+
+    def sync(self) -> None:
+        """Wake the sampler with the learner's weights, unless it has them."""
+        if self.sampler is not None and not self._synced:
+            self.sampler.load_weights(self.learner.weights(published=self.sampler.reads_published_weights), self.done)
+            self._synced = True
+
+    def _rest_sampler(self) -> None:
+        if self.sampler is not None:
+            self.sampler.sleep()
+        self._synced = False
