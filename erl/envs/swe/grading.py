@@ -8,7 +8,7 @@ from typing import Any
 
 from erl.envs.swe.patches import write_diff
 from erl.envs.swe.runners import Status, hidden_test_command, read_statuses
-from erl.envs.swe.sandbox import Refusal, Sandbox, SandboxLost
+from erl.envs.swe.sandbox import Outcome, Refusal, Sandbox, SandboxLost
 
 _LOG_BYTES = 4 << 20
 _APPLY = 'diff=$(mktemp); cat > "$diff"; git apply "$diff" || patch --batch --forward -p1 -i "$diff"'
@@ -25,6 +25,7 @@ class Verdict:
     broken: int  # of the PASS_TO_PASS tests
     to_keep: int
     limit: str  # the one that stopped the tests, if any did
+    output: str  # its end, for the user only
 
     @property
     def share(self) -> float:
@@ -71,10 +72,11 @@ def add_hidden_tests(sandbox: Sandbox, record: Mapping[str, Any], seconds: float
 def run_hidden_tests(sandbox: Sandbox, record: Mapping[str, Any], seconds: float) -> Verdict:
     try:
         outcome = sandbox.run(hidden_test_command(record), seconds, keep=_LOG_BYTES)
-        statuses, limit = read_statuses(outcome.output), outcome.limit
-    except SandboxLost:  # the submitted code ran here, so this is its failure
-        statuses, limit = {}, "sandbox's"
+    except SandboxLost as error:  # the submitted code ran here, so this is its failure
+        outcome = Outcome(str(error), 1, "sandbox's")
+    statuses = read_statuses(outcome.output)
     # Code under test can raise pytest's expected failure itself, so only a pass counts as a fix.
     fixed = sum(statuses.get(name) is Status.PASSED for name in record["FAIL_TO_PASS"])
     broken = sum(statuses.get(name, Status.FAILED) is Status.FAILED for name in record["PASS_TO_PASS"])
-    return Verdict(fixed, len(record["FAIL_TO_PASS"]), broken, len(record["PASS_TO_PASS"]), limit)
+    to_fix, to_keep = len(record["FAIL_TO_PASS"]), len(record["PASS_TO_PASS"])
+    return Verdict(fixed, to_fix, broken, to_keep, outcome.limit, outcome.output[-1000:].strip())

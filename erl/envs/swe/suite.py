@@ -13,6 +13,7 @@ from erl.envs.protocol import Env
 from erl.envs.suite import Split, Suite
 from erl.envs.swe import launch, releases
 from erl.envs.swe.env import Judge, SweEnv
+from erl.envs.swe.grading import BrokenRecord, add_hidden_tests, run_hidden_tests
 from erl.envs.swe.options import SweOptions
 from erl.envs.swe.records import read_record
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
@@ -123,14 +124,17 @@ class SweSuite(Suite[SweOptions]):
         return found
 
     def _try_sandbox(self, record: Mapping[str, Any]) -> None:
-        """Refuse now, and not in every attempt, a sandbox that cannot start or that shows the answers."""
+        """Refuse now, and not in every attempt, a sandbox that cannot start, shows the answers or cannot run tests."""
         paths = [path for path in (self.path("train"), self.path("eval")) if path is not None]
         files = [file.resolve() for path in paths for file in matching_files(path)]
         repository = None if self.options.container else (self._folder(record["instance_id"]) / "repo").resolve()
         try:
             with contextlib.closing(self.open_sandbox(record)) as sandbox:
                 shown = [file for file in files if not sandbox.run(f"test -e {shlex.quote(str(file))}", 30).status]
-                no_python = sandbox.run("command -v python", 30).status
+                add_hidden_tests(sandbox, record, self.options.test_seconds)
+                before = run_hidden_tests(sandbox, record, self.options.test_seconds)
+        except BrokenRecord as error:
+            raise InputError(f"The {error}\nIs its repository at the record's base_commit?") from error
         except SandboxLost as error:
             advice = (
                 f"Check {self.key}.options.container: it must keep standard input open (docker run -i)."
@@ -144,8 +148,13 @@ class SweSuite(Suite[SweOptions]):
                 f"The sandbox can see {shown[0]}, which holds the reference patches and the hidden tests. "
                 "Move the file, or stop the container command from mounting its folder."
             )
-        if no_python and not record["test_command"]:
+        if before.limit:
             raise InputError(
-                f"The sandbox of {record['instance_id']} has no `python` to run its tests. "
-                "Put a virtual environment named venv beside its repo folder, or give the record a test_command."
+                f"The tests of {record['instance_id']} reach the {before.limit} limit before any change, so no attempt "
+                f"could earn anything. Raise {self.key}.options.test_seconds or {self.key}.options.memory_mb."
+            )
+        if 0 < before.to_keep == before.broken:
+            raise InputError(
+                f"No PASS_TO_PASS test of {record['instance_id']} passes before any change, so no attempt could earn "
+                f"anything. Mend its venv or image, or give the record a setup or test_command.\n{before.output}"
             )
