@@ -91,13 +91,13 @@ def _sample_records(lines: list[str], delimiter: str, path: Path) -> list[_Recor
 
 
 def _fit(records: list[_Record], is_column: Callable[[str], bool]) -> tuple[bool, int]:
-    """How well a delimiter explains the file. `csv.Sniffer` takes letters and digits for delimiters in one column."""
+    """How many lines a delimiter explains. `csv.Sniffer` takes letters and digits for delimiters in one column."""
     if not records:
         return False, 0
     start = _header_index(records, is_column)
     header = records[start].cells
-    even = sum(len(record.cells) == len(header) for record in records[start:]) if len(header) > 1 else 0
-    return any(map(is_column, header)), even
+    even = [record for record in records[start:] if len(record.cells) == len(header) > 1]
+    return any(map(is_column, header)), sum(1 + "".join(record.cells).count("\n") for record in even)
 
 
 def _header_index(records: list[_Record], is_column: Callable[[str], bool]) -> int:

@@ -46,7 +46,7 @@ class CustomSuite(Suite[dict[str, Any]]):
         files = " or ".join(filter(None, (self.source.train, self.source.eval)))
         return _reading_rows(self._env_class(), f"A row of {files}")(**copy.deepcopy(self.options))
 
-    def _env_class(self) -> type[Env]:
+    def _env_class(self) -> Any:
         found = load_object(self.source.name, f"{self.key}.name")
         if not (isinstance(found, type) and issubclass(found, Env)):
             raise InputError(f"{self.key}.name: {self.source.name} must be a subclass of erl.Env.")

@@ -70,5 +70,5 @@ def _supporting_titles(row: Row) -> list[str]:
         titles = [fact.get("title") if isinstance(fact, dict) else fact for fact in listed]
         titles = [title[0] if isinstance(title, list) and title else title for title in titles]
         if all(isinstance(title, str) for title in titles):
-            return list(dict.fromkeys(titles))
+            return list(dict.fromkeys(map(str, titles)))
     raise InputError(f"{row.where}: supporting_facts must be a list of [title, sentence] pairs, not {facts!r:.60}.")

@@ -78,6 +78,10 @@ def test_an_expected_column_finds_the_header_below_a_title_of_the_same_width(tmp
     assert read(tmp_path, "a.csv", "Exported,today\n" + CSV, ["prompt"]) == ROWS
 
 
+def test_commas_on_the_lines_of_a_quoted_cell_do_not_outvote_the_delimiter(tmp_path):
+    assert read(tmp_path, "a.csv", 'left;right\nx;"a,b\nc,d\ne,f"\n') == [{"left": "x", "right": "a,b\nc,d\ne,f"}]
+
+
 def test_a_sum_row_is_reported(tmp_path, caplog):
     read(tmp_path, "a.csv", CSV + "Total,8\n")
     assert "line 4 looks like a spreadsheet's sum" in caplog.text

@@ -66,7 +66,7 @@ def build_dense(folder: Path, store: PassageStore, encoder_name: str) -> None:
         return encoder.encode([f"passage: {title}\n{text}" for title, text in map(store.__getitem__, numbers)])
 
     if len(store) <= EXACT_UP_TO:
-        index = faiss.IndexFlatIP(encoder.width)
+        index: faiss.Index = faiss.IndexFlatIP(encoder.width)
     else:
         clusters = math.isqrt(len(store))
         index = faiss.index_factory(encoder.width, f"IVF{clusters},SQ8", faiss.METRIC_INNER_PRODUCT)
