@@ -74,7 +74,8 @@ def _view(action: Action, sandbox: Sandbox, options: SweOptions) -> str:
         return listing.output.rstrip() or "The folder is empty."
     lines = sandbox.read(path).removesuffix("\n").split("\n")
     first = min(max(int(numbered[1]), 1), len(lines)) if numbered else 1
-    shown, room = [], options.output_characters - len(path) - 40
+    shown: list[str] = []
+    room = options.output_characters - len(path) - 40
     for number, line in enumerate(lines[first - 1 : first - 1 + VIEW_LINES], first):
         room -= len(entry := f"{number}|{line}") + 1
         if room < 0 and shown:

@@ -156,7 +156,7 @@ def write(path: str, text: str | None) -> None:
 
 
 def _files() -> dict[str, tuple[int, ...]]:
-    found = {}
+    found: dict[str, tuple[int, ...]] = {}
     for folder, folders, names in os.walk(ROOT):
         folders[:] = [name for name in folders if name not in (".git", "__pycache__", ".pytest_cache", ".mypy_cache")]
         for path in (os.path.join(folder, name) for name in names):

@@ -16,6 +16,11 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc
 _NOBODY = "65534"
 _CAP_SYS_ADMIN = 21
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_FILL = f"""\
+echo '127.0.0.1 localhost testbed' > /tmp/.hosts
+echo "agent:x:$(id -u):$(id -g)::/tmp:/bin/bash" > /tmp/.passwd
+shopt -s dotglob extglob
+cp -RP --preserve=timestamps /original/!(.git) {ROOT} && chmod -R u+w {ROOT}/*"""
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,8 @@ def bubblewrap(folder: Path, memory: int) -> Launch:
     namespaces, prefix = _identity()
     words = [shutil.which("bwrap") or "bwrap", *namespaces, "--as-pid-1", "--hostname", "testbed"]
     for path in _SYSTEM:
-        words += ["--ro-bind-try", path, path]
+        words += _mount(Path(path), Path(path)) if os.path.exists(path) else []
+    words += ["--symlink", "/tmp/.hosts", "/etc/hosts", "--symlink", "/tmp/.passwd", "/etc/passwd"]
     words += ["--proc", "/proc", "--dev", "/dev"]
     for path in ("/tmp", "/dev/shm", ROOT):
         words += ["--perms", "1777", "--size", str(memory), "--tmpfs", path]
@@ -78,9 +84,7 @@ def bubblewrap(folder: Path, memory: int) -> Launch:
     if (folder / "repo" / ".git").is_dir():
         words += ["--tmpfs", "/original/.git", "--remount-ro", "/original/.git"]
     for source, target in _python_mounts(folder / "venv"):
-        for parent in reversed(target.parents[:-1]):
-            words += ["--dir", str(parent)]
-        words += ["--ro-bind", str(source), str(target)]
+        words += _mount(source, target)
     for path in ("/proc", "/dev", "/"):
         words += ["--remount-ro", path]
     variables = {
@@ -90,8 +94,13 @@ def bubblewrap(folder: Path, memory: int) -> Launch:
         "LANG": "C.UTF-8",
         "OMP_NUM_THREADS": "1",
     }
-    fill = f"shopt -s dotglob extglob\ncp -RP --preserve=timestamps /original/!(.git) {ROOT} && chmod -R u+w {ROOT}/*"
-    return Launch((*words, "--chdir", "/", *prefix), variables, fill, "")
+    return Launch((*words, "--chdir", "/", *prefix), variables, _FILL, "")
+
+
+def _mount(source: Path, target: Path) -> list[str]:
+    # Parents that bubblewrap makes by itself are closed to every user but their owner.
+    parents = [word for parent in reversed(target.parents[:-1]) for word in ("--dir", str(parent))]
+    return [*parents, "--ro-bind", str(source), str(target)]
 
 
 def _identity() -> tuple[list[str], list[str]]:

@@ -143,6 +143,7 @@ def test_each_tool_answers_as_the_prompt_says(start):
         "edit: calc/__init__.py <old>cut short <new>x</new>": (
             "The edit failed: write it as edit: PATH <old>exact text</old> <new>its replacement</new>."
         ),
+        "shell: whoami; getent hosts localhost | head -c 9": "agent\n127.0.0.1",
         FIX_ADD: "Edited calc/__init__.py at line 2.",
         "shell: python -c 'import calc; print(calc.add(5, 2))'": "7",
         "I will submit later.": "No action found. Start a line with view:, search:, edit: or shell:, or write submit.",
