@@ -1,4 +1,5 @@
 # FrozenLake on a CPU: small boards and one-word replies. paper/frozenlake has the published settings.
+# A model this small seldom names a move unless it is first shown some: add sft.steps=10 sft.demonstrations=100.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 env:
   name: frozenlake

@@ -1,4 +1,5 @@
 # Sokoban on a CPU: small boards and one-word replies. paper/sokoban has the published settings.
+# A model this small seldom names a move unless it is first shown some: add sft.steps=10 sft.demonstrations=100.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 env:
   name: sokoban

@@ -20,6 +20,7 @@ from typing import Any
 from unittest import mock
 
 import fast_downward
+from mementos.core import _memento_cache
 from textworld.envs.pddl.logic import Atom, GameLogic, PddlState
 from textworld.generator.game import EntityInfo
 
@@ -29,7 +30,7 @@ from erl.errors import InputError
 with mock.patch.dict(os.environ, ALFWORLD_DATA=tempfile.gettempdir()):
     from alfworld.agents.utils.misc import Demangler
 
-_KEPT_GAMES = 32  # so that a retry finds its game still parsed
+_KEPT_GAMES = 16  # so that a retry finds its game still parsed
 _PLACING = re.compile(r"(?:put|move) (.+?) (?:in/on|into|onto|in|on|to) (.+)")
 
 
@@ -54,6 +55,7 @@ class Household:
             domain, grammar, problem = game["pddl_domain"], game["grammar"], game["pddl_problem"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not an ALFWorld game ({type(error).__name__}: {error}).") from error
+        _memento_cache.clear()  # TextWorld keeps every fact of every game there, though it compares them by value
         self.logic = GameLogic(domain, grammar)
         _library().holder = None
         with mock.patch.object(sys, "argv", sys.argv):  # which the translator overwrites

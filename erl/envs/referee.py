@@ -112,6 +112,7 @@ def _number(value: Any) -> float:
 
 
 def _flag(value: Any, field: str) -> bool:
-    if getattr(value, "ndim", 0) != 0 or value not in (True, False):
+    dimensions = getattr(value, "ndim", 0)
+    if dimensions or value not in (True, False):
         raise _WrongType(f"True or False as its {field}", value)
     return bool(value)

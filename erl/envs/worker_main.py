@@ -19,6 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main(descriptor: int, parent: int) -> None:
     _die_with(parent)
+    os.set_inheritable(descriptor, False)  # or a program that a game starts would hide our death from the parent
     try:
         _serve(Connection(descriptor))
     except (EOFError, ConnectionError):  # the parent has finished with us
