@@ -64,6 +64,10 @@ _INTERVAL = ("eval/success_low", "eval/success_high")
 def charts_of(runs: Sequence[Run]) -> list[Chart]:
     """The charts that have something to show, with only the lines that do."""
     present = {key for run in runs for key, values in run.columns.items() if np.isfinite(values).any()}
+    present -= {"eval/pass@1"}  # it is eval/success
+    present -= {
+        key for key in present if key.startswith("loss/") and not any(run.measured(key)[1].any() for run in runs)
+    }
     sets = {
         key: key.removeprefix("eval/").removesuffix("/success")
         for key in sorted(present)

@@ -9,6 +9,7 @@ from typing import Any
 
 from erl.errors import InputError
 from erl.report.curves import evenly
+from erl.report.runs import Run
 from erl.report.wording import shortened
 from erl.runs.reading import Record, episode_steps, episodes_path, read_memory, sample_episodes
 from erl.text import printable
@@ -27,9 +28,11 @@ def embedded(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def episodes_of(folder: Path, budget: int) -> Record:
+def episodes_of(run: Run, budget: int) -> Record:
     """A sample of the episodes of evenly spaced steps, and how many steps there are to draw from."""
-    steps = episode_steps(folder)
+    folder, steps = run.folder, episode_steps(run.folder)
+    # Where replies have a fixed length, truncation is not measured, and reaching the limit is no cut.
+    cuts = {kind for kind in ("replies", "reflections") if len(run.measured(f"truncated/{kind}")[0])}
     chosen = [steps[index] for index in evenly(len(steps), min(_STEPS, max(budget // _BYTES_A_STEP, 1)))]
     # Huge episodes may use up the room early, so take the latest step, then every eighth before it, and so on.
     chosen = [step for offset in (0, 4, 2, 6, 1, 5, 3, 7) for step in chosen[::-1][offset::8]]
@@ -38,7 +41,7 @@ def episodes_of(folder: Path, budget: int) -> Record:
         floor = budget - budget // (len(chosen) - done)  # what must be left for later steps
         try:
             for stored in sample_episodes(folder, step, _EPISODES_A_STEP):
-                episode = _episode(stored, step)
+                episode = _episode(stored, step, cuts)
                 if (size := _size(episode)) > budget:
                     break
                 shown.append(episode)
@@ -68,7 +71,7 @@ def memory_of(folder: Path, budget: int) -> Record:
         count = len(shown) // 2
 
 
-def _episode(episode: Mapping[str, Any], step: int) -> Record:
+def _episode(episode: Mapping[str, Any], step: int, cuts: set[str]) -> Record:
     first, reflection, second = episode["first"], episode.get("reflection"), episode.get("second")
     turns = sum(min(len(attempt["turns"]), _TURNS) for attempt in (first, second) if attempt)
     limit = min(_TEXT_CHARACTERS, _EPISODE_CHARACTERS // (2 * turns + 1))
@@ -79,13 +82,13 @@ def _episode(episode: Mapping[str, Any], step: int) -> Record:
         "slot": int(episode.get("slot", 0)),
         "member": int(episode.get("member", 0)),
         "distilled": bool(episode.get("distilled")),
-        "first": _attempt(first, limit),
-        "reflection": reflection and _reflection(reflection),
-        "second": second and _attempt(second, limit),
+        "first": _attempt(first, limit, "replies" in cuts),
+        "reflection": reflection and _reflection(reflection, "reflections" in cuts),
+        "second": second and _attempt(second, limit, "replies" in cuts),
     }
 
 
-def _attempt(attempt: Mapping[str, Any], limit: int) -> Record:
+def _attempt(attempt: Mapping[str, Any], limit: int, cuts: bool) -> Record:
     turns = list(enumerate(attempt["turns"], 1))
     if len(turns) > _TURNS:
         del turns[_TURNS // 2 : -_TURNS // 2]
@@ -97,7 +100,7 @@ def _attempt(attempt: Mapping[str, Any], limit: int) -> Record:
         "turns": [
             {
                 "number": number,
-                **_reply(turn, limit),
+                **_reply(turn, limit, cuts),
                 "observation": _text(turn["observation"], limit),
                 "reward": _figure(turn["reward"]),
             }
@@ -106,18 +109,19 @@ def _attempt(attempt: Mapping[str, Any], limit: int) -> Record:
     }
 
 
-def _reflection(reflection: Mapping[str, Any]) -> Record:
+def _reflection(reflection: Mapping[str, Any], cuts: bool) -> Record:
     lesson = reflection["lesson"]
     return {
-        **_reply(reflection, _TEXT_CHARACTERS),
+        **_reply(reflection, _TEXT_CHARACTERS, cuts),
         **_credit(reflection),
         "lesson": None if lesson is None else _text(lesson),
         "leaked": bool(reflection.get("leaked")),
     }
 
 
-def _reply(reply: Mapping[str, Any], limit: int) -> Record:
-    return {"text": _text(reply["text"], limit), "tokens": len(reply["token_ids"]), "cut": reply["stop"] == "length"}
+def _reply(reply: Mapping[str, Any], limit: int, cuts: bool) -> Record:
+    cut = cuts and reply["stop"] == "length"
+    return {"text": _text(reply["text"], limit), "tokens": len(reply["token_ids"]), "cut": cut}
 
 
 def _credit(part: Mapping[str, Any]) -> Record:

@@ -52,7 +52,7 @@ def _render(runs: list[Run]) -> str:
             "name": printable(run.name),
             "clock": clock_of(run, 4 * points),
             "series": {printable(key): series for key, series in series_of(run, keys, points).items()},
-            "episodes": episodes_of(run.folder, _EPISODE_BYTES // len(runs)),
+            "episodes": episodes_of(run, _EPISODE_BYTES // len(runs)),
             "memory": memory_of(run.folder, _MEMORY_BYTES // len(runs)),
         }
         for run in runs
@@ -91,14 +91,15 @@ def _render(runs: list[Run]) -> str:
 
 def _subtitle(runs: Sequence[Run]) -> str:
     shared = dict(_shared_settings(runs))
-    parts = [shared.get("algorithm.name", "").upper()]
-    if shared.get("algorithm.name") != "sft":
-        parts.append(shared.get("algorithm.estimator", ""))
+    algorithm, model = shared.get("algorithm.name"), shared.get("model.name", "")
     mixed = dict.fromkeys(key.split(".")[2] for key in shared if key.startswith("env.mix."))
-    parts.append(", ".join(mixed) or shared.get("env.name", "").rpartition(":")[2])
-    model = shared.get("model.name", "")
-    parts.append(Path(model).name if os.path.isabs(model) else model)
-    return " · ".join(filter(None, parts))
+    parts = {
+        "algorithm": algorithm,
+        "estimator": None if algorithm == "sft" else shared.get("algorithm.estimator"),
+        "environment": ", ".join(mixed) or shared.get("env.name", "").rpartition(":")[2],
+        "model": Path(model).name if os.path.isabs(model) else model,
+    }
+    return " · ".join(f"{label} {value}" for label, value in parts.items() if value)
 
 
 def _gathered_findings(runs: Sequence[Run]) -> list[list[tuple[str, Finding]]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from erl.config.secrets import without_secrets
 from erl.errors import InputError
 from erl.text import read_text
 
@@ -16,8 +17,6 @@ FORMAT = 1
 Record = dict[str, Any]
 
 _EPISODES = re.compile(r"step-(\d+)\.jsonl")
-_SECRET_KEY = re.compile(r"(^|[._-])(api_?key|(access|secret)_key|token|secret|password|authorization)$", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def check_run(folder: Path) -> Record:
@@ -104,10 +103,8 @@ def shareable_settings(config: Mapping[str, Any], prefix: str = "") -> Record:
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
             settings |= shareable_settings(value, f"{key}.")
-        elif isinstance(value, str):
-            settings[key] = "(hidden)" if _SECRET_KEY.search(key) else _URL_CREDENTIALS.sub("", value)
         else:
-            settings[key] = value
+            settings[key] = without_secrets(value, key)
     return settings
 
 

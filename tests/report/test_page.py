@@ -46,6 +46,16 @@ def test_many_long_runs_share_the_20_mb(long_run, tmp_path):
     assert all(run["episodes"]["shown"] for run in data_of(tmp_path / "page.html")["groups"][0]["runs"])
 
 
+@pytest.mark.parametrize(("truncated", "cut"), [(1.0, True), (None, False)])
+def test_a_reply_at_its_limit_is_cut_unless_lengths_are_fixed(tmp_path, truncated, cut):
+    first = attempt()
+    first["turns"][0]["stop"] = "length"
+    folder = write_run(tmp_path / "run", steps(1, {"truncated/replies": truncated}), {1: [episode(first=first)]})
+    write_report([folder], tmp_path / "page.html")
+    (run,) = data_of(tmp_path / "page.html")["groups"][0]["runs"]
+    assert run["episodes"]["shown"][0]["first"]["turns"][0]["cut"] is cut
+
+
 def test_a_failed_write_leaves_the_earlier_page_and_nothing_else(tmp_path, monkeypatch):
     run, output = write_run(tmp_path / "run", steps(2)), tmp_path / "out" / "page.html"
     output.parent.mkdir()
