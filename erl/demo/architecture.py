@@ -1,8 +1,9 @@
 """The demo's model. Imports no torch, so that a dry run can plan for it."""
 
-from erl.envs.paint import BRUSHES, COLOURS, question
+from erl.envs.paint import BRUSHES, COLOURS, question, stroke
 
-WORDS = (*BRUSHES, *COLOURS, *map(question, COLOURS), "nothing", "reflect", "go")
+_STROKES = [stroke(brush, colour) for brush in BRUSHES for colour in COLOURS]
+WORDS = (*BRUSHES, *_STROKES, *map(question, COLOURS), "nothing", "reflect", "go")
 
 ARCHITECTURE = {
     "vocab_size": len(WORDS) + 2,  # with the unknown word and the end of a reply

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping
 
-from erl.envs.paint import BRUSHES, COLOURS, Paint, draw_rule
+from erl.envs.paint import BRUSHES, COLOURS, Paint, draw_rule, stroke
 from erl.rollout.demonstrations import Demonstration, Exchange
 
 _SLIPS = 0.15  # share of moves made at random, and not trained, so that the student also sees imperfect histories
@@ -29,7 +29,7 @@ def retrying(rng: random.Random, turns: int, facts: int, only_known: bool, slips
 
 
 def _lesson(known: Mapping[str, str]) -> str:
-    return " ".join(f"{brush} {colour}" for brush, colour in sorted(known.items()))
+    return " ".join(stroke(brush, colour) for brush, colour in sorted(known.items()))
 
 
 def _play(

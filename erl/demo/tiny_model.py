@@ -10,12 +10,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from erl.models.shards import write_tensors
+
 END, UNKNOWN = "<end>", "<unknown>"
 
 # No role markers: a tiny model learns sooner from short turns. Only the chat's last reply is closed.
 TEMPLATE = (
-    "{% for message in messages %}{% if loop.first and message.role != 'system' or loop.index0 == 1 and "
-    "messages[0].role == 'system' %}go {% endif %}{{ message.content }} {% endfor %}"
+    "{% if messages[0]['role'] != 'system' %}go {% endif %}"
+    "{% for message in messages %}{{ message['content'] }} {% if message['role'] == 'system' %}go {% endif %}{% endfor %}"
     "{% if not add_generation_prompt %}" + END + "{% endif %}"
 )
 
@@ -30,6 +32,7 @@ def save_tiny_model(folder: Path, words: Sequence[str], architecture: Mapping[st
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = transformers.LlamaForCausalLM(config)
-    transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    write_tensors(folder, "model", model.named_parameters())
     tokenizer.save_pretrained(folder)

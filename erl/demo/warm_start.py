@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 _VERSION = 1  # of this recipe, in the cache's folder names
 _HALF_BATCH = 16
-_ROUND = 50  # steps between checks
-_MAX_STEPS = 8000
-_RATE = 3e-3
+_TURNS = 6
+_ROUND = 100  # steps between checks
+_MAX_STEPS = 5000
+_STAGES = ((5e-3, 0.65), (1.2e-3, 0.9))  # a rate, and the score on fresh rules at which its stage ends
 
 
 def demo_model(seed: int) -> Path:
@@ -34,26 +35,18 @@ def _teach(folder: Path, seed: int) -> None:
     save_tiny_model(folder, WORDS, ARCHITECTURE, seed)
     student, rng = Student(folder), random.Random(stable_seed(seed, "warm start"))
 
-    def easy() -> list[Demonstration]:
-        uses = [retrying(rng, 3, rng.randint(2, 3), only_known=True) for _ in range(_HALF_BATCH)]
-        return uses + [reflecting(rng, rng.randint(1, 3)) for _ in range(_HALF_BATCH)]
+    def batch() -> list[Demonstration]:
+        counts = [rng.randint(0, _TURNS) for _ in range(_HALF_BATCH)]
+        uses = [retrying(rng, _TURNS, facts, only_known=facts > 0 and rng.random() < 0.5) for facts in counts]
+        return uses + [reflecting(rng, rng.randint(1, _TURNS)) for _ in range(_HALF_BATCH)]
 
-    def full() -> list[Demonstration]:
-        counts = [rng.randint(0, 6) for _ in range(_HALF_BATCH)]
-        uses = [retrying(rng, 6, facts, only_known=facts > 0 and rng.random() < 0.25) for facts in counts]
-        return uses + [reflecting(rng, rng.randint(2, 6)) for _ in range(_HALF_BATCH)]
-
-    # Each stage ends on a measured check, on fresh rules: some seeds take much longer than others.
-    for batch, size, rate, bar in ((easy, 3, _RATE, 0.7), (full, 6, _RATE, 0.75), (full, 6, _RATE / 4, 0.92)):
-        while True:
-            student.study(batch, _ROUND, rate)
-            writes = student.fidelity([reflecting(rng, size) for _ in range(64)])
-            follows = student.fidelity([retrying(rng, size, size, only_known=True, slips=0) for _ in range(64)])
-            passed = min(writes, follows) >= bar
-            if passed or student.steps % (4 * _ROUND) == 0:
-                log.info(f"  step {student.steps}: writes the right lesson {writes:.0%}, follows one {follows:.0%} ({size} turns)")
-            if passed:
-                break
+    for rate, bar in _STAGES:
+        writes = follows = 0.0
+        while min(writes, follows) < bar:
             if student.steps >= _MAX_STEPS:
                 raise RunError(f"The demo's model did not learn to reflect in {_MAX_STEPS} steps. Try another seed.")
+            student.study(batch, _ROUND, rate)
+            writes = student.fidelity([reflecting(rng, _TURNS) for _ in range(64)])
+            follows = student.fidelity([retrying(rng, _TURNS, _TURNS, only_known=True, slips=0) for _ in range(64)])
+            log.info(f"  step {student.steps}: writes the right lesson {writes:.0%}, follows a lesson {follows:.0%}")
     student.save()

@@ -23,6 +23,11 @@ def question(colour: str) -> str:
     return f"{colour}?"
 
 
+def stroke(brush: str, colour: str) -> str:
+    """What the environment shows after a move. One word, so that a tiny model can keep the pair together."""
+    return f"{brush}={colour}"
+
+
 def draw_rule(rng: random.Random) -> dict[str, str]:
     """Brush -> colour."""
     return dict(zip(BRUSHES, rng.sample(COLOURS, len(COLOURS)), strict=True))
@@ -40,7 +45,8 @@ class Paint(Env):
 
     def step(self, text: str) -> Step:
         named = [word for word in text.lower().split() if word in self._rule]
-        self._painted.append(painted := self._rule[named[-1]] if named else "nothing")
+        self._painted.append(self._rule[named[-1]] if named else "nothing")
+        painted = stroke(named[-1], self._painted[-1]) if named else "nothing"
         if len(self._painted) < len(self._wanted):
             return Step(f"{painted} {question(self._wanted[len(self._painted)])}")
         return Step(painted, reward=float(self._painted == self._wanted), done=True)

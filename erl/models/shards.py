@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -50,6 +50,9 @@ class StoredTensors:
         for path in sorted(folder.glob(f"{stem}*.safetensors")):
             with safe_open(path, "pt") as file:
                 self._files.update(dict.fromkeys(file.keys(), path))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _FORGOTTEN = (
     "sft.steps=0",
     "sft.demonstrations=null",
 )
+_CODE_OPTIONS = ("reward", "judge", "id", "container")
 
 
 def config_of_run(folder: Path, overrides: Sequence[str]) -> Config:
@@ -32,15 +34,20 @@ def config_of_run(folder: Path, overrides: Sequence[str]) -> Config:
     given = {override.partition("=")[0] for override in overrides}
     for name, source in config.env.sources.items():
         prefix = f"env.mix.{name}" if config.env.mix else "env"
-        named = {"name": source.name} | {f"options.{key}": value for key, value in source.options.items()}
+        named = {"name": source.name} | {f"options.{key}": source.options.get(key) for key in _CODE_OPTIONS}
         for key, value in named.items():
-            if _names_code(source.name, key, value) and f"{prefix}.{key}" not in given:
+            if isinstance(value, str) and _needs_consent(key, value, folder) and f"{prefix}.{key}" not in given:
                 raise InputError(
-                    f"{folder} names code to run, and a run folder alone never starts any. If you trust it, "
-                    f"add this to the command: {prefix}.{key}={value if isinstance(value, str) else json.dumps(value)}"
+                    f"{folder} names code to run, which a run folder alone may not do. If you trust it, add this to "
+                    f"the command: {shlex.quote(f'{prefix}.{key}={value}')}"
                 )
     return config
 
 
-def _names_code(environment: str, key: str, value: object) -> bool:
-    return bool(value) and (":" in str(value) and "://" not in str(value))
+def _needs_consent(key: str, value: str, folder: Path) -> bool:
+    """The user's own files and environment classes run. Code from the folder, commands and any old function do not."""
+    place, colon, _ = value.rpartition(":")
+    if key == "options.container" or not colon:
+        return key == "options.container"
+    file = Path(place if place.endswith(".py") else place.replace(".", "/"))
+    return file.resolve().is_relative_to(folder.resolve()) or not (key == "name" or place.endswith(".py"))

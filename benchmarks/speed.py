@@ -1,0 +1,109 @@
+"""Seconds a step and peak memory, beside TRL at the same precision. Run nothing else meanwhile."""
+
+import argparse
+import importlib.util
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from workload import SMALL, SYSTEM_TOKENS, TASK_TOKENS, WORKLOADS, hardware, measure, train, workload
+
+from erl.hardware import cpu_has_bfloat16, gpu_memory
+from erl.models.locate import read_model_config
+from erl.models.shape import Shape
+
+NARROW = bool(gpu_memory()) or cpu_has_bfloat16()
+PARTS = ("single", "multi", "samplers", "sokoban", "alfworld")
+
+
+def matmul_peak():
+    """Floating-point operations a second, at the best of a few large products."""
+    import torch
+
+    size, device = (8192, "cuda") if gpu_memory() else (2048, "cpu")
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if NARROW else torch.float32)
+    times = []
+    for _ in range(8):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def phases(ours):
+    return " + ".join(f"{ours[f'time/{phase}']:.2f} {phase}" for phase in ("sync", "collect", "score", "update"))
+
+
+def against_trl(name, folder, arguments):
+    group, turns, reply_tokens = WORKLOADS[name]
+    ours = train(folder / "run", *workload(folder, arguments.model, WORKLOADS[name], arguments.tasks, arguments.steps + 1))
+    sampled = arguments.tasks * group * turns * reply_tokens
+    length = SYSTEM_TOKENS + TASK_TOKENS + turns * reply_tokens + (turns - 1) * 40
+    assert ours["tokens/sampled"] == ours["tokens/trained"] == sampled, ours
+    assert ours["tokens/total"] == arguments.tasks * group * (length - 1), ours
+    shape = Shape.of(read_model_config(arguments.model))
+    floor = 8 * (shape.layers * shape.layer * ours["tokens/distinct"] + shape.embedding * sampled) / matmul_peak()
+    print(f"{name}: erl {ours['time/step']:.2f} s ({phases(ours)}), {ours['peak_gb']:.2f} GB")
+    print(f"{name}: floor {floor:.2f} s; erl is at {ours['time/step'] / floor:.2f} times it", flush=True)
+    if arguments.no_trl:
+        return
+    flags = ["--workload", name, "--steps", arguments.steps, "--model", arguments.model, "--tasks", arguments.tasks]
+    flags += ["--precision", "mixed" if NARROW else "fp32", *(["--gpu", "--micro-batch", 16] if gpu_memory() else [])]
+    output, resident = measure([sys.executable, Path(__file__).with_name("trl_baseline.py"), *flags])
+    trl = json.loads(output.splitlines()[-1])
+    seconds, peak = trl["seconds_per_step"], trl["peak_gpu_gb"] or resident
+    print(f"{name}: TRL {seconds:.2f} s ({trl['generate_seconds']} generate + {trl['update_seconds']} update), {peak:.2f} GB")
+    print(f"{name}: {seconds / ours['time/step']:.2f} times as fast as TRL, in {ours['peak_gb'] / peak:.2f} of its memory")
+
+
+def samplers(folder, arguments):
+    if importlib.util.find_spec("vllm") is None:
+        print("samplers: left out, as vLLM is not installed")
+        return
+    settings = workload(folder, arguments.model, WORKLOADS["multi"], arguments.tasks, 2)
+    for backend in ("transformers", "vllm"):
+        ours = train(folder / backend, *settings, f"sampler.backend={backend}")
+        print(f"samplers: {backend} collects `multi` in {ours['time/collect']:.2f} s, and syncs in {ours['time/sync']:.2f} s")
+
+
+def shared_against_unshared(name, folder, arguments):
+    """One real ERL step, with the same episodes on both sides."""
+    settings = [name, f"model.name={arguments.model}", "eval.every=0", "sampler.deterministic=true", "train.steps=1"]
+    settings += [f"train={{tasks_per_step: {max(1, arguments.tasks // 2)}, ranks: 1}}", "env.max_turns=3", "algorithm.kl=0.001"]
+    settings += ["rollout={group_size: 4, max_turn_tokens: 12, max_reflection_tokens: 24}"]
+    if name == "alfworld":
+        if arguments.alfworld is None:
+            print("alfworld: left out; name a folder of games with --alfworld")
+            return
+        settings.append(f"env.train={arguments.alfworld}")
+    runs = [train(folder / flag, *settings, f"train.share_prefixes={flag}", warm_up=0) for flag in ("true", "false")]
+    for label, ours in zip(("shared", "unshared"), runs, strict=True):
+        tokens = f"{ours['tokens/distinct']:.0f} of {ours['tokens/total']:.0f} tokens"
+        print(f"{name}: {label} {ours['time/step']:.1f} s ({phases(ours)}), {tokens}, {ours['peak_gb']:.2f} GB")
+    print(f"{name}: sharing in the learner makes the step {runs[1]['time/step'] / runs[0]['time/step']:.2f} times as fast")
+
+
+def main():
+    gigabytes = min(gpu_memory(), default=0) >> 30
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--model", default="Qwen/Qwen2.5-1.5B-Instruct" if gigabytes > 60 else SMALL)
+    parser.add_argument("--tasks", type=int, default=32 if gigabytes else 2, help="tasks a step")
+    parser.add_argument("--alfworld", help="a folder of ALFWorld games")
+    parser.add_argument("--no-trl", action="store_true", help="leave out the baseline")
+    arguments = parser.parse_args()
+    print(f"{hardware()}; {arguments.model} in {'bfloat16' if NARROW else 'float32'}", flush=True)
+    for part in arguments.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            if part == "samplers":
+                samplers(Path(scratch), arguments)
+            else:
+                (against_trl if part in WORKLOADS else shared_against_unshared)(part, Path(scratch), arguments)
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

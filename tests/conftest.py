@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their models are tiny
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny random Llama with a ChatML template."""
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def settings_for(model, tmp_path):
+    """Overrides for a short run of that model on the two-turn Echo task."""
+    from tests import tiny
+
+    return lambda *more, run="run": tiny.overrides(model, tmp_path / run, *more)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With ERL_NO_SKIPS set, a test that lacks a package, a program or data fails. Only tests/gpu may still skip."""
+    report = yield
+    if report.skipped and os.environ.get("ERL_NO_SKIPS") and Path(item.path).parent.name != "gpu":
+        report.outcome, report.longrepr = "failed", f"Skipped, which ERL_NO_SKIPS forbids: {report.longrepr}"
+    return report

@@ -1,0 +1,47 @@
+import collections
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from erl.config.schema import AlgorithmConfig
+from erl.experience.memory import lessons_to_remember
+from erl.experience.schedule import Schedule
+from erl.leaks import holds_answer
+from tests.made import episode, reflection
+
+
+def test_memory_is_the_best_successful_lesson_of_each_source():
+    episodes = [
+        episode(0, 1, thought=reflection("good")),
+        episode(0, 2, thought=reflection("best", leaked=True)),
+        episode(0, 1, thought=reflection("as good, but later")),
+        episode(0, 0.9, thought=reflection("failed"), source="other"),
+        episode(0, 1, thought=reflection("third"), source="third"),
+    ]
+    assert lessons_to_remember(episodes, AlgorithmConfig()) == {"env": "best", "third": "third"}
+    assert lessons_to_remember(episodes, AlgorithmConfig(leak_guard=True))["env"] == "good"
+    assert lessons_to_remember(episodes, AlgorithmConfig(memory=False)) == {}
+
+
+def test_yes_and_no_give_nothing_away():
+    assert not holds_answer("Yes, no doubt.", ["yes", "No"])
+    assert holds_answer("It was Beatles.", ["The Beatles"])
+
+
+def test_every_task_comes_once_a_pass_in_a_new_order():
+    schedule = Schedule({"a": range(10)}, {}, per_step=4, seed=0)
+    drawn = [task for step in range(1, 6) for task in schedule.at(step)]
+    assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10))
+    assert drawn[:10] != drawn[10:]
+    assert Schedule({"a": range(10)}, {}, per_step=4, seed=0).at(4) == drawn[12:16]
+    assert Schedule({"a": range(10)}, {}, per_step=4, seed=1).at(1) != drawn[:4]
+
+
+@given(weights=st.lists(st.floats(0.01, 10), min_size=1, max_size=4), per_step=st.integers(1, 7))
+def test_a_mixture_follows_its_weights_and_fills_every_step(weights, per_step):
+    named = dict(zip("abcd", weights, strict=False))
+    schedule = Schedule({name: [name] for name in named}, named, per_step, seed=0)
+    steps = [schedule.at(step) for step in range(1, 101)]
+    assert {len(step) for step in steps} == {per_step}
+    counts = collections.Counter(name for step in steps for name in step)
+    assert all(abs(counts[name] - 100 * per_step * weight / sum(weights)) <= 2 for name, weight in named.items())

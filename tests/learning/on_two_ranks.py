@@ -1,0 +1,81 @@
+"""Run by test_ranks.py on each of two ranks. Rank 0 saves what the tests then look at."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+
+import erl
+from erl.learning import logprobs
+from erl.learning.zero import ZeroOptimizer
+from erl.ranks import join_ranks
+from tests import made, tiny
+
+SPLIT = "train.micro_batch_tokens=24"
+RUNS = {  # the ZeRO stage, and the rest
+    "erl": (2, []),
+    "ppo": (3, ["algorithm.estimator=ppo"]),
+    "lora": (3, ["model.lora_rank=4", "train.gradient_checkpointing=true"]),
+    "ppo-lora": (1, ["algorithm.estimator=ppo", "model.lora_rank=4", "train.offload=true"]),
+}
+COMMON = ["env.options.dense=true", "sampler.deterministic=true", "algorithm.kl=0.1", "train={tasks_per_step: 3, micro_batch_tokens: 200}", "eval={every: 2, samples: 1}"]
+
+
+def lopsided():
+    """One rank gets five chunks of log-probabilities, and the other one."""
+    return [made.sample(range(16), range(1, 16)), made.sample([9, 8], [1])]
+
+
+def gradients(model, ranks, stage):
+    def after(samples, *overrides, first=None, role="policy", **setup):
+        learner = made.learner(model, SPLIT, *overrides, ranks=ranks, zero_stage=stage, **setup)
+        dropped = first and not math.isfinite(learner.update(first, 1, 1.0).grad_norm)
+        norm = (learner.update if role == "policy" else learner.update_critic)(samples, 11, 1e-3).grad_norm
+        found = {"gradient": made.first_gradient(learner, role), "norm": norm, "dropped": dropped}
+        learner.close()
+        return found
+
+    varied = made.varied_samples()
+    cases = {
+        "varied": after(varied),
+        "bfloat16": after(varied, "model.dtype=bfloat16", gradient_checkpointing=True),
+        "one row": after(varied[:1]),
+        "lopsided": after(lopsided()),
+        "after nan": after(varied, first=[made.sample([3, 4, 5], [2], math.nan), *varied]),
+        "clipped": after(varied, "train.max_grad_norm=0.01"),
+        "lora": after(varied, "model.lora_rank=4"),
+        "critic": after([each for each in varied if each.returns is not None], role="critic", critic=True),
+    }
+    if stage:
+        cases["offload"] = after(varied, "train.offload=true")
+    return cases
+
+
+def accumulated(ranks, stage):
+    """The sum of 512 equal micro-gradients, 256 on each rank."""
+    layer = torch.nn.Linear(4, 1, bias=False)
+    layer.forward = torch.autocast("cpu", torch.bfloat16)(layer.forward)  # as the policy runs
+    optimizer = ZeroOptimizer(layer, made.config("train.max_grad_norm=0").train, ranks, stage)
+    for number in range(256):
+        optimizer.backward(optimizer.forward(torch.full((1, 4), 0.75)).float().sum(), last=number == 255)
+    optimizer.step(1e-3)
+    return 10 * optimizer.moment(layer.weight, "exp_avg")
+
+
+def main(model, folder):
+    ranks, folder = join_ranks(), Path(folder)
+    logprobs.CHUNK_LOGITS["cpu"] = 3 * 16
+    found = {stage: gradients(model, ranks, stage) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
+    for name, (stage, more) in RUNS.items():
+        for run, steps in ((name, 3), (f"{name}-resumed", 2), (f"{name}-resumed", 3)):
+            overrides = tiny.overrides(model, folder / run, *COMMON, *more, f"train.zero_stage={stage}", f"train.steps={steps}")
+            erl.train(erl.load_config(None, [*overrides, "run.checkpoint_every=1", "run.keep_checkpoints=3"]))
+    vllm = ["sampler={backend: vllm, cache_gb: 0.05}", "train={zero_stage: 3, steps: 3, learning_rate: 0.01}"]
+    erl.train(erl.load_config(None, tiny.overrides(model, folder / "vllm", *COMMON, *vllm, "run.checkpoint_every=1", "run.keep_checkpoints=3")))
+    if ranks.rank == 0:
+        torch.save(found, folder / "found.pt")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,69 @@
+"""Hand-made episodes and samples, and ways to look at a learner's gradient."""
+
+import random
+
+import numpy as np
+import torch
+
+import erl
+from erl.learning.learner import Learner, Setup
+from erl.ranks import Ranks
+from erl.types import Attempt, Completion, End, Episode, Reflection, Sample, Stop, Task, Term, Turn
+
+ALONE = Ranks(0, 1, torch.device("cpu"))
+
+
+def config(*overrides):
+    return erl.load_config(None, ["env.name=frozenlake", "model.dtype=float32", *overrides])
+
+
+def attempt(*rewards, replies=None, prompt=(1, 3), end=End.DONE, seen=None, gold=()):
+    """A turn for each reward, with two observation tokens between turns."""
+    turns, later = [], ()
+    for index, reward in enumerate(rewards):
+        ids = tuple(replies[index]) if replies else (6,)
+        later += (4, 4) if index else ()
+        completion = Completion(ids, (-1.0,) * len(ids), Stop.EOS, 0)
+        turns.append(Turn(completion, len(later), "reply", seen[index] if seen else f"seen {index}", reward))
+        later += ids
+    return Attempt("system", "start", prompt, later, tuple(turns), end, sum(rewards) >= 1, "", gold)
+
+
+def reflection(lesson="lesson", leaked=False):
+    return Reflection((1, 15), Completion((7, 2), (-1.0, -1.0), Stop.EOS, 0), lesson or "", lesson, leaked)
+
+
+def episode(first, second=None, task="A", source="env", thought=None):
+    """Numbers stand for one-turn attempts. A retry comes with a reflection."""
+    first = first if isinstance(first, Attempt) else attempt(first)
+    second = second if isinstance(second, Attempt | None) else attempt(second, prompt=(1, 7, 3))
+    return Episode(Task(task, source, {}), 0, 0, first, thought or (second and reflection()), second)
+
+
+def sample(ids, positions, advantage=1.0, temperature=1.0, **fields):
+    advantages = np.zeros(len(positions)) + advantage
+    return Sample(tuple(ids), np.array(positions), temperature, fields.pop("term", Term.FIRST), fields.pop("episode", 0), advantages, **fields)
+
+
+def varied_samples(seed=0, count=7):
+    """Rows of uneven length that share prefixes, off-policy, with every kind of term."""
+    rng, stem, samples = random.Random(seed), [3, 9, 4, 10, 5], []
+    for index in range(count):
+        ids = stem[: rng.randint(1, 5)] + rng.choices(range(16), k=rng.randint(2, 30 if index == 0 else 9))
+        positions = sorted(rng.sample(range(1, len(ids)), rng.randint(1, len(ids) - 1)))
+        old, drawn, reference, advantages, values = (np.array([rng.gauss(mean, 0.6) for _ in positions]) for mean in (-2.8, -2.8, -2.8, 0, 0))
+        scores = {"old_logprobs": old, "sampler_logprobs": drawn, "reference_logprobs": reference, "clipped": True, "kl": 0.1}
+        fields = {"term": Term.DISTILL} if index % 3 == 2 else scores | {"values": values, "returns": values + advantages}
+        samples.append(sample(ids, positions, advantages, rng.choice([0.7, 1.0]), **fields))
+    return samples
+
+
+def learner(path, *overrides, ranks=ALONE, checkpoint=None, **setup):
+    return Learner(path, config("train.max_grad_norm=0", *overrides), ranks, Setup(**setup), checkpoint)
+
+
+def first_gradient(trained, role="policy"):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    optimizer = trained.optimizers[role]
+    assert optimizer.steps == 1
+    return {name.removeprefix("model."): 10 * optimizer.moment(each, "exp_avg") for name, each in optimizer.trained.items()}

@@ -1,0 +1,80 @@
+"""The formulas written plainly, a row and a token at a time, on the model's own forward pass. Shares no code with erl."""
+
+import math
+
+import torch
+import transformers
+
+
+def load(path):
+    return transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager", dtype=torch.float32)
+
+
+def logprobs(model, ids, positions, temperature):
+    logits = model(input_ids=torch.tensor([list(ids)]), use_cache=False).logits[0]
+    return torch.stack([torch.log_softmax(logits[p - 1] / temperature, -1)[ids[p]] for p in positions])
+
+
+def sample_loss(model, sample, sequence_ratio=False):
+    now = logprobs(model, sample.ids, sample.positions, sample.temperature)
+    old = now.detach() if sample.old_logprobs is None else torch.tensor(sample.old_logprobs).float()
+    total = 0
+    for t, advantage in enumerate(sample.advantages.tolist()):
+        w = 1 if sample.sampler_logprobs is None else min(math.exp(old[t] - sample.sampler_logprobs[t]), 2)
+        rho = (now - old).mean().exp() if sequence_ratio else (now[t] - old[t]).exp()
+        total += -w * (torch.min(rho * advantage, rho.clamp(0.8, 1.28) * advantage) if sample.clipped else advantage * now[t])
+        if sample.kl:
+            gap = float(sample.reference_logprobs[t]) - now[t]
+            total += sample.kl * (gap.exp() - gap - 1)
+    return total
+
+
+def gradient(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def gap(found, expected):
+    """The distance between two gradients, as a share of the expected one's norm."""
+    assert expected.keys() <= found.keys()
+    error = sum((each - expected.get(name, 0)).square().sum() for name, each in found.items())
+    return float(error.sqrt() / sum(each.square().sum() for each in expected.values()).sqrt())
+
+
+def erl_loss(model, reference, episodes, weights, beta, temperature):
+    """Section by section as docs/algorithms.md has it, for `grpo`, straight from the episodes."""
+
+    def targets(prompt, attempt):
+        spans = [range(turn.offset, turn.offset + len(turn.completion.ids)) for turn in attempt.turns]
+        drawn = [value for turn in attempt.turns for value in turn.completion.logprobs]
+        return prompt + attempt.later_ids, [len(prompt) + index for span in spans for index in span], drawn
+
+    def advantage(reward, rewards):
+        rewards = torch.tensor(rewards, dtype=torch.float64)
+        return 0.0 if len(set(rewards.tolist())) == 1 else float((reward - rewards.mean()) / (rewards.std() + 1e-6))
+
+    def rl(weight, value, ids, positions, drawn):
+        now = logprobs(model, ids, positions, temperature)
+        difference = logprobs(reference, ids, positions, temperature).detach() - now
+        w = (now.detach() - torch.tensor(drawn)).exp().clamp(max=2)
+        return (-weight * value * w * (now - now.detach()).exp() + beta * (difference.exp() - difference - 1)).sum()
+
+    total, count = 0, 0
+    for episode in episodes:
+        group = [other for other in episodes if other.task.id == episode.task.id]
+        first, reflection, second = episode.first, episode.reflection, episode.second
+        count += sum(len(turn.completion.ids) for turn in first.turns)
+        total += rl(weights["first"], advantage(first.reward, [e.first.reward for e in group]), *targets(first.prompt_ids, first))
+        if reflection:
+            rewards = [e.second.reward if e.second else 0 for e in group if e.reflection]
+            ids = reflection.prompt_ids + reflection.completion.ids
+            value = advantage(second.reward if second else 0, rewards)
+            total += rl(weights["reflection"], value, ids, range(len(reflection.prompt_ids), len(ids)), reflection.completion.logprobs)
+        if second:
+            value = advantage(second.reward, [e.second.reward for e in group if e.second])
+            total += rl(weights["second"], value, *targets(second.prompt_ids, second))
+            if second.reward > 0:
+                ids, positions, _ = targets(first.prompt_ids, second)
+                total += -weights["distill"] * second.reward * logprobs(model, ids, positions, temperature).sum()
+    return total / count

@@ -1,0 +1,31 @@
+"""Run by test_vllm.py, in a process of its own: real vLLM against the learner, through sleeps and syncs."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from erl.ranks import join_ranks
+from erl.sampling.vllm import VllmSampler, start_engine
+from tests import made, tiny
+from tests.sampling.test_transformers import assert_drawn_from, converse, prompts
+
+with tempfile.TemporaryDirectory() as scratch:
+    path = tiny.save(Path(scratch) / "base", sys.argv[1])
+    config = made.config("sampler.cache_gb=0.05")
+    sampler = VllmSampler(start_engine(path, config, join_ranks(), torch.float32, 256, training=True))
+    long_prompts = [[5] * 70 + prompt for prompt in prompts()]  # whole blocks, so that the prefix cache holds them
+    seen = [converse(sampler, long_prompts)]
+    for version, lora in enumerate((0, 4), 1):
+        sampler.sleep()
+        learner = made.learner(path, f"model.lora_rank={lora}")
+        learner.update(made.varied_samples(), 1, 0.02)
+        sampler.load_weights(learner.weights(published=True), version)
+        (folder := Path(scratch) / str(version)).mkdir()
+        learner.export_model(folder, tiny.tokenizer())
+        seen.append(converse(sampler, long_prompts))
+        assert_drawn_from(folder, seen[-1])
+        assert converse(sampler, long_prompts) == seen[-1]
+        assert [each.ids for _, each in seen[-1]] != [each.ids for _, each in seen[-2]]
+    print("synced", len(seen) - 1)
