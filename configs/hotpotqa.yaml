@@ -8,8 +8,8 @@ env:
     passage_words: 60
 rollout:
   group_size: 4
-  max_turn_tokens: 32
-  max_reflection_tokens: 64
+  max_turn_tokens: 24
+  max_reflection_tokens: 48
   max_context_tokens: 4096
 train:
   steps: 20
