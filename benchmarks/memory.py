@@ -22,18 +22,32 @@ def plan(folder):
         settings += ["train.micro_batch_tokens=1024", "rollout.max_context_tokens=1024", "sampler.cache_gb=0.25"]
         planned = read_for_training(erl.load_config(None, settings), resuming=False).plan.peak / 2**30
         measured = train(folder / f"run-{index}", *settings)["peak_gb"]
-        print(f"{model}: planned {planned:.2f} GB, measured {measured:.2f} GB, {planned / measured - 1:+.0%}", flush=True)
+        print(
+            f"{model}: planned {planned:.2f} GB, measured {measured:.2f} GB, {planned / measured - 1:+.0%}", flush=True
+        )
 
 
 def soak(folder):
-    settings = ["demo", "train={steps: 2000, tasks_per_step: 2}", "eval={every: 200, stop_at: null}", "env.run_in=thread"]
-    command = [Path(sys.executable).with_name("erl-train"), *settings, "algorithm={kl: 0.01, memory: true}", f"run.dir={folder}/run"]
+    settings = [
+        "demo",
+        "train={steps: 2000, tasks_per_step: 2}",
+        "eval={every: 200, stop_at: null}",
+        "env.run_in=thread",
+    ]
+    command = [
+        Path(sys.executable).with_name("erl-train"),
+        *settings,
+        "algorithm={kl: 0.01, memory: true}",
+        f"run.dir={folder}/run",
+    ]
     process, marks = psutil.Popen(command, stdout=subprocess.DEVNULL), [250, 500, 1000, 1500, 1950]
     while marks and process.poll() is None:
         time.sleep(1)
         if (step := len(read_metrics(folder / "run")) - 1) >= marks[0]:
             marks.pop(0)
-            print(f"step {step}: {process.memory_info().rss / 2**20:.0f} MB, {process.num_fds()} open files", flush=True)
+            print(
+                f"step {step}: {process.memory_info().rss / 2**20:.0f} MB, {process.num_fds()} open files", flush=True
+            )
     sys.exit(process.wait())
 
 

@@ -38,7 +38,9 @@ def phases(ours):
 
 def against_trl(name, folder, arguments):
     group, turns, reply_tokens = WORKLOADS[name]
-    ours = train(folder / "run", *workload(folder, arguments.model, WORKLOADS[name], arguments.tasks, arguments.steps + 1))
+    ours = train(
+        folder / "run", *workload(folder, arguments.model, WORKLOADS[name], arguments.tasks, arguments.steps + 1)
+    )
     sampled = arguments.tasks * group * turns * reply_tokens
     length = SYSTEM_TOKENS + TASK_TOKENS + turns * reply_tokens + (turns - 1) * 40
     assert ours["tokens/sampled"] == ours["tokens/trained"] == sampled, ours
@@ -54,8 +56,10 @@ def against_trl(name, folder, arguments):
     output, resident = measure([sys.executable, Path(__file__).with_name("trl_baseline.py"), *flags])
     trl = json.loads(output.splitlines()[-1])
     seconds, peak = trl["seconds_per_step"], trl["peak_gpu_gb"] or resident
-    print(f"{name}: TRL {seconds:.2f} s ({trl['generate_seconds']} generate + {trl['update_seconds']} update), {peak:.2f} GB")
-    print(f"{name}: {seconds / ours['time/step']:.2f} times as fast as TRL, in {ours['peak_gb'] / peak:.2f} of its memory")
+    print(f"{name}: TRL {seconds:.2f} s (generation {trl['generate_seconds']}), {peak:.2f} GB")
+    print(
+        f"{name}: {seconds / ours['time/step']:.2f} times as fast as TRL, in {ours['peak_gb'] / peak:.2f} of its memory"
+    )
 
 
 def samplers(folder, arguments):
@@ -65,13 +69,17 @@ def samplers(folder, arguments):
     settings = workload(folder, arguments.model, WORKLOADS["multi"], arguments.tasks, 2)
     for backend in ("transformers", "vllm"):
         ours = train(folder / backend, *settings, f"sampler.backend={backend}")
-        print(f"samplers: {backend} collects `multi` in {ours['time/collect']:.2f} s, and syncs in {ours['time/sync']:.2f} s")
+        print(f"samplers: {backend} collects `multi` in {ours['time/collect']:.2f} s (sync {ours['time/sync']:.2f})")
 
 
 def shared_against_unshared(name, folder, arguments):
     """One real ERL step, with the same episodes on both sides."""
     settings = [name, f"model.name={arguments.model}", "eval.every=0", "sampler.deterministic=true", "train.steps=1"]
-    settings += [f"train={{tasks_per_step: {max(1, arguments.tasks // 2)}, ranks: 1}}", "env.max_turns=3", "algorithm.kl=0.001"]
+    settings += [
+        f"train={{tasks_per_step: {max(1, arguments.tasks // 2)}, ranks: 1}}",
+        "env.max_turns=3",
+        "algorithm.kl=0.001",
+    ]
     settings += ["rollout={group_size: 4, max_turn_tokens: 12, max_reflection_tokens: 24}"]
     if name == "alfworld":
         if arguments.alfworld is None:
@@ -82,7 +90,9 @@ def shared_against_unshared(name, folder, arguments):
     for label, ours in zip(("shared", "unshared"), runs, strict=True):
         tokens = f"{ours['tokens/distinct']:.0f} of {ours['tokens/total']:.0f} tokens"
         print(f"{name}: {label} {ours['time/step']:.1f} s ({phases(ours)}), {tokens}, {ours['peak_gb']:.2f} GB")
-    print(f"{name}: sharing in the learner makes the step {runs[1]['time/step'] / runs[0]['time/step']:.2f} times as fast")
+    print(
+        f"{name}: sharing in the learner makes the step {runs[1]['time/step'] / runs[0]['time/step']:.2f} times as fast"
+    )
 
 
 def main():

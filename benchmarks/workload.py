@@ -76,13 +76,21 @@ def train(run, *arguments, warm_up=1):
     """Run erl-train. Returns the median of each metric over the steps after the warm-up, and `peak_gb`."""
     _, resident = measure([Path(sys.executable).with_name("erl-train"), *arguments, f"run.dir={run}"])
     steps = [step for step in read_metrics(run) if step["step"] > warm_up]
-    medians = {key: statistics.median(step[key] for step in steps) for key in steps[0] if all(step.get(key) is not None for step in steps)}
+    medians = {
+        key: statistics.median(step[key] for step in steps)
+        for key in steps[0]
+        if all(step.get(key) is not None for step in steps)
+    }
     return medians | {"peak_gb": steps[-1]["memory/peak_gb"] if gpu_memory() else resident}
 
 
 def hardware():
     if gpu_memory():
-        return subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True).splitlines()[0]
+        return subprocess.check_output(
+            ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True
+        ).splitlines()[0]
     info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     name = next((line.partition(": ")[2] for line in info if line.startswith("model name")), platform.processor())
-    return f"{cores()} cores of {name}, {'with' if cpu_has_bfloat16() else 'no'} bfloat16, load {os.getloadavg()[0]:.1f}"
+    return (
+        f"{cores()} cores of {name}, {'with' if cpu_has_bfloat16() else 'no'} bfloat16, load {os.getloadavg()[0]:.1f}"
+    )

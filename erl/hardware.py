@@ -55,7 +55,7 @@ def peak_resident_bytes() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep large freed blocks. On a CPU, faulting their pages in again can cost as much as the arithmetic."""
+    """Have glibc keep large freed blocks. Faulting their pages in again can cost as much as the arithmetic."""
     trim_threshold, mmap_max = -1, -4  # from malloc.h
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_max, 0)

@@ -79,8 +79,8 @@ def _watch(children: list[subprocess.Popen[bytes]]) -> int:
     rank, status = min(((rank, status) for rank, status in enumerate(statuses) if status), key=lambda pair: pair[1])
     if status < 0:
         raise RunError(
-            f"Rank {rank} was killed by {signal.Signals(-status).name}, so the others were stopped. If nobody did that, "
-            "the machine may have run out of memory. The same command resumes from the last checkpoint."
+            f"Rank {rank} was killed by {signal.Signals(-status).name}, so the others were stopped. "
+            "The machine may have run out of memory. The same command resumes from the last checkpoint."
         )
     deadline = time.monotonic() + _GRACE
     while time.monotonic() < deadline and any(child.poll() is None for child in children):

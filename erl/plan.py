@@ -68,9 +68,9 @@ class Plan:
 
 
 MEMORY_ADVICE = (
-    "To need less, lower train.micro_batch_tokens and rollout.max_context_tokens, set train.gradient_checkpointing=true, "
-    "raise train.zero_stage, set train.offload=true, algorithm.kl=0 or model.lora_rank=16, or lower sampler.gpu_share "
-    "or sampler.cache_gb."
+    "To need less, lower train.micro_batch_tokens and rollout.max_context_tokens; raise train.zero_stage; set "
+    "train.gradient_checkpointing=true, train.offload=true, algorithm.kl=0 or model.lora_rank=16; or lower "
+    "sampler.gpu_share or sampler.cache_gb."
 )
 
 
@@ -117,8 +117,9 @@ def _estimate(config: Config, shape: Shape, hardware: Hardware, stage: int | Non
         "activations": shape.activation_bytes(tokens, width, recompute, hardware.gpu),
     }
 
-    backend = config.sampler.backend
-    backend = "server" if config.sampler.url else backend if backend != "auto" else "vllm" if hardware.gpu else "transformers"
+    backend: str = "server" if config.sampler.url else config.sampler.backend
+    if backend == "auto":
+        backend = "vllm" if hardware.gpu else "transformers"
     own_copy = backend == "vllm" or narrow or rank or stage == 3
     copy = width * shape.parameters if own_copy else 0
     cache = (config.sampler.cache_gb or 2) * GB

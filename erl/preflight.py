@@ -138,7 +138,9 @@ def _split(config: Config, sources: dict[str, Source]) -> tuple[list[Task], dict
         return [], {name: source.train for name, source in sources.items()}
     tasks = shuffled([task for source in sources.values() for task in source.train], config.seed, "split")
     shown = 0 if sft.data or not (only_sft or sft.steps) else sft.demonstrations or len(tasks)
-    practised = 0 if only_sft else sft.budget - sft.cost * (sft.demonstrations or 0) if sft.budget else len(tasks) - shown
+    practised = (
+        0 if only_sft else sft.budget - sft.cost * (sft.demonstrations or 0) if sft.budget else len(tasks) - shown
+    )
     if shown + max(practised, not only_sft) > len(tasks):
         raise InputError(
             f"sft.demonstrations and sft.budget ask for {shown} demonstrated tasks and {max(practised, not only_sft)} "

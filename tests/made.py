@@ -42,7 +42,15 @@ def episode(first, second=None, task="A", source="env", thought=None):
 
 def sample(ids, positions, advantage=1.0, temperature=1.0, **fields):
     advantages = np.zeros(len(positions)) + advantage
-    return Sample(tuple(ids), np.array(positions), temperature, fields.pop("term", Term.FIRST), fields.pop("episode", 0), advantages, **fields)
+    return Sample(
+        tuple(ids),
+        np.array(positions),
+        temperature,
+        fields.pop("term", Term.FIRST),
+        fields.pop("episode", 0),
+        advantages,
+        **fields,
+    )
 
 
 def varied_samples(seed=0, count=7):
@@ -51,9 +59,19 @@ def varied_samples(seed=0, count=7):
     for index in range(count):
         ids = stem[: rng.randint(1, 5)] + rng.choices(range(16), k=rng.randint(2, 30 if index == 0 else 9))
         positions = sorted(rng.sample(range(1, len(ids)), rng.randint(1, len(ids) - 1)))
-        old, drawn, reference, advantages, values = (np.array([rng.gauss(mean, 0.6) for _ in positions]) for mean in (-2.8, -2.8, -2.8, 0, 0))
-        scores = {"old_logprobs": old, "sampler_logprobs": drawn, "reference_logprobs": reference, "clipped": True, "kl": 0.1}
-        fields = {"term": Term.DISTILL} if index % 3 == 2 else scores | {"values": values, "returns": values + advantages}
+        old, drawn, reference, advantages, values = (
+            np.array([rng.gauss(mean, 0.6) for _ in positions]) for mean in (-2.8, -2.8, -2.8, 0, 0)
+        )
+        scores = {
+            "old_logprobs": old,
+            "sampler_logprobs": drawn,
+            "reference_logprobs": reference,
+            "clipped": True,
+            "kl": 0.1,
+        }
+        fields = (
+            {"term": Term.DISTILL} if index % 3 == 2 else scores | {"values": values, "returns": values + advantages}
+        )
         samples.append(sample(ids, positions, advantages, rng.choice([0.7, 1.0]), **fields))
     return samples
 
@@ -66,4 +84,6 @@ def first_gradient(trained, role="policy"):
     """After one step, Adam's first moment is a tenth of the gradient."""
     optimizer = trained.optimizers[role]
     assert optimizer.steps == 1
-    return {name.removeprefix("model."): 10 * optimizer.moment(each, "exp_avg") for name, each in optimizer.trained.items()}
+    return {
+        name.removeprefix("model."): 10 * optimizer.moment(each, "exp_avg") for name, each in optimizer.trained.items()
+    }

@@ -1,4 +1,4 @@
-"""The formulas written plainly, a row and a token at a time, on the model's own forward pass. Shares no code with erl."""
+"""The formulas written plainly, a row at a time, on the model's own forward pass. Shares no code with erl."""
 
 import math
 
@@ -22,7 +22,9 @@ def sample_loss(model, sample, sequence_ratio=False):
     for t, advantage in enumerate(sample.advantages.tolist()):
         w = 1 if sample.sampler_logprobs is None else min(math.exp(old[t] - sample.sampler_logprobs[t]), 2)
         rho = (now - old).mean().exp() if sequence_ratio else (now[t] - old[t]).exp()
-        total += -w * (torch.min(rho * advantage, rho.clamp(0.8, 1.28) * advantage) if sample.clipped else advantage * now[t])
+        total += -w * (
+            torch.min(rho * advantage, rho.clamp(0.8, 1.28) * advantage) if sample.clipped else advantage * now[t]
+        )
         if sample.kl:
             gap = float(sample.reference_logprobs[t]) - now[t]
             total += sample.kl * (gap.exp() - gap - 1)
@@ -65,12 +67,22 @@ def erl_loss(model, reference, episodes, weights, beta, temperature):
         group = [other for other in episodes if other.task.id == episode.task.id]
         first, reflection, second = episode.first, episode.reflection, episode.second
         count += sum(len(turn.completion.ids) for turn in first.turns)
-        total += rl(weights["first"], advantage(first.reward, [e.first.reward for e in group]), *targets(first.prompt_ids, first))
+        total += rl(
+            weights["first"],
+            advantage(first.reward, [e.first.reward for e in group]),
+            *targets(first.prompt_ids, first),
+        )
         if reflection:
             rewards = [e.second.reward if e.second else 0 for e in group if e.reflection]
             ids = reflection.prompt_ids + reflection.completion.ids
             value = advantage(second.reward if second else 0, rewards)
-            total += rl(weights["reflection"], value, ids, range(len(reflection.prompt_ids), len(ids)), reflection.completion.logprobs)
+            total += rl(
+                weights["reflection"],
+                value,
+                ids,
+                range(len(reflection.prompt_ids), len(ids)),
+                reflection.completion.logprobs,
+            )
         if second:
             value = advantage(second.reward, [e.second.reward for e in group if e.second])
             total += rl(weights["second"], value, *targets(second.prompt_ids, second))

@@ -15,7 +15,22 @@ from erl.models.shards import StoredTensors, write_tensors
 from tests import needs
 
 SPECIAL = ["<unk>", "<start>", "<end>"]
-WORDS = [*SPECIAL, "system", "user", "assistant", "a", "b", "c", "sun", "moon", "star", "echo", "over", "wrong", "reflect"]
+WORDS = [
+    *SPECIAL,
+    "system",
+    "user",
+    "assistant",
+    "a",
+    "b",
+    "c",
+    "sun",
+    "moon",
+    "star",
+    "echo",
+    "over",
+    "wrong",
+    "reflect",
+]
 END = WORDS.index("<end>")
 CHATML = (
     "{% for m in messages %}<start> {{ m['role'] }} {{ m['content'] }}<end> {% endfor %}"
@@ -101,7 +116,11 @@ def overrides(model, run, *more):
 
 
 # Enough for every estimator to go from chance to over 80%.
-LEARN = ["train={steps: 400, tasks_per_step: 18}", "eval={every: 5, samples: 16, stop_at: 0.85}", "rollout.max_turn_tokens=1"]
+LEARN = [
+    "train={steps: 400, tasks_per_step: 18}",
+    "eval={every: 5, samples: 16, stop_at: 0.85}",
+    "rollout.max_turn_tokens=1",
+]
 
 
 def command(name, *arguments):

@@ -14,7 +14,11 @@ from typing import Any
 from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
 from erl.text import printable
 
-_RETRIES = {"reflection": "retry after own reflection", "transcript": "retry after raw transcript", "plain": "plain retry"}
+_RETRIES = {
+    "reflection": "retry after own reflection",
+    "transcript": "retry after raw transcript",
+    "plain": "plain retry",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

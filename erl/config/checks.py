@@ -125,7 +125,7 @@ def _binding(config: Config) -> dict[str, Any]:
     settings = leaves(config)
     for name, source in config.env.mix.items():
         settings += leaves(source, f"env.mix.{name}.")
-    binding = {}
+    binding: dict[str, Any] = {}
     for key, value, field in settings:
         if field.metadata["free"] or key.startswith(("eval.", "run.")) or key == "env.mix":
             continue

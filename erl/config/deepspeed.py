@@ -19,7 +19,12 @@ _OURS = {
     "gradient_clipping": "train.max_grad_norm",
     **dict.fromkeys(("fp16", "bf16", "amp", "torch_autocast", "data_types"), "model.dtype"),
     **dict.fromkeys(
-        ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "managed_gradient_accumulation"),
+        (
+            "train_batch_size",
+            "train_micro_batch_size_per_gpu",
+            "gradient_accumulation_steps",
+            "managed_gradient_accumulation",
+        ),
         "train.tasks_per_step and train.micro_batch_tokens",
     ),
 }

@@ -152,7 +152,9 @@ def _section(tree: Tree, name: str) -> Tree:
 
 def _merge(base: Tree, changes: Tree) -> Tree:
     old, new = _section(base, "env"), _section(changes, "env")
-    if "name" in old and new.get("name", old["name"]) != old["name"]:  # one environment's options mean nothing to another
+    if (
+        "name" in old and new.get("name", old["name"]) != old["name"]
+    ):  # one environment's options mean nothing to another
         base = {**base, "env": {key: value for key, value in old.items() if key != "options"}}
     return _deep_merge(base, changes)
 

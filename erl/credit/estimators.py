@@ -53,7 +53,9 @@ def gigpo(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> list[E
     anchors = [(each.group, state) for each in trajectories for state in each.states]
     among_turns = iter(within_groups(returns, anchors, standardised if config.divide_by_std else centred))
     return [
-        Estimate(whole.advantages + config.turn_weight * np.repeat([next(among_turns) for _ in each.lengths], each.lengths))
+        Estimate(
+            whole.advantages + config.turn_weight * np.repeat([next(among_turns) for _ in each.lengths], each.lengths)
+        )
         if each.lengths
         else whole
         for each, whole in zip(trajectories, grpo(trajectories, config), strict=True)

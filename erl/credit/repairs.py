@@ -37,7 +37,9 @@ def repair(
         ratios = np.exp(np.clip(log_ratios, -20, 20))
         clipped = np.where(advantages < 0, ratios.clip(min=1 - config.clip_low), ratios.clip(max=1 + config.clip_high))
         for index, weight in zip(members, REPAIRS[config.repair](clipped, advantages), strict=True):
-            repaired[index] = dataclasses.replace(firsts[index], advantages=weight * firsts[index].advantages, clipped=False)
+            repaired[index] = dataclasses.replace(
+                firsts[index], advantages=weight * firsts[index].advantages, clipped=False
+            )
     return repaired
 
 

@@ -17,7 +17,9 @@ def make_rows(episodes: Sequence[Episode], config: Config, context: int) -> list
     An ON_POLICY row is still the teacher's: the first attempt's tokens after the retry's prompt.
     """
     if config.algorithm.name == "sft":
-        return [_row(each.first, each.first.prompt_ids, 1.0, Term.DISTILL, index) for index, each in enumerate(episodes)]
+        return [
+            _row(each.first, each.first.prompt_ids, 1.0, Term.DISTILL, index) for index, each in enumerate(episodes)
+        ]
     return [row for index, episode in enumerate(episodes) for row in _episode_rows(episode, index, config, context)]
 
 
@@ -56,7 +58,9 @@ def _episode_rows(episode: Episode, index: int, config: Config, context: int) ->
 
 
 def _may_distil(episode: Episode, second: Attempt, config: Config) -> bool:
-    if second.observation != episode.first.observation:  # its replies would be trained after a start that they never saw
+    if (
+        second.observation != episode.first.observation
+    ):  # its replies would be trained after a start that they never saw
         return False
     if config.algorithm.leak_guard and episode.reflection is not None and episode.reflection.leaked:
         # What the environment says after the last reply cannot have informed it.
@@ -75,7 +79,7 @@ def _row(
     sampled: bool = False,
     limit: int | None = None,
 ) -> Sample:
-    """The attempt's later ids, unchanged, after `prompt_ids`. Under another prompt they may pass the context's limit."""
+    """The attempt's later ids, unchanged, after `prompt_ids`. Under another prompt they may pass `limit`."""
     ids = (prompt_ids + attempt.later_ids)[:limit]
     positions: list[int] = []
     for turn in attempt.turns:

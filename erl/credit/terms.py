@@ -23,7 +23,9 @@ def group_of(episode: Episode) -> Group:
 def assign_credit(episodes: Sequence[Episode], rows: Sequence[Sample], config: AlgorithmConfig) -> list[Sample]:
     """The scored rows of `make_rows` with their advantages. Rows with no gradient are still among them."""
     if config.name == "sft":
-        return [dataclasses.replace(row, advantages=np.full(len(row.positions), config.weights.distill)) for row in rows]
+        return [
+            dataclasses.replace(row, advantages=np.full(len(row.positions), config.weights.distill)) for row in rows
+        ]
     by_term = {term: [row for row in rows if row.term is term] for term in Term}
     baselines = _first_attempt_means(episodes) if config.retry_baseline == "first" else None
 
@@ -82,7 +84,11 @@ def _trajectory(episode: Episode, row: Sample) -> Trajectory:
 
 
 def _log_ratios(row: Sample) -> np.ndarray | None:
-    return None if row.old_logprobs is None or row.reference_logprobs is None else row.old_logprobs - row.reference_logprobs
+    return (
+        None
+        if row.old_logprobs is None or row.reference_logprobs is None
+        else row.old_logprobs - row.reference_logprobs
+    )
 
 
 def _penalised(row: Sample, advantage: float, kl: float) -> np.ndarray:

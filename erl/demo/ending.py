@@ -28,7 +28,10 @@ def show_ending(folder: Path, config: Config) -> None:
     if scores := [record for record in read_metrics(folder) if record.get("eval/success") is not None]:
         print("\nHeld-out success of first attempts, with no reflection:")
         for record in {each["step"]: each for each in (scores[0], scores[-1])}.values():
-            print(f"  {record['eval/success']:6.1%} " + (f"after step {record['step']}" if record["step"] else "before training"))
+            print(
+                f"  {record['eval/success']:6.1%} "
+                + (f"after step {record['step']}" if record["step"] else "before training")
+            )
     shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
     print(printable(f"\nReport: {shlex.quote(f'{shown}/report.html')}\nModel:  {shlex.quote(f'{shown}/model')}"))
     if demo:

@@ -1,4 +1,4 @@
-"""A scripted player of Paint worlds with redrawn rules. It uses only what it has seen, so it shows a skill and no answer."""
+"""A scripted player of Paint with redrawn rules. It uses only what it has seen, so it shows a skill and no answer."""
 
 from __future__ import annotations
 

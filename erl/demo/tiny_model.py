@@ -17,7 +17,8 @@ END, UNKNOWN = "<end>", "<unknown>"
 # No role markers: a tiny model learns sooner from short turns. Only the chat's last reply is closed.
 TEMPLATE = (
     "{% if messages[0]['role'] != 'system' %}go {% endif %}"
-    "{% for message in messages %}{{ message['content'] }} {% if message['role'] == 'system' %}go {% endif %}{% endfor %}"
+    "{% for message in messages %}{{ message['content'] }} "
+    "{% if message['role'] == 'system' %}go {% endif %}{% endfor %}"
     "{% if not add_generation_prompt %}" + END + "{% endif %}"
 )
 
@@ -28,7 +29,9 @@ def save_tiny_model(folder: Path, words: Sequence[str], architecture: Mapping[st
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, unk_token=UNKNOWN)
     tokenizer.chat_template = TEMPLATE
-    config = transformers.LlamaConfig(**{**architecture, "vocab_size": len(vocabulary)}, bos_token_id=None, eos_token_id=1)
+    config = transformers.LlamaConfig(
+        **{**architecture, "vocab_size": len(vocabulary)}, bos_token_id=None, eos_token_id=1
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = transformers.LlamaForCausalLM(config)

@@ -68,7 +68,9 @@ class PaintSuite(Suite[PaintOptions]):
 
     def tasks(self, split: Split) -> list[Task]:
         path = self.path(split)
-        sequences = self._generate(split) if path is None else [_colours(row.values, row.where) for row in read_rows(path)]
+        sequences = (
+            self._generate(split) if path is None else [_colours(row.values, row.where) for row in read_rows(path)]
+        )
         if (longest := max(map(len, sequences))) > self.source.max_turns:
             raise InputError(f"{self.key}.max_turns is {self.source.max_turns}, but a task has {longest} colours.")
         return [Task(f"{split}-{index}", self.name, {"colours": each}) for index, each in enumerate(sequences)]
@@ -81,7 +83,9 @@ class PaintSuite(Suite[PaintOptions]):
 
     def _generate(self, split: Split) -> list[list[str]]:
         length, base = self.options.length, len(COLOURS)
-        numbers = random.Random(stable_seed(self.seed, "paint tasks")).sample(range(base**length), min(base**length, 4200))
+        numbers = random.Random(stable_seed(self.seed, "paint tasks")).sample(
+            range(base**length), min(base**length, 4200)
+        )
         held_out = min(200, len(numbers) // 4)
         chosen = numbers[:held_out] if split == "eval" else numbers[held_out:]
         return [[COLOURS[number // base**place % base] for place in range(length)] for number in chosen]

@@ -106,7 +106,7 @@ def _text(value: object, field: str) -> str:
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
         raise _WrongType("a number as its reward", value)
     return float(value)
 

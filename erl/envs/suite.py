@@ -43,7 +43,7 @@ class Suite(Generic[OptionsT]):
         return None if given is None else Path(given)
 
     def tasks(self, split: Split) -> list[Task]:
-        """The split's tasks, checked, the same on every call. Quick, for `--dry-run`. Empty if there is no such split."""
+        """The split's tasks, checked, the same on every call. Quick, for `--dry-run`. Empty if there are none."""
         raise NotImplementedError
 
     def identity(self, data: Mapping[str, Any]) -> Any:

@@ -24,16 +24,25 @@ def probe(experience: Experience, collector: Collector, played: Played) -> dict[
         return [(await experience.retry(task, first, kind, "", key))[1] for kind in KINDS.values()]
 
     jobs = [
-        [functools.partial(retry, task, first, sample) for sample, first in enumerate(attempts) if deserves_retry(first)]
+        [
+            functools.partial(retry, task, first, sample)
+            for sample, first in enumerate(attempts)
+            if deserves_retry(first)
+        ]
         for task, attempts in played
     ]
     retried = collector.run("probing", [group for group in jobs if group])
     count_faults([each for task in retried for trio in task for each in trio if each], config.env.max_error_share)
-    sound = [[trio for trio in task if all(each is None or each.end is not End.ERROR for each in trio)] for task in retried]
+    sound = [
+        [trio for trio in task if all(each is None or each.end is not End.ERROR for each in trio)] for task in retried
+    ]
     sound = [task for task in sound if task]
     metrics: dict[str, Any] = {"probe/tasks": len(sound), "probe/failures": sum(map(len, sound))}
     if not sound:
-        return metrics | {"probe/helps": None, "probe/verdict": "No first attempt failed, so there was nothing to retry."}
+        return metrics | {
+            "probe/helps": None,
+            "probe/verdict": "No first attempt failed, so there was nothing to retry.",
+        }
     outcomes = {
         name: [[(second := trio[index]) is not None and second.success for trio in task] for task in sound]
         for index, name in enumerate(KINDS)

@@ -39,7 +39,9 @@ def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks, *, trainin
     else:
         from erl.sampling.server import ServerSampler
 
-        sampler = ServerSampler(config.sampler, Path(config.sampler.weights_dir or config.run.dir), ranks, dtype, plan.context)
+        sampler = ServerSampler(
+            config.sampler, Path(config.sampler.weights_dir or config.run.dir), ranks, dtype, plan.context
+        )
     with contextlib.closing(sampler):
         if training:
             sampler.sleep()

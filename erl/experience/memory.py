@@ -13,6 +13,8 @@ def lessons_to_remember(episodes: Sequence[Episode], config: AlgorithmConfig) ->
         reflection, source = episode.reflection, episode.task.source
         if reflection is None or reflection.lesson is None or episode.second is None or not episode.second.success:
             continue
-        if not (config.leak_guard and reflection.leaked) and (source not in best or episode.second.reward > best[source][0]):
+        if not (config.leak_guard and reflection.leaked) and (
+            source not in best or episode.second.reward > best[source][0]
+        ):
             best[source] = (episode.second.reward, reflection.lesson)
     return {source: lesson for source, (_, lesson) in best.items()}

@@ -49,7 +49,9 @@ class Prompts:
         """The reflector's message, with about `keep` characters of the turns. The task is never shortened."""
         shown = _show(attempt, keep)
         transcript = self._render("transcript", **shown)
-        return self._render("reflection", **shown, transcript=transcript, memory=_clip(memory, keep), replace=self._replace)
+        return self._render(
+            "reflection", **shown, transcript=transcript, memory=_clip(memory, keep), replace=self._replace
+        )
 
     def transcript(self, attempt: Attempt, keep: int) -> str:
         shown = _show(attempt, keep)
@@ -82,6 +84,7 @@ def _compile(path: Path) -> dict[str, jinja2.Template]:
         try:
             used = jinja2.meta.find_undeclared_variables(jinja.parse(source := str(source or "")))
             templates[name] = jinja.from_string(source)
+            templates[name].globals = dict(jinja.globals)  # Jinja's chained ones are slow to copy for every render
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{path}, line {error.lineno} of `{name}`: {error.message}") from error
         for variable in sorted(used - set(_VARIABLES[name])):

@@ -15,7 +15,9 @@ T = TypeVar("T")
 class Schedule(Generic[T]):
     """Goes through each source in an order that is shuffled anew for every pass, drawing on sources by weight."""
 
-    def __init__(self, items: Mapping[str, Sequence[T]], weights: Mapping[str, float], per_step: int, seed: int) -> None:
+    def __init__(
+        self, items: Mapping[str, Sequence[T]], weights: Mapping[str, float], per_step: int, seed: int
+    ) -> None:
         self._items = {name: members for name, members in items.items() if members}
         self._weights = {name: weights.get(name, 1.0) for name in self._items}
         self._per_step, self._seed = per_step, seed

@@ -74,7 +74,8 @@ def make_batch(rows: Sequence[Row], samples: Sequence[Sample], packing: Packing,
 
 def _flatten(rows: Sequence[Row]) -> tuple[np.ndarray, list[np.ndarray], list[Chain]]:
     """The distinct tokens, each row's path through them, and the chains that attention needs."""
-    pieces, paths, chains = [], [], []
+    paths: list[np.ndarray] = []
+    pieces, chains = [], []
     path, size = np.zeros(0, np.int64), 0
     for row in rows:
         new = row.inputs[row.shared if paths else 0 :]

@@ -138,7 +138,9 @@ class Learner:
 
     def _make_trainable(self, model: Any) -> Any:
         """Returns the adapter's config, if there is one."""
-        adapter = lora.add_adapter(model, self._config.model, self._config.seed) if self._config.model.lora_rank else None
+        adapter = (
+            lora.add_adapter(model, self._config.model, self._config.seed) if self._config.model.lora_rank else None
+        )
         if self._setup.gradient_checkpointing:
             enable_checkpointing(model)
         return adapter

@@ -38,7 +38,7 @@ class Passes:
     @torch.no_grad()
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
         """The network's first output at each sample's targets."""
-        own = {}
+        own: dict[int, np.ndarray] = {}
         for rows, batch, _ in self._own(deal(samples, self.packing, self.budget, self.ranks.size), samples):
             scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
             own.update(zip((row.index for row in rows), scores, strict=False))

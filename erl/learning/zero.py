@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def import_deepspeed(device: torch.device) -> Any:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed
 
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # calls that DeepSpeed makes
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     if device.type == "cpu":
         deepspeed.ops.__compatible_ops__ = {}  # or it spends minutes compiling a shared-memory all-reduce
@@ -83,8 +85,12 @@ class ZeroOptimizer(Optimizer):
     def _set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
         if self._stage == 0:
             super()._set_moment(parameter, name, value)
-        else:
+        elif self._stage < 3:
             self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, name)
+        else:  # the call above fails here on a tensor that the ranks do not divide evenly
+            padded = nn.functional.pad(value.flatten(), (0, -value.numel() % self._ranks.size))
+            part = padded.chunk(self._ranks.size)[self._ranks.rank]
+            self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, name)
 
     def close(self) -> None:
         self._engine.destroy()

@@ -47,12 +47,13 @@ class TreeLayout:
     def __init__(self, chains: Sequence[Chain], size: int, device: torch.device, store: Store | None = None) -> None:
         self._device = device
         self._store = store
-        self._depths = np.zeros(size, np.int64)
-        self._blocks = self._merge(chains, size)
+        self._size = size
+        self._blocks = _merge(chains, size, "cuda" if device.type == "cuda" else "cpu")
         self._masks: dict[tuple[int, int | None, int], Tensor] = {}
         self.windows: set[int | None] = set()  # that the model's layers asked for
-        spans = [np.arange(len(path) - count, len(path)) for path, count in chains]
-        self.positions = torch.from_numpy(np.concatenate(spans)).to(device)[None]
+        counts = np.array([chain.queries for chain in chains])
+        positions = _counting(counts) + np.repeat([len(path) - count for path, count in chains], counts)
+        self.positions = torch.from_numpy(positions).to(device)[None]
 
         self._span: slice | None = None  # reading a dense stretch of keys in place beats copying a part of it
         if len(self._blocks) == 1 and len((block := self._blocks[0]).chains) > 1:
@@ -60,30 +61,6 @@ class TreeLayout:
             if high - low <= 1.5 * len(block.keys):
                 self._span, block.keys = slice(low, high), np.arange(low, high)
         self._key_index = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
-
-    def _merge(self, chains: Sequence[Chain], size: int) -> list[_Block]:
-        kind = "cuda" if self._device.type == "cuda" else "cpu"
-        groups: list[tuple[list[Chain], list[np.ndarray]]] = []
-        owner = np.full(size, -1)  # the latest group that reads each key
-        counting = np.arange(max(len(chain.path) for chain in chains))
-        queries = keys = 0
-        room = False
-        for chain in chains:
-            path, count = chain
-            self._depths[path] = counting[: len(path)]
-            short = count < _ALONE_FROM[kind]
-            if room and short:
-                unseen = path[owner[path] != len(groups)]
-                apart = (queries + _READ_COST) * keys + (count + _READ_COST) * len(path) + _CALL_COST[kind]
-                room = (queries + count + _READ_COST) * (keys + len(unseen)) <= apart
-            if not (room and short):
-                groups.append(([], []))
-                queries, keys, unseen, room = 0, 0, path, short
-            owner[unseen] = len(groups)
-            groups[-1][0].append(chain)
-            groups[-1][1].append(unseen)
-            queries, keys = queries + count, keys + len(unseen)
-        return [_Block(members, sum(c.queries for c in members), np.concatenate(parts)) for members, parts in groups]
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
@@ -137,19 +114,51 @@ class TreeLayout:
         """The block's additive mask, [repeats x queries, keys], built once for all layers."""
         if (index, window, repeats) not in self._masks:
             block = self._blocks[index]
-            column = np.empty(len(self._depths), np.int64)
+            column = np.empty(self._size, np.int64)
             column[block.keys] = np.arange(len(block.keys))
-            depths = np.full((len(block.chains), len(block.keys)), np.iinfo(np.int32).max, np.int32)  # off the path
-            for row, (path, _) in zip(depths, block.chains, strict=True):
-                row[column[path]] = self._depths[path]
+            members, lengths = np.arange(len(block.chains)), np.array([len(path) for path, _ in block.chains])
+            depths = np.full((len(members), len(block.keys)), np.iinfo(np.int32).max, np.int32)  # off the path
+            depths[np.repeat(members, lengths), column[np.concatenate([path for path, _ in block.chains])]] = _counting(
+                lengths
+            )
             first = sum(earlier.queries for earlier in self._blocks[:index])
             own = self.positions[0, first : first + block.queries, None].int()
-            rows = np.repeat(np.arange(len(block.chains)), [chain.queries for chain in block.chains])
-            seen = torch.from_numpy(depths).to(self._device)[torch.from_numpy(rows).to(self._device)]
+            rows = torch.from_numpy(np.repeat(members, [chain.queries for chain in block.chains])).to(self._device)
+            seen = torch.from_numpy(depths).to(self._device).index_select(0, rows)
             hidden = seen > own if window is None else (seen > own) | (seen <= own - window)
             mask = torch.zeros(hidden.shape, dtype=dtype, device=self._device).masked_fill_(hidden, -torch.inf)
             self._masks[index, window, repeats] = mask.repeat(repeats, 1) if repeats > 1 else mask
         return self._masks[index, window, repeats]
+
+
+def _merge(chains: Sequence[Chain], size: int, device: str) -> list[_Block]:
+    """Join neighbouring chains for as long as one call costs less than two."""
+    if len(chains) > 1 and (total := sum(chain.queries for chain in chains)) * size <= 8 * _CALL_COST[device]:
+        return [_Block(list(chains), total, np.unique(np.concatenate([chain.path for chain in chains])))]
+    groups: list[tuple[list[Chain], list[np.ndarray]]] = []
+    owner = np.full(size, -1)  # the latest group that reads each key
+    queries = keys = 0
+    room = False
+    for chain in chains:
+        path, count = chain
+        short = count < _ALONE_FROM[device]
+        if room and short:
+            unseen = path[owner[path] != len(groups)]
+            apart = (queries + _READ_COST) * keys + (count + _READ_COST) * len(path) + _CALL_COST[device]
+            room = (queries + count + _READ_COST) * (keys + len(unseen)) <= apart
+        if not (room and short):
+            groups.append(([], []))
+            queries, keys, unseen, room = 0, 0, path, short
+        owner[unseen] = len(groups)
+        groups[-1][0].append(chain)
+        groups[-1][1].append(unseen)
+        queries, keys = queries + count, keys + len(unseen)
+    return [_Block(members, sum(each.queries for each in members), np.concatenate(parts)) for members, parts in groups]
+
+
+def _counting(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, ... up to each length in turn."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
 def run_tree(model: Any, ids: Tensor, layout: TreeLayout) -> Tensor:

@@ -58,7 +58,9 @@ class Shape:
 
     def frozen_bytes(self, width: int) -> int:
         """Of a model that `loading.freeze` has stored with `width` bytes a number."""
-        return 4 * self.parameters if width == 4 else 2 * (self.layers * self.layer + self.embedding) + 4 * self.embedding
+        return (
+            4 * self.parameters if width == 4 else 2 * (self.layers * self.layer + self.embedding) + 4 * self.embedding
+        )
 
     def cache_bytes(self, width: int) -> int:
         """Keys and values of one token."""

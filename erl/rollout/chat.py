@@ -40,7 +40,9 @@ class Chat:
             raise InputError(f"The chat template of {tokenizer.name_or_path} fails on a plain chat: {error}") from error
         marker = self._any_special.match(closing.lstrip())
         self._end_of_turn: int | None = self._special[marker.group()] if marker else tokenizer.eos_token_id
-        self.stop_ids = frozenset(id_ for id_ in (*stop_ids, tokenizer.eos_token_id, self._end_of_turn) if id_ is not None)
+        self.stop_ids = frozenset(
+            id_ for id_ in (*stop_ids, tokenizer.eos_token_id, self._end_of_turn) if id_ is not None
+        )
         if self._rewrites_history():
             log.warning(
                 "This chat template rewrites earlier turns (it may drop their reasoning). Training keeps every token "
@@ -63,14 +65,19 @@ class Chat:
 
     def demonstrated(self, text: str, *, last: bool) -> Ids:
         """The ids that a model would sample to give this reply and stop."""
-        stops = self._end_of_turn is not None and (last or self._end_of_turn in self._after_reply(_USER)[:2])
-        return (*self._plain(text), self._end_of_turn) if stops else self._plain(text)
+        end = self._end_of_turn
+        if end is not None and (last or end in self._after_reply(_USER)[:2]):
+            return (*self._plain(text), end)
+        return self._plain(text)
 
     def text(self, ids: Ids) -> str:
         return self._text(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
     def _encode_after_reply(self, observation: str) -> Ids:
-        reply, answer = Message(role="assistant", content=_REPLY), Message(role="user", content=self._escape(observation))
+        reply, answer = (
+            Message(role="assistant", content=_REPLY),
+            Message(role="user", content=self._escape(observation)),
+        )
         return self._encode(self._tail(self._render([*_OPENING, reply, answer], True)))
 
     def _render(self, messages: list[Message], open_reply: bool) -> str:

@@ -84,7 +84,8 @@ def _parse_chat(messages: Any, where: str) -> Demonstration:
             raise InputError(f"{where}: message {number} has the role {message.get('role')!r}, not {expected[0]}.")
     contents = [message["content"] for message in rest] + [""]
     exchanges = tuple(
-        Exchange(contents[index], contents[index + 1], rest[index].get("weight") != 0) for index in range(1, len(rest), 2)
+        Exchange(contents[index], contents[index + 1], rest[index].get("weight") != 0)
+        for index in range(1, len(rest), 2)
     )
     if not any(exchange.trained for exchange in exchanges):
         raise InputError(f"{where}: the chat has no assistant message to train on.")

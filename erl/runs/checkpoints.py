@@ -45,7 +45,9 @@ class Checkpoints:
                 continue
             for bad, reason in damaged.items():
                 aside = bad.with_suffix(".damaged")
-                log.warning(f"{bad} is damaged ({reason}). Moved it to {aside.name}; resuming from step {checkpoint.step}.")
+                log.warning(
+                    f"{bad} is damaged ({reason}). Moved it to {aside.name}; resuming from step {checkpoint.step}."
+                )
                 discard_folder(aside)
                 bad.rename(aside)
             return checkpoint

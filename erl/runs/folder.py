@@ -37,7 +37,9 @@ def check_resumable(config: Config, fingerprints: Mapping[str, str]) -> None:
         raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes)}. For a new run, set run.dir.")
     for key, fingerprint in fingerprints.items():
         if stored["fingerprints"].get(key) != fingerprint:
-            raise InputError(f"{key}: the data has changed since the run in {folder} began. For a new run, set run.dir.")
+            raise InputError(
+                f"{key}: the data has changed since the run in {folder} began. For a new run, set run.dir."
+            )
 
 
 def _has_trained(folder: Path) -> bool:
@@ -88,7 +90,11 @@ class RunFolder:
         for step in reading.episode_steps(self.path):
             if step > last:
                 reading.episodes_path(self.path, step).unlink()
-        for leftover in (*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"*/*{PARTIAL}"), *self.path.glob("weights-*")):
+        for leftover in (
+            *self.path.glob(f"*{PARTIAL}"),
+            *self.path.glob(f"*/*{PARTIAL}"),
+            *self.path.glob("weights-*"),
+        ):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         return checkpoint
 

@@ -16,6 +16,7 @@ from erl.models.attention import Chain, TreeLayout, run_tree
 from erl.models.fast_path import LogitRule
 from erl.sampling.prefix_cache import ROOT, PrefixCache
 from erl.sampling.protocol import Request
+from erl.types import Ids
 
 _PREFILL_TOKENS = 2048  # admit no more requests to a pass that has this many tokens
 _MAX_RUNNING = 256  # bounds the [requests, vocabulary] logits
@@ -41,22 +42,22 @@ class TreeDecoder:
     def clear(self) -> None:
         self.cache.clear()
 
+    def release(self, generation: Generation) -> None:
+        self.cache.touch(generation.state.slots)
+
     def advance(self, running: list[Generation], queue: deque[Generation]) -> Tensor:
         """Move requests from `queue` to `running` while they fit. Returns the logits for each running one."""
         batch = _Pass(self.cache)
         promised = 0  # slots that running requests may still need
         for generation in running:
-            parent, token = generation.state[-1], generation.ids[-1:]
-            found = self.cache.find(int(parent), token)
-            generation.state = batch.add(np.append(generation.state, found) if found else generation.state, token, found)
+            batch.extend(generation.state, generation.ids[-1])
             promised += generation.request.max_tokens - len(generation.ids) - 1
         while queue and len(running) < _MAX_RUNNING and len(batch.tokens) < _PREFILL_TOKENS:
             request = queue[0].request
             found = self.cache.find(ROOT, request.prompt_ids)
-            path = np.array(found, np.int64)
             wanted = promised + len(request.prompt_ids) - len(found) + request.max_tokens - 1
             if wanted > self.cache.available:
-                self.cache.evict(wanted, keep=[path, *(generation.state for generation in running)])
+                self.cache.evict(wanted, keep=[np.array(found, np.int64), *(each.state.slots for each in running)])
             if wanted > self.cache.available:
                 if running:
                     break
@@ -65,7 +66,7 @@ class TreeDecoder:
                     f"{len(request.prompt_ids) + request.max_tokens}. Raise it, or lower rollout.max_context_tokens."
                 )
             running.append(queue.popleft())
-            running[-1].state = batch.add(path, request.prompt_ids, found)
+            running[-1].state = batch.begin(request, found)
             promised += request.max_tokens - 1
         return self._run(batch)
 
@@ -89,21 +90,45 @@ class _Pass:
         self.chains: list[Chain] = []
         self.ends: list[int] = []  # for each request, the index of its last token
 
-    def add(self, cached: np.ndarray, tokens: Any, found: list[int]) -> np.ndarray:
-        """Add a request that ends in `tokens`, of which `found` are the last slots of `cached`. Returns its path."""
-        new = tokens[len(found) :]
-        slots = self._cache.insert(int(cached[-1]) if len(cached) else ROOT, new)
-        path = np.concatenate([cached, slots]) if slots else cached
-        self._cache.touch(path)
-        if not slots and found[-1] not in self._rows:  # cached, but its logits are not: run the last token again
-            new, slots = tokens[-1:], found[-1:]
+    def begin(self, request: Request, found: list[int]) -> _Path:
+        """Add a prompt whose first tokens are cached in the slots `found`."""
+        new = request.prompt_ids[len(found) :]
+        slots = self._cache.insert(found[-1] if found else ROOT, new)
+        path = _Path(np.empty(len(request.prompt_ids) + request.max_tokens, np.int64), len(request.prompt_ids))
+        path.room[: path.length] = found + slots
         if slots:
-            self._rows.update(zip(slots, range(len(self.tokens), len(self.tokens) + len(slots)), strict=True))
-            self.tokens += new
-            self.slots += slots
-            self.chains.append(Chain(path, len(slots)))
-        self.ends.append(self._rows[int(path[-1])])
+            self._add(path, new, slots)
+        else:
+            self._add(path, request.prompt_ids[-1:], found[-1:])
         return path
+
+    def extend(self, path: _Path, token: int) -> None:
+        parent = path.room.item(path.length - 1)
+        slots = self._cache.find(parent, (token,)) or self._cache.insert(parent, (token,))
+        path.room[path.length] = slots[0]
+        path.length += 1
+        self._add(path, (token,), slots)
+
+    def _add(self, path: _Path, tokens: Ids, slots: list[int]) -> None:
+        """Logits are not cached, so a request's last token is run even if it is, unless this pass already has it."""
+        if slots[-1] not in self._rows:
+            self._rows.update(zip(slots, range(len(self.tokens), len(self.tokens) + len(slots)), strict=True))
+            self.tokens += tokens
+            self.slots += slots
+            self.chains.append(Chain(path.slots, len(slots)))
+        self.ends.append(self._rows[slots[-1]])
+
+
+@dataclass(slots=True)
+class _Path:
+    """The cache slots of a running request's tokens."""
+
+    room: np.ndarray
+    length: int
+
+    @property
+    def slots(self) -> np.ndarray:
+        return self.room[: self.length]
 
 
 class PlainDecoder:
@@ -113,6 +138,9 @@ class PlainDecoder:
         self._model = model
 
     def clear(self) -> None:
+        pass
+
+    def release(self, generation: Generation) -> None:
         pass
 
     def advance(self, running: list[Generation], queue: deque[Generation]) -> Tensor:

@@ -89,7 +89,9 @@ class PrefixCache:
             self._room = min(self.capacity, self.size * 3 // 2)
         held = self._storage.get(layer)
         if held is None or len(held[0]) < self._room:
-            grown = tuple(torch.zeros(self._room, *new.shape[1:], dtype=new.dtype, device=new.device) for new in (keys, values))
+            grown = tuple(
+                torch.zeros(self._room, *new.shape[1:], dtype=new.dtype, device=new.device) for new in (keys, values)
+            )
             for old, new in zip(held or (), grown, strict=False):
                 new[: len(old)] = old
             held = self._storage[layer] = (grown[0], grown[1])

@@ -74,6 +74,10 @@ class TransformersSampler(PumpedSampler):
             generation.logprobs.append(logprob)
             stop = Stop.EOS if token in generation.request.stop_ids else Stop.LENGTH
             if stop is Stop.EOS or len(generation.ids) == generation.request.max_tokens:
-                yield generation.number, Completion(tuple(generation.ids), tuple(generation.logprobs), stop, self._version)
+                self.decoder.release(generation)
+                yield (
+                    generation.number,
+                    Completion(tuple(generation.ids), tuple(generation.logprobs), stop, self._version),
+                )
             else:
                 self._running.append(generation)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -18,9 +19,7 @@ from erl.sampling.pump import PumpedSampler
 from erl.types import Completion, Stop
 
 
-def start_engine(
-    path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, training: bool
-) -> Any:
+def start_engine(path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, training: bool) -> Any:
     """An in-process `LLMEngine`. Training starts it from dummy weights, so that a broken sync fails at step 1."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
@@ -37,6 +36,7 @@ def start_engine(
         options["kv_cache_memory_bytes"] = int((config.sampler.cache_gb or 2) * 2**30)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # calls that vLLM makes
     from vllm import EngineArgs, LLMEngine
 
     arguments = EngineArgs(
@@ -76,24 +76,27 @@ class VllmSampler(PumpedSampler):
             self._asleep = True
 
     def load_weights(self, weights: Tensors, version: int) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()  # or what the update freed is not there for the engine
         if self._asleep:
-            self._engine.wake_up(tags=["weights"])
+            self._wake("weights")
         self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if self._asleep:
-            if torch.cuda.is_available():
-                torch.cuda.empty_cache()
-            self._engine.wake_up(tags=["kv_cache"])
+            self._wake("kv_cache")
         self._asleep = False
         self._reset_cache()
         self._version = version
 
     def close(self) -> None:
-        """Without the engine's own shutdown, which would also end the process group that the ranks still use."""
-        self._engine = None
-        gc.unfreeze()  # vLLM puts what it has built out of the collector's reach
-        gc.collect()
+        """vLLM's shutdown would also end the default process group, which is ours and still in use."""
+        if self._asleep:  # on CUDA it would release the sleeping memory a second time
+            self._wake("weights")
+            self._wake("kv_cache")
+        destroy = torch.distributed.destroy_process_group
+        with mock.patch("torch.distributed.destroy_process_group", lambda group=None: group and destroy(group)):
+            self._engine.engine_core.shutdown()
+
+    def _wake(self, part: str) -> None:
+        torch.cuda.empty_cache()  # or what the learner has freed is not there for the engine
+        self._engine.wake_up(tags=[part])
 
     def _reset_cache(self) -> None:
         if not self._engine.reset_prefix_cache():

@@ -39,7 +39,10 @@ class ExperienceFeed:
     def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
         members = range(self.experience.config.rollout.group_size)
         jobs = [
-            [functools.partial(self.experience.episode, task, step, slot, n, memory.get(task.source, "")) for n in members]
+            [
+                functools.partial(self.experience.episode, task, step, slot, n, memory.get(task.source, ""))
+                for n in members
+            ]
             for slot, task in enumerate(self.schedule.at(step))
         ]
         return [episode for group in self.collector.run("collecting", jobs) for episode in group]
@@ -84,4 +87,6 @@ def check_lengths(demonstrations: Sequence[Demonstration], chat: Chat, context: 
     if not any(attempt.turns for attempt in attempts):
         raise InputError(f"rollout.max_context_tokens: no demonstration has a reply within {context} tokens.")
     if cut := sum(attempt.end is End.CONTEXT for attempt in attempts):
-        log.warning(f"rollout.max_context_tokens drops the last replies of {cut / len(attempts):.0%} of the demonstrations.")
+        log.warning(
+            f"rollout.max_context_tokens drops the last replies of {cut / len(attempts):.0%} of the demonstrations."
+        )

@@ -36,14 +36,14 @@ class Guards:
             if second is not None and second.end is not End.ERROR and second.observation != first.observation:
                 self._warn(
                     "start",
-                    f"Task {episode.task.id} started differently in its retry. The same task must give the same start; "
+                    f"Task {episode.task.id} began differently in its retry. The same task must give the same start; "
                     "retries that do not are not distilled.",
                 )
             if first.end is End.CONTEXT and not first.turns:
                 self._warn(
                     "prompt",
-                    f"The prompt of task {episode.task.id} has {len(first.prompt_ids)} tokens, which leaves no room for "
-                    "a reply. Such attempts earn 0. Raise rollout.max_context_tokens.",
+                    f"The prompt of task {episode.task.id} has {len(first.prompt_ids)} tokens, which leaves no room "
+                    "for a reply. Such attempts earn 0. Raise rollout.max_context_tokens.",
                 )
 
     def check_mismatch(self, mismatch: float | None) -> None:

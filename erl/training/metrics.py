@@ -60,7 +60,9 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
         "episodes/errors": len(attempts_of(episodes)) - len(attempts),
         "episodes/turns": mean(len(first.turns) for first in firsts),
         "truncated/replies": None if fixed else mean(reply.stop is Stop.LENGTH for reply in replies),
-        "truncated/reflections": None if rollout.ignore_eos else mean(r.completion.stop is Stop.LENGTH for r in reflections),
+        "truncated/reflections": None
+        if rollout.ignore_eos
+        else mean(r.completion.stop is Stop.LENGTH for r in reflections),
         "truncated/turns": mean(attempt.end is End.TURNS for attempt in attempts),
         "truncated/context": mean(attempt.end is End.CONTEXT for attempt in attempts),
         "reflection/malformed": sum(reflection.lesson is None for reflection in reflections),
@@ -105,7 +107,9 @@ def critic_metrics(updates: Sequence[tuple[Update, int]], samples: Sequence[Samp
     return {
         "critic/loss": mean(update.sums["loss"] / tokens for update, tokens in updates),
         "critic/grad_norm": mean(update.grad_norm for update, _ in updates),
-        "critic/explained_variance": float(1 - (returns - values).var() / returns.var()) if returns.var() > 1e-12 else None,
+        "critic/explained_variance": float(1 - (returns - values).var() / returns.var())
+        if returns.var() > 1e-12
+        else None,
     }
 
 

@@ -47,7 +47,9 @@ class Recorder:
         return self._ranks.on_first(lambda: (self._folder.rewind(), (read_metrics(self.path) or [{}])[-1]))
 
     def exported_step(self) -> int | None:
-        return self._ranks.on_first(lambda: self._folder.facts.get("exported_step") if (self.path / "model").is_dir() else None)
+        return self._ranks.on_first(
+            lambda: self._folder.facts.get("exported_step") if (self.path / "model").is_dir() else None
+        )
 
     def bind_model(self, origin: str, resuming: bool) -> None:
         """The reference and a LoRA base are loaded anew on every start, so they must be what they were."""
@@ -99,7 +101,9 @@ class Recorder:
             self._folder.checkpoints.commit(partial, step, memory, self._config.run.keep_checkpoints)
 
         self.phase("saving")
-        self._write_folder(f"the checkpoint of step {step}", lambda: self._folder.checkpoints.begin(step), learner.save, commit)
+        self._write_folder(
+            f"the checkpoint of step {step}", lambda: self._folder.checkpoints.begin(step), learner.save, commit
+        )
 
     def export(self, learner: Learner, tokenizer: Any, step: int) -> None:
         exports = {"model": lambda folder: learner.export_model(folder, tokenizer)}

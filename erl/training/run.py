@@ -81,7 +81,9 @@ def run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None = None) -> None:
 def open_pool(inputs: Inputs) -> EnvPool:
     """The environments, ready for every task that the run may play."""
     for name, source in inputs.sources.items():
-        demonstrated = [task for task in inputs.expert_tasks if task.source == name and inputs.config.algorithm.name == "sft"]
+        demonstrated = [
+            task for task in inputs.expert_tasks if task.source == name and inputs.config.algorithm.name == "sft"
+        ]
         source.suite.prepare([*inputs.rl_tasks.get(name, ()), *demonstrated, *inputs.eval_tasks.get(name, ())])
     suites = {name: source.suite for name, source in inputs.sources.items()}
     return EnvPool(suites, serial=inputs.config.sampler.deterministic)

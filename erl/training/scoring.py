@@ -27,7 +27,13 @@ def score(rows: Sequence[Sample], learner: Learner, config: Config) -> list[Samp
             for index, scores in zip(indices, scorer([rows[index] for index in indices]), strict=True):
                 scored[index] = dataclasses.replace(scored[index], **{field: scores})  # type: ignore[arg-type]
 
-    early = trained if config.train.updates_per_step > 1 else trained & _ACTIONS if algorithm.kl and estimator.kl_in_reward else set()
+    early = (
+        trained
+        if config.train.updates_per_step > 1
+        else trained & _ACTIONS
+        if algorithm.kl and estimator.kl_in_reward
+        else set()
+    )
     taught = {row.episode for row in rows if row.term is Term.ON_POLICY}
     add(
         "old_logprobs",

@@ -42,15 +42,19 @@ def trial(inputs: Inputs, ranks: Ranks) -> str:
         if ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "CPU"
-    gaps = ", ".join("none" if step["sampler/mismatch"] is None else f"{step['sampler/mismatch']:.2g}" for step in metrics)
+    gaps = ", ".join(
+        "none" if step["sampler/mismatch"] is None else f"{step['sampler/mismatch']:.2g}" for step in metrics
+    )
     updates = sum(step["updates/done"] for step in metrics)
+    plan, peak = inputs.plan, max(ranks.gather(peak_memory_gb(ranks.device)))
     return "\n".join(
         [
             f"Versions     {', '.join(filter(None, map(_version, _PACKAGES)))}",
-            f"Ranks        {ranks.size} x {device}, ZeRO stage {str(inputs.plan.zero_stage).lower()}, sampler {inputs.plan.backend}",
+            f"Ranks        {ranks.size} x {device}, ZeRO stage {str(plan.zero_stage).lower()}, sampler {plan.backend}",
             f"Mismatch     {gaps} (before and after the resume)",
-            f"Updates      {updates}" + ("" if updates else " (no row had a signal, so the backward pass was not tried)"),
-            f"Peak memory  {max(ranks.gather(peak_memory_gb(ranks.device))):.2f} GB; the plan for full steps is {inputs.plan.peak / 2**30:.2f} GB",
+            f"Updates      {updates}"
+            + ("" if updates else " (no row had a signal, so the backward pass was not tried)"),
+            f"Peak memory  {peak:.2f} GB; the plan for full steps is {plan.peak / 2**30:.2f} GB",
             "The check passed: sampling, weight sync, save, resume and export work.",
         ]
     )

@@ -15,7 +15,12 @@ from erl.types import Episode, Sample, Term
 
 
 def update(
-    learner: Learner, episodes: Sequence[Episode], rows: Sequence[Sample], samples: Sequence[Sample], config: Config, step: int
+    learner: Learner,
+    episodes: Sequence[Episode],
+    rows: Sequence[Sample],
+    samples: Sequence[Sample],
+    config: Config,
+    step: int,
 ) -> tuple[Metrics, list[Sample]]:
     """Returns the metrics, and the samples that the policy was trained on."""
     train, critic = config.train, config.algorithm.critic

@@ -13,8 +13,11 @@ from tests import naive, needs, tiny
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--dry-run"], ["frozenlake", "--dry-run", "--gpus", "8x80"]])
 def test_help_and_a_dry_run_load_no_torch_and_write_nothing(arguments, model, tmp_path):
-    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); from erl.cli.train import main; sys.exit(main())"
-    result = subprocess.run([sys.executable, "-c", code, *arguments, f"model.name={model}"], capture_output=True, text=True, cwd=tmp_path)
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"
+    code += "; from erl.cli.train import main; sys.exit(main())"
+    result = subprocess.run(
+        [sys.executable, "-c", code, *arguments, f"model.name={model}"], capture_output=True, text=True, cwd=tmp_path
+    )
     assert (result.returncode, result.stdout.split()[-1], list(tmp_path.iterdir())) == (0, "False", [])
     assert "usage" in result.stdout or ("tasks_per_step" in result.stdout and "peak" in result.stdout)
 
@@ -29,7 +32,9 @@ def test_help_and_a_dry_run_load_no_torch_and_write_nothing(arguments, model, tm
         ("sft={steps: 1, demonstrations: 9}", "there are 9 training tasks"),
     ],
 )
-def test_wrong_input_exits_2_with_one_message_before_anything_is_made(override, named, settings_for, tmp_path, capsys, monkeypatch):
+def test_wrong_input_exits_2_with_one_message_before_anything_is_made(
+    override, named, settings_for, tmp_path, capsys, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.jsonl").touch()
     assert train.main(settings_for(override)) == 2
@@ -63,7 +68,9 @@ def test_running_out_of_memory_names_the_keys_to_change(settings_for, capsys, mo
 def test_check_reports_and_leaves_nothing(settings_for, tmp_path, capsys):
     assert train.main([*settings_for(), "--check"]) == 0
     printed = capsys.readouterr()
-    assert all(part in printed.out for part in (f"torch {torch.__version__}", "Mismatch", "Updates      2", "Peak memory"))
+    assert all(
+        part in printed.out for part in (f"torch {torch.__version__}", "Mismatch", "Updates      2", "Peak memory")
+    )
     assert "after step 1" in printed.err
     assert [path.suffix for path in tmp_path.iterdir()] == [".jsonl"]
 
@@ -84,7 +91,9 @@ def test_a_run_folder_alone_starts_no_code_of_its_own(settings_for, tmp_path, ca
     train.main(settings_for())
     run = tmp_path / "run"
     (run / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(f"{needs.ROOT}/tests/echo.py", f"{run}/trap.py"))
+    (run / "config.yaml").write_text(
+        (run / "config.yaml").read_text().replace(f"{needs.ROOT}/tests/echo.py", f"{run}/trap.py")
+    )
     assert evaluate.main([str(run)]) == 2
     assert "If you trust it" in capsys.readouterr().err
     assert not (tmp_path / "ran").exists()
@@ -94,7 +103,11 @@ def test_a_run_folder_alone_starts_no_code_of_its_own(settings_for, tmp_path, ca
 @needs.package("vllm")
 @needs.package("deepspeed")
 def test_a_real_model_on_real_hotpotqa_through_vllm_and_deepspeed(tmp_path):
-    short = ["train={steps: 2, tasks_per_step: 1}", "rollout={group_size: 2, max_turn_tokens: 6, max_reflection_tokens: 6}", "env.max_turns=1"]
+    short = [
+        "train={steps: 2, tasks_per_step: 1}",
+        "rollout={group_size: 2, max_turn_tokens: 6, max_reflection_tokens: 6}",
+        "env.max_turns=1",
+    ]
     backends = ["model.dtype=float32", "sampler.backend=vllm", "train.zero_stage=2", "eval.every=0"]
     tiny.run("erl-train", "hotpotqa", f"env.train={needs.DATA}/hotpotqa/train.json", *backends, *short, cwd=tmp_path)
     run = tmp_path / "runs" / "hotpotqa"

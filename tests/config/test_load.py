@@ -67,7 +67,13 @@ def test_groups_of_one_are_refused_where_nothing_could_be_learned_and_warned_of_
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("seed: 1\n  train: 2\n", "line 2"), ("- 1\n", "expected a mapping"), ("seed: 1\nseed: 2\n", "duplicate"), ("base: mine.yaml", "back to itself")]
+    ("text", "message"),
+    [
+        ("seed: 1\n  train: 2\n", "line 2"),
+        ("- 1\n", "expected a mapping"),
+        ("seed: 1\nseed: 2\n", "duplicate"),
+        ("base: mine.yaml", "back to itself"),
+    ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path):
     (tmp_path / "mine.yaml").write_text(text)
@@ -97,7 +103,11 @@ def test_a_users_deepspeed_file_is_laid_over_ours_but_cannot_change_the_gradient
     )
     train = made.config(f"train.deepspeed_config={tmp_path}/ds.json").train
     settings = deepspeed_settings(train, 2, 1000)
-    assert (settings["gradient_accumulation_steps"], "bf16" in settings, settings["zero_optimization"]["overlap_comm"]) == (1, False, True)
+    assert (
+        settings["gradient_accumulation_steps"],
+        "bf16" in settings,
+        settings["zero_optimization"]["overlap_comm"],
+    ) == (1, False, True)
     assert len(user_settings(train)[1]) == 2
     with pytest.raises(erl.InputError, match=r"train\.zero_stage is 3"):
         user_settings(dataclasses.replace(train, zero_stage=3))

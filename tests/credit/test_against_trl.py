@@ -34,7 +34,9 @@ def test_advantages_match(name, model, tmp_path):
     trajectories = [Trajectory(index // 4, [reward], [1]) for index, reward in enumerate(REWARDS)]
     ours = [each.advantages[0] for each in ESTIMATORS[name.lower()].estimate(trajectories, AlgorithmConfig())]
     # TRL adds 1e-4 to the standard deviation, and we add 1e-6.
-    assert ours == approx(trl_batch(name, model, tmp_path)[1]["advantages"].tolist(), rel=3e-4 if name == "GRPO" else 1e-5, abs=1e-7)
+    assert ours == approx(
+        trl_batch(name, model, tmp_path)[1]["advantages"].tolist(), rel=3e-4 if name == "GRPO" else 1e-5, abs=1e-7
+    )
 
 
 @pytest.mark.parametrize("ratio", ["token", "sequence"])
@@ -48,7 +50,16 @@ def test_the_clipped_loss_and_its_gradient_match(ratio, model, tmp_path):
     for index, length in enumerate(batch["completion_mask"].sum(1).tolist()):
         prompt = batch["prompt_ids"][index][batch["prompt_mask"][index].bool()].tolist()
         ids, scores = prompt + batch["completion_ids"][index, :length].tolist(), np.array(old[index, :length].tolist())
-        samples.append(made.sample(ids, range(len(prompt), len(ids)), batch["advantages"][index].item(), 0.7, old_logprobs=scores, clipped=True))
+        samples.append(
+            made.sample(
+                ids,
+                range(len(prompt), len(ids)),
+                batch["advantages"][index].item(),
+                0.7,
+                old_logprobs=scores,
+                clipped=True,
+            )
+        )
     learner, tokens = made.learner(model, f"algorithm.ratio={ratio}"), int(batch["completion_mask"].sum())
     update = learner.update(samples, tokens, 1e-3)
     assert 0 < update.sums["clipped"] < tokens

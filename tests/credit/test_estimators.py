@@ -9,7 +9,10 @@ PLAIN = AlgorithmConfig(kl=0, divide_by_std=False)
 
 
 def one_turn(rewards, groups=None):
-    return [Trajectory(group, [reward], [1], ["s"]) for reward, group in zip(rewards, groups or "A" * len(rewards), strict=True)]
+    return [
+        Trajectory(group, [reward], [1], ["s"])
+        for reward, group in zip(rewards, groups or "A" * len(rewards), strict=True)
+    ]
 
 
 def flat(estimates):
@@ -55,9 +58,14 @@ def test_gigpo_adds_the_advantage_among_turns_that_saw_the_same():
 
 
 def test_reinforce_pp_whitens_penalised_returns_over_the_batch():
-    batch = [Trajectory("A", [1], [2], log_ratios=np.array([1.0, 2.0])), Trajectory("B", [0], [1], log_ratios=np.zeros(1))]
+    batch = [
+        Trajectory("A", [1], [2], log_ratios=np.array([1.0, 2.0])),
+        Trajectory("B", [0], [1], log_ratios=np.zeros(1)),
+    ]
     returns = np.array([-0.1 + 0.5 * 0.8, 0.8, 0])
-    assert flat(reinforce_pp(batch, AlgorithmConfig(kl=0.1, gamma=0.5))) == approx((returns - returns.mean()) / returns.std(ddof=1), abs=1e-5)
+    assert flat(reinforce_pp(batch, AlgorithmConfig(kl=0.1, gamma=0.5))) == approx(
+        (returns - returns.mean()) / returns.std(ddof=1), abs=1e-5
+    )
 
 
 def test_returns_step_over_observation_tokens():

@@ -24,16 +24,22 @@ def test_the_repairs_by_hand():
 def shared_token_gradient(shifts, *overrides):
     """d loss / d log pi of the first token, which a group of uneven lengths shares; and the logged drift."""
     replies = [[(6, 7)], [(6, 8, 9)], [(6, 9, 9, 7)]]
-    episodes = [made.episode(made.attempt(reward, replies=reply)) for reward, reply in zip((1, 0, 0.25), replies, strict=True)]
+    episodes = [
+        made.episode(made.attempt(reward, replies=reply)) for reward, reply in zip((1, 0, 0.25), replies, strict=True)
+    ]
     config = made.config("algorithm.kl=0", "train.updates_per_step=2", *overrides)
     rows = [dataclasses.replace(row, old_logprobs=row.sampler_logprobs) for row in make_rows(episodes, config, 99)]
     samples = assign_credit(episodes, rows, config.algorithm)
-    now = [row.old_logprobs + shift * (np.arange(len(row.positions)) > 0) for row, shift in zip(rows, shifts, strict=True)]
+    now = [
+        row.old_logprobs + shift * (np.arange(len(row.positions)) > 0) for row, shift in zip(rows, shifts, strict=True)
+    ]
     if config.algorithm.repair != "none":
         samples = repair(episodes, samples, now, config.algorithm)
     batch = make_batch(deal(samples, Packing.SHARED, 99, 1).passes[0], samples, Packing.SHARED, torch.device("cpu"))
     logprobs = torch.tensor(np.concatenate(now), dtype=torch.float32, requires_grad=True)
-    loss = policy_loss(batch, LossSettings(sequence_ratio=config.algorithm.ratio == "sequence"), logprobs, logprobs.detach())
+    loss = policy_loss(
+        batch, LossSettings(sequence_ratio=config.algorithm.ratio == "sequence"), logprobs, logprobs.detach()
+    )
     loss.total.backward()
     assert logprobs.grad[[1, 3, 6]].any()
     return float(logprobs.grad[[0, 2, 5]].sum()), shared_token_drift(episodes, samples, loss.weights[[0, 2, 5]].numpy())
@@ -49,4 +55,6 @@ def test_a_shared_token_drifts_under_gspo_and_not_under_a_repair(shifts):
     assert abs(gradient) > 0.05
     assert drift > 0.05
     for name in ("min", "project"):
-        assert shared_token_gradient(shifts, "algorithm.ratio=sequence", f"algorithm.repair={name}") == approx((0, 0), abs=1e-6)
+        assert shared_token_gradient(shifts, "algorithm.ratio=sequence", f"algorithm.repair={name}") == approx(
+            (0, 0), abs=1e-6
+        )

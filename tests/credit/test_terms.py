@@ -49,7 +49,12 @@ def test_a_lone_retry_has_no_advantage_but_is_distilled():
     episodes = [episode(0, 1)]
     samples = credit(episodes)
     assert [sample.term for sample in samples if has_gradient(sample)] == [Term.DISTILL]
-    assert no_signal(episodes, samples) == {"no_signal/first": 1, "no_signal/reflection": 1, "no_signal/second": 1, "no_signal/distill": 0}
+    assert no_signal(episodes, samples) == {
+        "no_signal/first": 1,
+        "no_signal/reflection": 1,
+        "no_signal/second": 1,
+        "no_signal/distill": 0,
+    }
 
 
 def test_a_row_with_no_advantage_is_kept_for_its_kl_penalty():
@@ -87,7 +92,9 @@ def test_the_first_attempt_baseline_keeps_a_signal_for_a_lone_retry():
     assert advantages(samples, Term.DISTILL) == [0.25, 0]
 
 
-@pytest.mark.parametrize(("estimator", "in_loss"), [("grpo", 0.1), ("rloo", 0.1), ("gigpo", 0.1), ("ppo", 0), ("reinforce_pp", 0)])
+@pytest.mark.parametrize(
+    ("estimator", "in_loss"), [("grpo", 0.1), ("rloo", 0.1), ("gigpo", 0.1), ("ppo", 0), ("reinforce_pp", 0)]
+)
 def test_kl_is_applied_once(estimator, in_loss):
     def run(gap):
         def scores(row):
@@ -97,15 +104,24 @@ def test_kl_is_applied_once(estimator, in_loss):
         episodes = [episode(0, 1), episode(0, 0), episode(0.5, 0)]
         return credit(episodes, f"algorithm.estimator={estimator}", "algorithm.kl=0.1", scores=scores)
 
-    assert {sample.term: sample.kl for sample in run(0)} == {"first": in_loss, "second": in_loss, "reflection": 0.1, "distill": 0}
+    assert {sample.term: sample.kl for sample in run(0)} == {
+        "first": in_loss,
+        "second": in_loss,
+        "reflection": 0.1,
+        "distill": 0,
+    }
     assert (advantages(run(0), Term.FIRST) == advantages(run(2), Term.FIRST)) == bool(in_loss)
     assert advantages(run(0), Term.REFLECTION) == advantages(run(2), Term.REFLECTION)
-    assert {sample.term for sample in run(0) if sample.returns is not None} == ({"first", "second"} if estimator == "ppo" else set())
+    assert {sample.term for sample in run(0) if sample.returns is not None} == (
+        {"first", "second"} if estimator == "ppo" else set()
+    )
 
 
 def test_on_policy_distillation_weights_the_failed_attempt_by_the_clipped_gap_to_its_teacher():
     def scores(row):
-        return {"old_logprobs": np.array([-1.5, -9.0] if row.term is Term.ON_POLICY else [-2.0, -1.0])[: len(row.positions)]}
+        return {
+            "old_logprobs": np.array([-1.5, -9.0] if row.term is Term.ON_POLICY else [-2.0, -1.0])[: len(row.positions)]
+        }
 
     failed = attempt(0, replies=[(5, 6)])
     episodes, switch = [episode(failed, 1), episode(failed, 0)], "algorithm.weights.on_policy=2"
@@ -119,7 +135,11 @@ def test_on_policy_distillation_weights_the_failed_attempt_by_the_clipped_gap_to
 
 @pytest.mark.parametrize(
     ("guard", "seen", "distilled"),
-    [("true", ["nothing", "Right: Paris"], False), ("true", ["It is in Paris.", "x"], True), ("false", ["nothing", "x"], True)],
+    [
+        ("true", ["nothing", "Right: Paris"], False),
+        ("true", ["It is in Paris.", "x"], True),
+        ("false", ["nothing", "x"], True),
+    ],
 )
 def test_a_leaked_answer_is_distilled_only_if_the_retry_found_it(guard, seen, distilled):
     leaky = episode(0, attempt(0, 1, seen=seen, gold=("Paris",)), thought=reflection("say Paris", leaked=True))

@@ -74,7 +74,9 @@ def play(chat):
     def run(replies, *overrides, turns=1, context=2000, memory="", task=TASK):
         config, sampler = made.config(*overrides), Scripted(chat.tokenizer, replies)
         pool = EnvPool({"lock": LockSuite("lock", SourceConfig(max_turns=turns), "env", 0)})
-        experience = Experience(Agent.for_training(sampler, chat, pool, context, config.rollout), Prompts(config.algorithm), config)
+        experience = Experience(
+            Agent.for_training(sampler, chat, pool, context, config.rollout), Prompts(config.algorithm), config
+        )
         return asyncio.run(experience.episode(task, 1, 0, 0, memory)), sampler
 
     return run
@@ -90,9 +92,14 @@ def test_plain_rl_never_retries(play):
 
 
 def test_the_reflector_sees_the_transcript_feedback_and_memory_and_the_retry_sees_the_lesson(play):
-    episode, sampler = play(["knock", "Speak, friend.", "open sesame"], "rollout.reflection_temperature=0.3", memory="An old lesson.")
+    episode, sampler = play(
+        ["knock", "Speak, friend.", "open sesame"], "rollout.reflection_temperature=0.3", memory="An old lesson."
+    )
     first, reflector, retry = map(sampler.prompt, range(3))
-    assert all(part in reflector for part in ("Open the lock.", "A door.", "knock", "Still shut.", "Try other words.", "An old lesson."))
+    assert all(
+        part in reflector
+        for part in ("Open the lock.", "A door.", "knock", "Still shut.", "Try other words.", "An old lesson.")
+    )
     assert not any(secret in reflector for secret in ("sesame", "secret-file-name"))
     assert "An old lesson." not in first + retry
     assert "knock" not in retry
@@ -100,15 +107,23 @@ def test_the_reflector_sees_the_transcript_feedback_and_memory_and_the_retry_see
     assert episode.second.system.endswith("Speak, friend.")
     assert (episode.retry_reward, episode.reflection.leaked) == (1, False)
     rows = make_rows([episode], made.config("rollout.reflection_temperature=0.3"), 2000)
-    assert [row.temperature for row in rows] == [*(request.temperature for request in sampler.requests), 0.7] == [0.7, 0.3, 0.7, 0.7]
+    assert (
+        [row.temperature for row in rows]
+        == [*(request.temperature for request in sampler.requests), 0.7]
+        == [0.7, 0.3, 0.7, 0.7]
+    )
 
 
 def test_a_lesson_in_tags_can_replace_the_system_prompt(play):
-    episode, _ = play(["knock", "I put it in <prompt> tags. <prompt> Say the words. </prompt>", "x"], "algorithm.lesson=replace")
+    episode, _ = play(
+        ["knock", "I put it in <prompt> tags. <prompt> Say the words. </prompt>", "x"], "algorithm.lesson=replace"
+    )
     assert episode.second.system == "Say the words."
 
 
-@pytest.mark.parametrize(("text", "mode"), [("No tags here.", "replace"), ("<prompt></prompt>", "replace"), (" \n", "append")])
+@pytest.mark.parametrize(
+    ("text", "mode"), [("No tags here.", "replace"), ("<prompt></prompt>", "replace"), (" \n", "append")]
+)
 def test_a_malformed_reflection_is_a_failed_retry(play, text, mode):
     episode, _ = play(["knock", text, "open sesame"], f"algorithm.lesson={mode}")
     assert (episode.reflection.lesson, episode.second, episode.retry_reward) == (None, None, 0)
@@ -146,7 +161,10 @@ def test_running_out_of_context_is_a_truncation(play, chat, room, turns):
     assert episode.reflection is None
 
 
-@pytest.mark.parametrize(("reply", "task", "end"), [("open sesame", TASK, End.DONE), ("x", Task("t", "lock", {"code": "", "reward": 1}), End.CONTEXT)])
+@pytest.mark.parametrize(
+    ("reply", "task", "end"),
+    [("open sesame", TASK, End.DONE), ("x", Task("t", "lock", {"code": "", "reward": 1}), End.CONTEXT)],
+)
 def test_a_reward_is_kept_when_a_huge_observation_follows(play, monkeypatch, reply, task, end):
     monkeypatch.setattr(Lock, "answer", "word " * 200_000)
     episode, _ = play([reply], turns=5, context=100, task=task)
@@ -156,7 +174,9 @@ def test_a_reward_is_kept_when_a_huge_observation_follows(play, monkeypatch, rep
 @pytest.mark.parametrize("mode", ["model", "transcript"])
 def test_a_long_transcript_is_shortened_in_the_middle(play, mode):
     replies = [f"guess number {number} " + "and so on " * 3 for number in range(20)]
-    episode, sampler = play([*replies, "x"], "rollout.max_reflection_tokens=330", f"algorithm.reflection={mode}", turns=20, context=700)
+    episode, sampler = play(
+        [*replies, "x"], "rollout.max_reflection_tokens=330", f"algorithm.reflection={mode}", turns=20, context=700
+    )
     assert len(episode.first.turns) == 20
     shown = sampler.prompt(20)
     assert len(sampler.requests[20].prompt_ids) <= 370
@@ -201,9 +221,15 @@ def test_a_stuck_episode_holds_up_no_other_episodes_retry(chat):
 
     config, sampler = made.config(), Scripted(chat.tokenizer, ["x"])
     pool = EnvPool({"lock": LockSuite("lock", SourceConfig(max_turns=1, run_in="thread"), "env", 0)})
-    experience = Experience(Agent.for_training(sampler, chat, pool, 2000, config.rollout), Prompts(config.algorithm), config)
-    tasks = [Task("t", "lock", {"code": "", "on_step": step}) for step in (lambda: waited.append(retried.wait(30)), quick)]
-    Collector(sampler, made.ALONE).run("test", [[lambda task=task: experience.episode(task, 1, 0, 0, "")] for task in tasks])
+    experience = Experience(
+        Agent.for_training(sampler, chat, pool, 2000, config.rollout), Prompts(config.algorithm), config
+    )
+    tasks = [
+        Task("t", "lock", {"code": "", "on_step": step}) for step in (lambda: waited.append(retried.wait(30)), quick)
+    ]
+    Collector(sampler, made.ALONE).run(
+        "test", [[lambda task=task: experience.episode(task, 1, 0, 0, "")] for task in tasks]
+    )
     pool.close()
     assert waited == [True, True]
 

@@ -22,10 +22,15 @@ ZERO = "train.zero_stage=3" if importlib.util.find_spec("deepspeed") else "train
 @pytest.mark.parametrize("kind", ["llama", "olmo3", "gemma2"])
 def test_long_rows_with_a_shared_prefix_give_the_naive_gradient(kind, dtype, tolerance, tmp_path):
     path, generator = tiny.save(tmp_path, kind, max_position_embeddings=2048), torch.Generator().manual_seed(0)
-    stem, *branches = (torch.randint(16, (length,), generator=generator).tolist() for length in (600, 700, 600, 90, 80, 3))
+    stem, *branches = (
+        torch.randint(16, (length,), generator=generator).tolist() for length in (600, 700, 600, 90, 80, 3)
+    )
     samples = [made.sample(stem + branch, range(600, 600 + len(branch))) for branch in branches]
     config = made.config(f"model.dtype={dtype}", "train.max_grad_norm=0")
-    learner, plain = Learner(path, config, Ranks(0, 1, torch.device("cuda")), Setup(gradient_checkpointing=True)), naive.load(path)
+    learner, plain = (
+        Learner(path, config, Ranks(0, 1, torch.device("cuda")), Setup(gradient_checkpointing=True)),
+        naive.load(path),
+    )
     learner.update(samples, 1, 1e-3)
     expected = naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in samples))
     assert naive.gap({name: each.cpu() for name, each in made.first_gradient(learner).items()}, expected) < tolerance
@@ -33,7 +38,10 @@ def test_long_rows_with_a_shared_prefix_give_the_naive_gradient(kind, dtype, tol
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_tiny_model_learns_in_bfloat16_through_sleeps_and_wakes(backend, settings_for, tmp_path):
-    tiny.run("erl-train", *settings_for(*tiny.LEARN, "model.dtype=bfloat16", f"sampler={{backend: {backend}, cache_gb: 0.5}}", ZERO))
+    tiny.run(
+        "erl-train",
+        *settings_for(*tiny.LEARN, "model.dtype=bfloat16", f"sampler={{backend: {backend}, cache_gb: 0.5}}", ZERO),
+    )
     first, *steps = read_metrics(tmp_path / "run")
     assert first["eval/success"] < 0.12 < 0.8 < steps[-1]["eval/success"]
     assert max(step["sampler/mismatch"] for step in steps) < 0.1
@@ -53,7 +61,9 @@ def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
     from erl.sampling.vllm import VllmSampler, start_engine
     from tests.sampling.test_transformers import converse, prompts
 
-    sampler = VllmSampler(start_engine(model, made.config("sampler.cache_gb=2"), join_ranks(), torch.bfloat16, 256, training=True))
+    sampler = VllmSampler(
+        start_engine(model, made.config("sampler.cache_gb=2"), join_ranks(), torch.bfloat16, 256, training=True)
+    )
     weights = dict(load_model(model, ModelConfig()).named_parameters())
     sampler.load_weights(((name, each.detach().cuda()) for name, each in weights.items()), 0)
     before, free = converse(sampler, prompts()[:1]), torch.cuda.mem_get_info()[0]

@@ -19,7 +19,13 @@ RUNS = {  # the ZeRO stage, and the rest
     "lora": (3, ["model.lora_rank=4", "train.gradient_checkpointing=true"]),
     "ppo-lora": (1, ["algorithm.estimator=ppo", "model.lora_rank=4", "train.offload=true"]),
 }
-COMMON = ["env.options.dense=true", "sampler.deterministic=true", "algorithm.kl=0.1", "train={tasks_per_step: 3, micro_batch_tokens: 200}", "eval={every: 2, samples: 1}"]
+COMMON = [
+    "env.options.dense=true",
+    "sampler.deterministic=true",
+    "algorithm.kl=0.1",
+    "train={tasks_per_step: 3, micro_batch_tokens: 200}",
+    "eval={every: 2, samples: 1}",
+]
 
 
 def lopsided():
@@ -69,10 +75,17 @@ def main(model, folder):
     found = {stage: gradients(model, ranks, stage) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
     for name, (stage, more) in RUNS.items():
         for run, steps in ((name, 3), (f"{name}-resumed", 2), (f"{name}-resumed", 3)):
-            overrides = tiny.overrides(model, folder / run, *COMMON, *more, f"train.zero_stage={stage}", f"train.steps={steps}")
+            overrides = tiny.overrides(
+                model, folder / run, *COMMON, *more, f"train.zero_stage={stage}", f"train.steps={steps}"
+            )
             erl.train(erl.load_config(None, [*overrides, "run.checkpoint_every=1", "run.keep_checkpoints=3"]))
     vllm = ["sampler={backend: vllm, cache_gb: 0.05}", "train={zero_stage: 3, steps: 3, learning_rate: 0.01}"]
-    erl.train(erl.load_config(None, tiny.overrides(model, folder / "vllm", *COMMON, *vllm, "run.checkpoint_every=1", "run.keep_checkpoints=3")))
+    erl.train(
+        erl.load_config(
+            None,
+            tiny.overrides(model, folder / "vllm", *COMMON, *vllm, "run.checkpoint_every=1", "run.keep_checkpoints=3"),
+        )
+    )
     if ranks.rank == 0:
         torch.save(found, folder / "found.pt")
 

@@ -41,16 +41,27 @@ def prefix_trees(draw):
         row = parent[: draw(st.integers(0, len(parent)))] + draw(st.lists(tokens, max_size=8))
         rows.append(row if len(row) >= 2 else [*row, 3, 4])
     return [
-        made.sample(row, sorted(draw(st.sets(st.integers(1, len(row) - 1), min_size=1))), 1 + index, draw(st.sampled_from([0.7, 1.0])))
+        made.sample(
+            row,
+            sorted(draw(st.sets(st.integers(1, len(row) - 1), min_size=1))),
+            1 + index,
+            draw(st.sampled_from([0.7, 1.0])),
+        )
         for index, row in enumerate(rows)
     ]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3", "gemma2"])
-@given(samples=prefix_trees(), budget=st.sampled_from([6, 20, 1000]), alone_from=st.sampled_from([1, 4, 128]), few=st.sampled_from([0, 64]))
+@given(
+    samples=prefix_trees(),
+    budget=st.sampled_from([6, 20, 1000]),
+    alone_from=st.sampled_from([1, 4, 128]),
+    few=st.sampled_from([0, 64]),
+)
 def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(models, kind, samples, budget, alone_from, few):
     with pytest.MonkeyPatch.context() as patch:  # so that short rows also take the paths that long ones do
         patch.setitem(attention._ALONE_FROM, "cpu", alone_from)
+        patch.setitem(attention._CALL_COST, "cpu", alone_from**2 // 2)
         patch.setattr(attention, "_FEW_QUERIES", few)
         check_against_naive(models(kind), samples, f"train.micro_batch_tokens={budget}")
 
@@ -69,7 +80,9 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
     assert "alters its logits" in caplog.text
 
 
-@pytest.mark.parametrize("overrides", [["train.micro_batch_tokens=1"], ["train.micro_batch_tokens=25"], ["train.share_prefixes=false"]])
+@pytest.mark.parametrize(
+    "overrides", [["train.micro_batch_tokens=1"], ["train.micro_batch_tokens=25"], ["train.share_prefixes=false"]]
+)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
@@ -85,7 +98,10 @@ def test_gradient_checkpointing_runs_layers_twice_and_turns_no_dropout_on(tmp_pa
 
 
 def test_sequence_ratios_give_gspo(model):
-    samples = [dataclasses.replace(each, advantages=np.full(len(each.positions), each.advantages[0]), sampler_logprobs=None) for each in made.varied_samples()]
+    samples = [
+        dataclasses.replace(each, advantages=np.full(len(each.positions), each.advantages[0]), sampler_logprobs=None)
+        for each in made.varied_samples()
+    ]
     check_against_naive(model, samples, "algorithm.ratio=sequence", sequence_ratio=True)
 
 
@@ -103,7 +119,12 @@ def test_a_gradient_that_is_not_finite_changes_nothing(model):
     samples = made.varied_samples()
     learner.update(samples, 1, 1e-3)
     plain = naive.load(model)
-    assert naive.gap(made.first_gradient(learner), naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in samples))) < 1e-5
+    assert (
+        naive.gap(
+            made.first_gradient(learner), naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in samples))
+        )
+        < 1e-5
+    )
 
 
 def test_the_gradient_is_clipped_and_its_norm_reported_unclipped(model):
@@ -156,5 +177,7 @@ def test_the_critic_has_the_gradient_of_the_clipped_value_loss(model):
         old, returns = torch.tensor(each.values), torch.tensor(each.returns)
         loss += 0.5 * torch.max((values - returns) ** 2, (values.clamp(old - 0.5, old + 0.5) - returns) ** 2).sum() / 7
     assert learner.update_critic(samples, 7, 1e-3).sums["loss"] / 7 == approx(loss.item(), rel=1e-5)
-    found = {f"model.{name}": each for name, each in made.first_gradient(learner, "critic").items() if "value" not in name}
+    found = {
+        f"model.{name}": each for name, each in made.first_gradient(learner, "critic").items() if "value" not in name
+    }
     assert naive.gap(found, naive.gradient(plain, loss)) < 1e-5

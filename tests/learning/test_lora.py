@@ -22,7 +22,10 @@ def test_the_merged_model_and_the_adapter_both_give_the_policy(kind, tmp_path):
         (tmp_path / name).mkdir()
     learner.export_model(tmp_path / "model", tiny.tokenizer())
     learner.export_adapter(tmp_path / "adapter")
-    for loaded in (naive.load(tmp_path / "model"), peft.PeftModel.from_pretrained(naive.load(path), tmp_path / "adapter")):
+    for loaded in (
+        naive.load(tmp_path / "model"),
+        peft.PeftModel.from_pretrained(naive.load(path), tmp_path / "adapter"),
+    ):
         found = torch.cat([naive.logprobs(loaded, each.ids, each.positions, each.temperature) for each in samples])
         assert found.tolist() == approx(trained, abs=1e-4)
 

@@ -25,7 +25,9 @@ def loss_of(samples, logprobs):
 
 def test_logprobs_follow_the_temperature():
     batch = batch_of([made.sample([1, 0], [1], temperature=0.5)])
-    found, _ = target_logprobs(torch.tensor([[2.0, 1, 0]]), torch.eye(3), None, batch, LogitRule(1, None), torch.float32)
+    found, _ = target_logprobs(
+        torch.tensor([[2.0, 1, 0]]), torch.eye(3), None, batch, LogitRule(1, None), torch.float32
+    )
     assert found.item() == approx(-0.14293, abs=1e-5)
 
 
@@ -70,7 +72,10 @@ def test_a_huge_log_ratio_gives_a_finite_gradient(advantage, now):
 def test_no_tensor_is_made_on_the_wrong_device(sequence_ratio):
     batch, settings = batch_of(made.varied_samples(), "meta"), LossSettings(sequence_ratio=sequence_ratio)
     hidden = torch.empty(len(batch.predictors), 8, device="meta", requires_grad=True)
-    weight, bias = torch.empty(16, 8, device="meta", requires_grad=True), torch.empty(16, device="meta", requires_grad=True)
+    weight, bias = (
+        torch.empty(16, 8, device="meta", requires_grad=True),
+        torch.empty(16, device="meta", requires_grad=True),
+    )
     logprobs, entropy = target_logprobs(hidden, weight, bias, batch, LogitRule(2, 30), torch.float32)
     query = torch.empty(1, 2, len(batch.ids), 8, device="meta")
     attended = batch.layout.attend(0, query, query[:, :1], query[:, :1], 1.0, 4, None)

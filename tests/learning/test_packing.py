@@ -18,7 +18,11 @@ def test_every_row_is_dealt_once_within_the_budget_and_ranks_get_as_many_passes(
     for members in filter(None, dealt.passes):
         lengths = [len(row.inputs) for row in members]
         prefixes = {tuple(row.inputs[: end + 1]) for row in members for end in range(len(row.inputs))}
-        size = {Packing.SHARED: len(prefixes), Packing.UNSHARED: sum(lengths), Packing.PADDED: len(members) * max(lengths)}
+        size = {
+            Packing.SHARED: len(prefixes),
+            Packing.UNSHARED: sum(lengths),
+            Packing.PADDED: len(members) * max(lengths),
+        }
         assert size[packing] <= max(budget, *lengths)
         computed += size[packing]
     assert dealt.computed_tokens == computed

@@ -21,11 +21,19 @@ stages = pytest.mark.parametrize("stage", range(4))
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("ranks"), free_port()
-    meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    meeting = [
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "--local-addr=127.0.0.1",
+    ]
     with (folder / "log").open("w") as log:
         nodes = [
             subprocess.Popen(
-                tiny.command("torchrun", *meeting, f"--node-rank={node}", "-m", "tests.learning.on_two_ranks", model, folder),
+                tiny.command(
+                    "torchrun", *meeting, f"--node-rank={node}", "-m", "tests.learning.on_two_ranks", model, folder
+                ),
                 cwd=needs.ROOT,
                 env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
                 stdout=log,
@@ -82,7 +90,10 @@ def test_clipping_comes_before_the_step(found, model, stage):
     expected = naive_gradient(model, made.varied_samples())
     norm = float(sum(each.square().sum() for each in expected.values()).sqrt())
     assert found[stage]["clipped"]["norm"] == approx(norm, rel=1e-4)
-    assert naive.gap(found[stage]["clipped"]["gradient"], {name: each * 0.01 / norm for name, each in expected.items()}) < 1e-3
+    assert (
+        naive.gap(found[stage]["clipped"]["gradient"], {name: each * 0.01 / norm for name, each in expected.items()})
+        < 1e-3
+    )
 
 
 @stages
@@ -101,8 +112,12 @@ def test_a_resumed_run_is_the_same_run(folder, name):
 
 @pytest.mark.parametrize("name", [*RUNS, "vllm"])
 def test_what_was_sampled_is_what_is_trained_and_the_model_is_whole(folder, model, name):
-    assert [step["sampler/mismatch"] < 1e-4 and step["updates/done"] for step in read_metrics(folder / name)[1:]] == [1] * 3
-    assert {k: v.shape for k, v in tiny.tensors(folder / name / "model").items()} == {k: v.shape for k, v in tiny.tensors(model).items()}
+    assert [step["sampler/mismatch"] < 1e-4 and step["updates/done"] for step in read_metrics(folder / name)[1:]] == [
+        1
+    ] * 3
+    assert {k: v.shape for k, v in tiny.tensors(folder / name / "model").items()} == {
+        k: v.shape for k, v in tiny.tensors(model).items()
+    }
 
 
 def moments(run, step):
@@ -113,7 +128,9 @@ def moments(run, step):
 @pytest.mark.parametrize("name", RUNS)
 def test_one_rank_samples_the_same_episodes_and_can_resume_the_run_of_two(folder, model, name):
     def train(run, steps):
-        overrides = tiny.overrides(model, folder / run, *COMMON, *RUNS[name][1], "train.offload=false", f"train.steps={steps}")
+        overrides = tiny.overrides(
+            model, folder / run, *COMMON, *RUNS[name][1], "train.offload=false", f"train.steps={steps}"
+        )
         return erl.train(erl.load_config(None, overrides))
 
     def tokens(run, step):

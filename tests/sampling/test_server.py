@@ -30,7 +30,9 @@ SMALL = "--block-size 32 --kv-cache-memory-bytes 50000000 --gpu-memory-utilizati
 
 @contextlib.contextmanager
 def serving(model, port, log):
-    command = tiny.command("vllm", "serve", model, "--port", port, *FLAGS.split(), *SMALL.split(), "--distributed-executor-backend", "uni")
+    command = tiny.command(
+        "vllm", "serve", model, "--port", port, *FLAGS.split(), *SMALL.split(), "--distributed-executor-backend", "uni"
+    )
     with log.open("w") as output:
         server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, process_group=0)
 
@@ -54,7 +56,10 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
 
     def config(*more):
         server = f"sampler={{backend: auto, url: 'http://127.0.0.1:{port}', retries: 1}}"
-        return erl.load_config(None, settings_for(server, "env.options.dense=true", "train.learning_rate=0.01", "run.checkpoint_every=1", *more))
+        return erl.load_config(
+            None,
+            settings_for(server, "env.options.dense=true", "train.learning_rate=0.01", "run.checkpoint_every=1", *more),
+        )
 
     with serving(model, port, tmp_path / "server.log") as kill:
         with pytest.raises(erl.InputError, match="--max-model-len"):

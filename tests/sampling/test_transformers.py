@@ -42,7 +42,9 @@ def assert_drawn_from(path, pairs):
     plain = naive.load(path)
     for prompt, completion in pairs:
         ids = prompt + completion.ids
-        assert completion.logprobs == approx(naive.logprobs(plain, ids, range(len(prompt), len(ids)), 0.7).tolist(), abs=3e-5)
+        assert completion.logprobs == approx(
+            naive.logprobs(plain, ids, range(len(prompt), len(ids)), 0.7).tolist(), abs=3e-5
+        )
         assert (completion.stop == "eos") == (completion.ids[-1] == tiny.END)
         assert completion.stop == "eos" or len(completion.ids) == 4
 
@@ -64,7 +66,9 @@ def test_a_small_cache_evicts_and_gives_the_same_tokens(model, cache_tokens):
     small, large = sampler_for(model, cache_tokens), sampler_for(model)
     pairs = converse(small, prompts(24))
     assert_drawn_from(model, pairs)
-    assert [completion.ids for _, completion in pairs] == [completion.ids for _, completion in converse(large, prompts(24))]
+    assert [completion.ids for _, completion in pairs] == [
+        completion.ids for _, completion in converse(large, prompts(24))
+    ]
     assert small.decoder.computed > large.decoder.computed
     assert small.decoder.cache._room <= cache_tokens
 
@@ -78,7 +82,9 @@ def test_each_distinct_token_is_computed_once_across_turns_members_and_tasks(mod
     sampler = sampler_for(model)
     rows = [prompt + completion.ids[:-1] for prompt, completion in converse(sampler, prompts())]
     distinct = len({row[: end + 1] for row in rows for end in range(len(row))})
-    assert distinct <= sampler.decoder.computed <= distinct + 9  # a cached token is run again when its logits are wanted
+    assert (
+        distinct <= sampler.decoder.computed <= distinct + 9
+    )  # a cached token is run again when its logits are wanted
 
 
 @pytest.mark.parametrize("lora", [0, 4])

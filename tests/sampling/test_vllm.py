@@ -8,7 +8,9 @@ pytestmark = needs.package("vllm")
 
 
 def test_after_each_sync_it_draws_from_the_learners_weights_tied_or_merged():
-    result = subprocess.run([sys.executable, "-m", "tests.sampling.with_vllm", "llama"], cwd=needs.ROOT, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.sampling.with_vllm", "llama"], cwd=needs.ROOT, capture_output=True, text=True
+    )
     assert "synced 2" in result.stdout, result.stderr[-4000:]
 
 

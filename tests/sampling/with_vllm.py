@@ -28,4 +28,5 @@ with tempfile.TemporaryDirectory() as scratch:
         assert_drawn_from(folder, seen[-1])
         assert converse(sampler, long_prompts) == seen[-1]
         assert [each.ids for _, each in seen[-1]] != [each.ids for _, each in seen[-2]]
+    sampler.close()
     print("synced", len(seen) - 1)

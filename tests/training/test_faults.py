@@ -17,7 +17,9 @@ STEADY = ["env.options.dense=true", "sampler.deterministic=true"]
 
 
 def start(*arguments, **options):
-    return subprocess.Popen(tiny.command("erl-train", *arguments), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        tiny.command("erl-train", *arguments), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options
+    )
 
 
 def errors(process):
@@ -27,7 +29,12 @@ def errors(process):
 
 
 def test_twenty_kills_end_in_the_weights_and_metrics_of_an_unbroken_run(settings_for, tmp_path):
-    settings = [*STEADY, "train={steps: 90, tasks_per_step: 2}", "run={checkpoint_every: 2, keep_checkpoints: 1}", "eval={every: 7, samples: 1}"]
+    settings = [
+        *STEADY,
+        "train={steps: 90, tasks_per_step: 2}",
+        "run={checkpoint_every: 2, keep_checkpoints: 1}",
+        "eval={every: 7, samples: 1}",
+    ]
     command = [sys.executable, "-m", "tests.training.killing", tmp_path / "run", *settings_for(*settings)]
     result = subprocess.run(command, cwd=needs.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
@@ -43,16 +50,27 @@ def test_a_signal_saves_and_stops(number, settings_for, tmp_path, monkeypatch):
 
     collect = ExperienceFeed.episodes
     with monkeypatch.context() as patch:
-        patch.setattr(ExperienceFeed, "episodes", lambda self, step, memory: (step == 3 and os.kill(os.getpid(), number)) or collect(self, step, memory))
+        patch.setattr(
+            ExperienceFeed,
+            "episodes",
+            lambda self, step, memory: (step == 3 and os.kill(os.getpid(), number)) or collect(self, step, memory),
+        )
         with pytest.raises(erl.RunError, match="Saved step 2 and stopped"):
             erl.train(erl.load_config(None, settings_for(*STEADY, "train.steps=4")))
-    resumed, unbroken = (erl.train(erl.load_config(None, settings_for(*STEADY, "train.steps=4", run=run))) for run in ("run", "b"))
+    resumed, unbroken = (
+        erl.train(erl.load_config(None, settings_for(*STEADY, "train.steps=4", run=run))) for run in ("run", "b")
+    )
     assert tiny.outcome(resumed) == tiny.outcome(unbroken)
 
 
 @needs.package("deepspeed")
 def test_our_own_ranks_save_on_sigterm_and_end_together_when_one_is_killed(settings_for, tmp_path):
-    run, settings = tmp_path / "run", settings_for(*STEADY, "train={ranks: 2, steps: 9999}", "run.checkpoint_every=0", "env={run_in: process, workers: 1}")
+    run, settings = (
+        tmp_path / "run",
+        settings_for(
+            *STEADY, "train={ranks: 2, steps: 9999}", "run.checkpoint_every=0", "env={run_in: process, workers: 1}"
+        ),
+    )
     launcher = start(*settings)
     wait_until(lambda: len(read_metrics(run)) >= 2, launcher)
     launcher.terminate()
@@ -68,7 +86,9 @@ def test_our_own_ranks_save_on_sigterm_and_end_together_when_one_is_killed(setti
     ranks[1].kill()
     (message,) = errors(launcher)
     assert "was killed by SIGKILL" in message
-    wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family), seconds=20)
+    wait_until(
+        lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family), seconds=20
+    )
     assert (launcher.returncode, Checkpoints(run).latest().step) == (1, saved)
 
 
@@ -82,7 +102,10 @@ def test_a_killed_environment_worker_costs_nothing(settings_for, tmp_path):
 def test_a_disk_that_really_refuses_the_checkpoint_gives_one_message(settings_for, tmp_path):
     run = erl.train(erl.load_config(None, settings_for("run.keep_checkpoints=1")))
     limit = (run / "checkpoints" / "step-000002" / "policy.safetensors").stat().st_size // 2
-    process = start(*settings_for("run.keep_checkpoints=1", "train.steps=3"), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    process = start(
+        *settings_for("run.keep_checkpoints=1", "train.steps=3"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
     (message,) = errors(process)
     assert "Could not write the checkpoint of step 3" in message
     assert (process.returncode, Checkpoints(run).latest().step) == (1, 2)

@@ -9,7 +9,13 @@ from erl.runs.folder import RunFolder
 from erl.runs.reading import read_metrics
 from tests import needs, tiny
 
-BUSY = ["env.options.dense=true", "sampler.deterministic=true", "train.warmup_steps=3", "eval={every: 2, samples: 1}", "algorithm.kl=0.1"]
+BUSY = [
+    "env.options.dense=true",
+    "sampler.deterministic=true",
+    "train.warmup_steps=3",
+    "eval={every: 2, samples: 1}",
+    "algorithm.kl=0.1",
+]
 
 
 @pytest.fixture
@@ -19,10 +25,20 @@ def train(settings_for):
 
 @pytest.mark.parametrize(
     "variant",
-    ["env.run_in=thread", "algorithm.estimator=ppo", "model.lora_rank=4", "algorithm.name=sft", "sft={steps: 2, demonstrations: 3}"],
+    [
+        "env.run_in=thread",
+        "algorithm.estimator=ppo",
+        "model.lora_rank=4",
+        "algorithm.name=sft",
+        "sft={steps: 2, demonstrations: 3}",
+    ],
 )
 def test_a_resumed_run_is_the_same_run_bit_for_bit(train, variant, tmp_path):
-    settings = [variant, f"env.train={tiny.task_file(tmp_path, 1 if 'thread' in variant else 2)}", "rollout.group_size=8"]
+    settings = [
+        variant,
+        f"env.train={tiny.task_file(tmp_path, 1 if 'thread' in variant else 2)}",
+        "rollout.group_size=8",
+    ]
     unbroken = tiny.outcome(train(*settings, "train.steps=4", run="unbroken"))
     train(*settings, "train.steps=2")
     assert tiny.outcome(train(*settings, "train.steps=4")) == unbroken
@@ -61,14 +77,20 @@ def test_a_full_disk_leaves_the_only_checkpoint_resumable(train, monkeypatch):
         with pytest.raises(erl.RunError, match=r"checkpoint of step 4.*No space left"):
             train("run.keep_checkpoints=1", "train.steps=4")
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"]
-    assert tiny.outcome(train("run.keep_checkpoints=1", "train.steps=4")) == tiny.outcome(train("train.steps=4", run="b"))
+    assert tiny.outcome(train("run.keep_checkpoints=1", "train.steps=4")) == tiny.outcome(
+        train("train.steps=4", run="b")
+    )
 
 
 def test_a_changed_config_is_refused_by_key_but_speed_settings_may_change(train):
     train()
     with pytest.raises(erl.InputError, match=r"seed \(was 0, now 1\).*env\.options\.dense.*train\.learning_rate"):
         train("train.learning_rate=0.5", "seed=1", "env.options.dense=false")
-    run = train("train={steps: 3, micro_batch_tokens: 50, gradient_checkpointing: true}", "eval.samples=2", "run.keep_checkpoints=1")
+    run = train(
+        "train={steps: 3, micro_batch_tokens: 50, gradient_checkpointing: true}",
+        "eval.samples=2",
+        "run.keep_checkpoints=1",
+    )
     assert read_metrics(run)[-1]["step"] == 3
 
 
@@ -109,7 +131,10 @@ def test_a_folder_of_other_files_and_a_folder_in_use_are_refused(train, settings
 
 def test_a_run_folder_holds_no_secret_and_nothing_pickled(train, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefghijklmnop")
-    settings = ["model.template_options={who: '${oc.env:HF_TOKEN}', api_key: hunter2}", "env.options.fail_on=http://me:hunter2@host"]
+    settings = [
+        "model.template_options={who: '${oc.env:HF_TOKEN}', api_key: hunter2}",
+        "env.options.fail_on=http://me:hunter2@host",
+    ]
     train(*settings)
     files = [path for path in train(*settings, "train.steps=3").rglob("*") if path.is_file()]
     assert not [path for path in files if b"hf_abcdef" in path.read_bytes() or b"hunter2" in path.read_bytes()]

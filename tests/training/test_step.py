@@ -32,7 +32,12 @@ def results(monkeypatch):
 def test_the_loss_and_gradient_are_those_of_the_naive_formulas(train, model, results, beta):
     """At step 2, so that the policy has left its reference. Adam's first moments give the gradient."""
     weights = {"first": 1.0, "reflection": 0.5, "second": 2.0, "distill": 3.0}
-    settings = [*DENSE, f"algorithm.kl={beta}", f"algorithm.weights={json.dumps(weights)}", "train={max_grad_norm: 0, learning_rate: 3e-3, micro_batch_tokens: 99}"]
+    settings = [
+        *DENSE,
+        f"algorithm.kl={beta}",
+        f"algorithm.weights={json.dumps(weights)}",
+        "train={max_grad_norm: 0, learning_rate: 3e-3, micro_batch_tokens: 99}",
+    ]
     run = train(*settings, "train.steps=1")
     policy = naive.load(run / "model")
     train(*settings, "train.steps=2")
@@ -46,19 +51,32 @@ def test_the_loss_and_gradient_are_those_of_the_naive_formulas(train, model, res
 
 def test_a_run_leaves_the_documented_folder(train):
     run = train(*DENSE, "eval.every=5", "train.steps=3")
-    assert {"config.yaml", "metrics.jsonl", "episodes", "checkpoints", "report.html", "model", "run.json"} <= {p.name for p in run.iterdir()}
+    assert {"config.yaml", "metrics.jsonl", "episodes", "checkpoints", "report.html", "model", "run.json"} <= {
+        p.name for p in run.iterdir()
+    }
     metrics = read_metrics(run)
-    assert [("eval/success" in step, step["step"]) for step in metrics] == [(True, 0), (False, 1), (False, 2), (True, 3)]
+    assert [("eval/success" in step, step["step"]) for step in metrics] == [
+        (True, 0),
+        (False, 1),
+        (False, 2),
+        (True, 3),
+    ]
     assert all(step["sampler/mismatch"] < 1e-4 and step["grad_norm"] > 0 for step in metrics[1:])
     episodes = read_episodes(run, 3)
     retried = [episode for episode in episodes if episode["reflection"]]
-    assert metrics[3]["success/retry"] == sum(bool(e["second"] and e["second"]["success"]) for e in retried) / len(retried)
+    assert metrics[3]["success/retry"] == sum(bool(e["second"] and e["second"]["success"]) for e in retried) / len(
+        retried
+    )
     sampled = [turn for e in episodes for attempt in (e["first"], e["second"]) if attempt for turn in attempt["turns"]]
-    assert metrics[3]["tokens/sampled"] == sum(len(each["token_ids"]) for each in sampled + [e["reflection"] for e in retried])
+    assert metrics[3]["tokens/sampled"] == sum(
+        len(each["token_ids"]) for each in sampled + [e["reflection"] for e in retried]
+    )
     assert transformers.AutoTokenizer.from_pretrained(run / "model").chat_template == tiny.CHATML
     glossary = (needs.ROOT / "docs" / "metrics.md").read_text()
     for key in metrics[3]:
-        assert any(f"`{name}`" in glossary for name in (key, f"{key.split('/')[0]}/TERM", f"{key.split('@')[0]}@K")), key
+        assert any(f"`{name}`" in glossary for name in (key, f"{key.split('/')[0]}/TERM", f"{key.split('@')[0]}@K")), (
+            key
+        )
 
 
 def test_with_the_gate_closed_erl_is_exactly_plain_rl(train, monkeypatch):
@@ -68,15 +86,24 @@ def test_with_the_gate_closed_erl_is_exactly_plain_rl(train, monkeypatch):
 
 def test_a_step_with_no_signal_changes_nothing_and_still_measures_the_mismatch(train, model, tmp_path):
     run = train("algorithm.kl=0", "train.weight_decay=0.1", "env.max_turns=1")
-    assert [(step["updates/done"], step["no_signal/first"], step["sampler/mismatch"] < 1e-4) for step in read_metrics(run)] == [(0, 1, True)] * 2
+    assert [
+        (step["updates/done"], step["no_signal/first"], step["sampler/mismatch"] < 1e-4) for step in read_metrics(run)
+    ] == [(0, 1, True)] * 2
     assert all(torch.equal(tensor, tiny.tensors(run / "model")[name]) for name, tensor in tiny.tensors(model).items())
 
 
 def test_memory_is_frozen_during_a_step_and_read_in_the_next(train, results, tmp_path):
     (tmp_path / "prompts.yaml").write_text("system: ''\nreflection: '{{ memory }} reflect'\nlesson: '{{ lesson }}'")
-    run = train(f"algorithm.prompts={tmp_path}/prompts.yaml", f"env.train={tiny.task_file(tmp_path, 1)}", "rollout.group_size=32")
+    run = train(
+        f"algorithm.prompts={tmp_path}/prompts.yaml",
+        f"env.train={tiny.task_file(tmp_path, 1)}",
+        "rollout.group_size=32",
+    )
     change = read_memory(run)[0]
-    prompts = [{tiny.tokenizer().decode(e.reflection.prompt_ids) for e in result.episodes if e.reflection} for result in results]
+    prompts = [
+        {tiny.tokenizer().decode(e.reflection.prompt_ids) for e in result.episodes if e.reflection}
+        for result in results
+    ]
     assert change["step"] == 1
     assert prompts == [{f"<start> user {text}reflect <end> <start> assistant"} for text in ("", change["lesson"] + " ")]
 
@@ -89,21 +116,37 @@ def test_faults_are_counted_and_too_many_stop_the_run(train):
 
 
 def test_weights_of_another_version_stop_the_run(train, monkeypatch):
-    monkeypatch.setattr("erl.sampling.transformers.TransformersSampler._version", property(lambda _: 0, lambda *_: None), raising=False)
+    monkeypatch.setattr(
+        "erl.sampling.transformers.TransformersSampler._version", property(lambda _: 0, lambda *_: None), raising=False
+    )
     with pytest.raises(erl.RunError, match="version 0, not 1"):
         train()
 
 
 def test_several_updates_go_off_policy_and_a_repair_removes_the_drift(train):
-    settings = [*DENSE, "train={steps: 1, updates_per_step: 4, minibatches: 2, learning_rate: 5e-3}", "algorithm.ratio=sequence"]
-    (plain,), (repaired,) = read_metrics(train(*settings)), read_metrics(train(*settings, "algorithm.repair=project", run="b"))
+    settings = [
+        *DENSE,
+        "train={steps: 1, updates_per_step: 4, minibatches: 2, learning_rate: 5e-3}",
+        "algorithm.ratio=sequence",
+    ]
+    (plain,), (repaired,) = (
+        read_metrics(train(*settings)),
+        read_metrics(train(*settings, "algorithm.repair=project", run="b")),
+    )
     assert (plain["updates/done"], plain["clipped"] > 0, plain["sampler/mismatch"] < 1e-4) == (4, True, True)
     assert repaired["shared_token_drift"] < 1e-4 < 0.01 < plain["shared_token_drift"]
 
 
 def test_the_critic_warms_up_alone_and_then_the_rate_rises(train):
-    metrics = read_metrics(train(*DENSE, "algorithm={estimator: ppo, critic: {warmup_steps: 1}}", "train={steps: 4, warmup_steps: 2}"))
-    assert [(step["learning_rate"], step["updates/done"]) for step in metrics] == [(0, 0), (5e-4, 1), (1e-3, 1), (1e-3, 1)]
+    metrics = read_metrics(
+        train(*DENSE, "algorithm={estimator: ppo, critic: {warmup_steps: 1}}", "train={steps: 4, warmup_steps: 2}")
+    )
+    assert [(step["learning_rate"], step["updates/done"]) for step in metrics] == [
+        (0, 0),
+        (5e-4, 1),
+        (1e-3, 1),
+        (1e-3, 1),
+    ]
     assert all(step["critic/grad_norm"] > 0 for step in metrics)
 
 

@@ -1,0 +1,88 @@
+"""Runs many small trainings side by side, one core each, and draws their curves. Finished runs are not repeated."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import json
+import logging
+import multiprocessing
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import erl
+import erl.jobs  # before forking, so that each worker need not import torch
+from erl.hardware import cores
+from erl.runs.reading import read_metrics
+
+ROOT = Path("runs/studies")
+IMAGES = Path(__file__).resolve().parents[2] / "docs" / "images"
+WORKERS = int(os.environ.get("WORKERS") or cores())
+
+
+@dataclass(frozen=True)
+class Point:
+    """An evaluation, and what training had cost by then."""
+
+    step: int
+    tokens: int  # sampled + trained, as in the report
+    seconds: float  # of one core, in training steps
+    success: float
+
+
+def curve(job):
+    name, recipe, overrides = job
+    folder = ROOT / name
+    if not (folder / "core_share.json").exists():
+        config = erl.load_config(
+            recipe, [*overrides, f"run={{dir: '{folder}', checkpoint_every: 0, episodes_every: 0}}"]
+        )
+        logging.getLogger("erl").setLevel(logging.ERROR)
+        wall, cpu = time.perf_counter(), time.process_time()
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            erl.train(config)
+        # Step times are scaled by this, so that other work on the machine counts against no method.
+        (folder / "core_share.json").write_text(json.dumps((time.process_time() - cpu) / (time.perf_counter() - wall)))
+    share, metrics = json.loads((folder / "core_share.json").read_text()), read_metrics(folder)
+    tokens = itertools.accumulate(step.get("tokens/sampled", 0) + step.get("tokens/trained", 0) for step in metrics)
+    seconds = itertools.accumulate(step.get("time/step", 0) * share for step in metrics)
+    costs = zip(metrics, tokens, seconds, strict=True)
+    return [Point(step["step"], *cost, step["eval/success"]) for step, *cost in costs if "eval/success" in step]
+
+
+def in_parallel(function, items):
+    with concurrent.futures.ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(function, items))
+
+
+def curves(jobs):
+    """From {key: (name, recipe, overrides)} to {key: points}."""
+    return dict(zip(jobs, in_parallel(curve, jobs.values()), strict=True))
+
+
+def table(header, rows):
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def plot(name, panels, log=False):
+    """`panels` is {(title, field of Point): {method: [each seed's points]}}."""
+    import matplotlib.pyplot as plt
+
+    labels = {"step": "steps", "tokens": "tokens sampled + trained", "seconds": "seconds of one core"}
+    figure, axes = plt.subplots(1, len(panels), figsize=(4.2 * len(panels), 3.2), sharey=True, squeeze=False)
+    for axis, ((title, field), methods) in zip(axes[0], panels.items(), strict=True):
+        for index, (method, seeds) in enumerate(methods.items()):
+            for number, points in enumerate(seeds):
+                xs, ys = zip(*((getattr(each, field), each.success) for each in points[log:]), strict=True)
+                axis.plot(xs, ys, color=f"C{index}", alpha=0.75, linewidth=1.2, label=None if number else method)
+        axis.set(title=title, xlabel=labels[field], ylim=(0, 1), xscale="log" if log else "linear")
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0][0].set_ylabel("held-out success, first attempt")
+    axes[0][-1].legend(frameon=False, loc="best")
+    figure.tight_layout()
+    figure.savefig(IMAGES / f"{name}.png", dpi=100)
