@@ -31,7 +31,7 @@ from erl.training.trial import trial
 log = logging.getLogger(__name__)
 
 _TINY = 2_000_000  # parameters; below this a second thread costs more in waiting than it saves
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|KV cache|memory utilization", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|memory utilization", re.IGNORECASE)
 _PEER_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited")
 
 
@@ -79,6 +79,9 @@ def _working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
         yield inputs, ranks
     except (MemoryError, RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0][:300]
+        if "KV cache" in reason or "cache blocks" in reason:
+            advice = "Raise sampler.gpu_share or sampler.cache_gb, or lower rollout.max_context_tokens."
+            raise RunError(f"vLLM has too little memory: {reason} {advice}") from error
         if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
             raise RunError(f"Out of memory: {reason} {MEMORY_ADVICE}") from error
         if _PEER_GONE.search(str(error)):

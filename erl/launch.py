@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -10,12 +11,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.hardware import cores, gpu_memory
 
 RENDEZVOUS = "ERL_RENDEZVOUS"  # a file through which our ranks meet, so that no port is opened for it
+_MESSAGE = ".error"
 _GRACE = 3.0  # seconds for the other ranks to end by themselves after one has failed
 
 
@@ -62,13 +65,27 @@ def launch(module: str, arguments: Sequence[str], ranks: int) -> int:
 
         previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
-            return _watch(children)
+            status = _watch(children)
+            if (message := Path(shared[RENDEZVOUS] + _MESSAGE)).exists():
+                raise (InputError if status == 2 else RunError)(message.read_text(encoding="utf-8"))
+            return status
         finally:
             for child in children:
                 child.kill()
                 child.wait()
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def hand_over(message: str) -> bool:
+    """In a rank of ours, leave an error for the launcher, which shows the first that it gets. False anywhere else."""
+    if RENDEZVOUS in os.environ:
+        with (
+            contextlib.suppress(FileExistsError),
+            open(os.environ[RENDEZVOUS] + _MESSAGE, "x", encoding="utf-8") as file,
+        ):
+            file.write(message)
+    return RENDEZVOUS in os.environ
 
 
 def _watch(children: list[subprocess.Popen[bytes]]) -> int:

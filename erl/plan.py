@@ -15,6 +15,7 @@ from erl.models.shape import Shape
 
 GB = 2**30
 _USABLE = 0.9  # of a device, to leave room for fragmentation
+_SAMPLING = 0.8  # of a GPU, filled up to by the sampler's cache
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Plan:
     @property
     def peak(self) -> float:
         return sum(self.resident.values()) + max(sum(self.updating.values()), sum(self.sampling.values()))
+
+    @property
+    def sampler_share(self) -> float:
+        return sum(self.sampling.values()) / self.hardware.memory
 
     @property
     def fits(self) -> bool:
@@ -122,10 +127,13 @@ def _estimate(config: Config, shape: Shape, hardware: Hardware, stage: int | Non
         backend = "vllm" if hardware.gpu else "transformers"
     own_copy = backend == "vllm" or narrow or rank or stage == 3
     copy = width * shape.parameters if own_copy else 0
-    cache = (config.sampler.cache_gb or 2) * GB
+    cache, workspace = (config.sampler.cache_gb or 2) * GB, (4 if hardware.gpu else 0.2) * GB
     if hardware.gpu and not config.sampler.cache_gb:
-        cache = max(config.sampler.gpu_share * hardware.memory - copy, context * shape.cache_bytes(width))
-    sampling = {"sampler": copy, "cache": cache} if backend != "server" and (rl or config.eval.every) else {}
+        left = (config.sampler.gpu_share or 0) * hardware.memory or _SAMPLING * hardware.memory - sum(resident.values())
+        cache = max(left - copy - workspace, context * shape.cache_bytes(width))
+    sampling = (
+        {"sampler": copy + workspace, "cache": cache} if backend != "server" and (rl or config.eval.every) else {}
+    )
     if backend == "vllm" and not hardware.gpu:  # there it cannot sleep
         resident, sampling = resident | sampling | {"runtime": 1.3 * GB}, {}
 

@@ -71,7 +71,8 @@ def read_for_evaluation(config: Config) -> Inputs:
     sources = load_sources(config.env, config.seed, train=False)
     if not (eval_tasks := _eval_tasks(config, sources)):
         raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
-    model, plan = _model_and_plan(config, None)
+    alone = dataclasses.replace(config, eval=dataclasses.replace(config.eval, every=1))  # so that a sampler is planned
+    model, plan = _model_and_plan(alone, None)
     _require_extras(config, plan, training=False)
     return Inputs(config, model, plan, Prompts(config.algorithm), sources, {}, eval_tasks, [], [], {})
 

@@ -7,14 +7,12 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from erl import __version__
+from erl.config.schema import Config
 from erl.errors import InputError, RunError
+from erl.launch import hand_over, launch, launched, rank_count
 from erl.text import printable
-
-if TYPE_CHECKING:
-    from erl.config.schema import Config
 
 
 class _Messages(logging.Handler):
@@ -31,7 +29,8 @@ def run_command(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except (InputError, RunError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        if not hand_over(message := printable(str(error))):
+            print(f"error: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -43,12 +42,12 @@ def run_command(command: Callable[[], int | None]) -> int:
         logger.removeHandler(handler)
 
 
-def start_ranks(config: Config, module: str, argv: Sequence[str] | None) -> int | None:
+def start_ranks(config: Config, preflight: Callable[[], object], module: str, argv: Sequence[str] | None) -> int | None:
     """If the command needs several ranks and no launcher has started it, run them and return their exit status."""
-    from erl.launch import launch, launched, rank_count
-
     if launched() or rank_count(config) == 1:
         return None
+    logging.getLogger("erl").setLevel(logging.ERROR)  # rank 0 will give the same warnings
+    preflight()
     return launch(module, sys.argv[1:] if argv is None else argv, rank_count(config))
 
 

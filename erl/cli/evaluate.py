@@ -38,9 +38,9 @@ def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int 
         config = config_of_run(Path(arguments.recipe), arguments.overrides)
     else:
         config = load_config(arguments.recipe, arguments.overrides)
-    inputs = read_for_evaluation(config)
-    if (status := start_ranks(config, "erl.cli.evaluate", argv)) is not None:
+    if (status := start_ranks(config, lambda: read_for_evaluation(config), "erl.cli.evaluate", argv)) is not None:
         return status
+    inputs = read_for_evaluation(config)
 
     from erl import jobs
 

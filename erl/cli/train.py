@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
+from erl.config.schema import Config
 from erl.errors import InputError
 from erl.text import printable
 
@@ -25,33 +27,48 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | None:
-    from erl.config.load import load_config, to_yaml
+    from erl.config.load import load_config
+    from erl.preflight import read_for_training
+
+    if arguments.gpus and not arguments.dry_run:
+        raise InputError("--gpus goes with --dry-run. To choose the GPUs of a run, set CUDA_VISIBLE_DEVICES.")
+    config = load_config(arguments.recipe, arguments.overrides)
+    if arguments.dry_run:
+        _dry_run(config, arguments.gpus)
+        return None
+    preflight = functools.partial(read_for_training, config, resuming=not arguments.check)
+    if (status := start_ranks(config, preflight, "erl.cli.train", argv)) is not None:
+        return status
+    inputs, first = preflight(), os.environ.get("RANK", "0") == "0"
+
+    from erl import jobs
+    from erl.cli.ending import show_ending
+
+    if arguments.check:
+        findings = jobs.check(inputs)
+        if first:
+            print(findings)
+    else:
+        jobs.train(inputs)
+        if first:
+            show_ending(Path(config.run.dir), config)
+    return None
+
+
+def _dry_run(config: Config, gpus: str | None) -> None:
+    from erl.config.load import to_yaml
     from erl.plan import GB, Hardware
     from erl.preflight import read_for_training
 
-    config, hardware = load_config(arguments.recipe, arguments.overrides), None
-    if arguments.gpus is not None:
-        if not (cards := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", arguments.gpus)) or not arguments.dry_run:
-            raise InputError("--gpus goes with --dry-run, and looks like 8x80.")
-        hardware = Hardware(int(cards[1]), int(cards[2]) * GB, gpu=True)
-    inputs = read_for_training(config, hardware, resuming=not arguments.check)
-    if arguments.dry_run:
-        print(printable(to_yaml(config)))
-        for name, source in inputs.sources.items():
-            evaluated = len(inputs.eval_tasks.get(name, ()))
-            print(printable(f"# {name}: {len(source.train)} training tasks, {evaluated} to evaluate"))
-        print("\n".join(f"# {line}" for line in inputs.plan.describe().splitlines()))
-        return None
-    if (status := start_ranks(config, "erl.cli.train", argv)) is not None:
-        return status
-
-    from erl import jobs
-    from erl.demo.ending import show_ending
-
-    findings = jobs.check(inputs) if arguments.check else jobs.train(inputs)  # type: ignore[func-returns-value]
-    if os.environ.get("RANK", "0") == "0":
-        print(findings) if findings else show_ending(Path(config.run.dir), config)
-    return None
+    if gpus and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", gpus):
+        raise InputError(f"--gpus looks like 8x80, not {gpus}.")
+    count, _, size = (gpus or "").partition("x")
+    inputs = read_for_training(config, Hardware(int(count), int(size) * GB, gpu=True) if gpus else None)
+    notes = [
+        f"{name}: {len(source.train)} training tasks, {len(inputs.eval_tasks.get(name, ()))} to evaluate"
+        for name, source in inputs.sources.items()
+    ]
+    print(printable("\n# ".join([to_yaml(config), *notes, *inputs.plan.describe().splitlines()])))
 
 
 if __name__ == "__main__":

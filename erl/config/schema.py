@@ -78,7 +78,9 @@ class SamplerConfig:
     cache_gb: float | None = setting(
         None, "Bound on the key-value cache; null is 2 on a CPU, and follows `gpu_share` on a GPU.", free=True, above=0
     )
-    gpu_share: float = setting(0.3, "Share of a GPU's memory for the sampler.", free=True, above=0, at_most=1)
+    gpu_share: float | None = setting(
+        None, "Share of a GPU's memory for the sampler; null is what the plan leaves.", free=True, above=0, at_most=1
+    )
 
 
 @dataclass(frozen=True)

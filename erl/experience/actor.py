@@ -35,7 +35,8 @@ def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks, *, trainin
     elif plan.backend == "vllm":
         from erl.sampling.vllm import VllmSampler, start_engine
 
-        sampler = VllmSampler(start_engine(path, config, ranks, dtype, plan.context, training=training))
+        engine = start_engine(path, config, ranks, dtype, plan.context, training=training, share=plan.sampler_share)
+        sampler = VllmSampler(engine)
     else:
         from erl.sampling.server import ServerSampler
 

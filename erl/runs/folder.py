@@ -86,7 +86,7 @@ class RunFolder:
             )
         last = -1 if checkpoint is None else checkpoint.step
         for name, read in (("metrics.jsonl", reading.read_metrics), ("memory.jsonl", reading.read_memory)):
-            write_atomically(self.path / name, _lines([each for each in read(self.path) if each["step"] <= last]))
+            self.rewrite(name, [record for record in read(self.path) if record["step"] <= last])
         for step in reading.episode_steps(self.path):
             if step > last:
                 reading.episodes_path(self.path, step).unlink()
@@ -97,6 +97,9 @@ class RunFolder:
         ):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         return checkpoint
+
+    def rewrite(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
+        write_atomically(self.path / name, _lines(records))
 
     def append(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:

@@ -19,13 +19,15 @@ from erl.sampling.pump import PumpedSampler
 from erl.types import Completion, Stop
 
 
-def start_engine(path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, training: bool) -> Any:
+def start_engine(
+    path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, training: bool, share: float = 0.3
+) -> Any:
     """An in-process `LLMEngine`. Training starts it from dummy weights, so that a broken sync fails at step 1."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     options: dict[str, Any]
     if ranks.device.type == "cuda":
-        options = {"enable_sleep_mode": training, "gpu_memory_utilization": config.sampler.gpu_share}
+        options = {"enable_sleep_mode": training, "gpu_memory_utilization": min(share, 0.95)}
         if config.sampler.cache_gb:
             options["kv_cache_memory_bytes"] = int(config.sampler.cache_gb * 2**30)
     else:
@@ -33,6 +35,8 @@ def start_engine(path: str, config: Config, ranks: Ranks, dtype: torch.dtype, co
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         # The default block of 128 tokens would give short prompts no cache hits.
         options = {"enforce_eager": True, "block_size": 32, "gpu_memory_utilization": 0.05}
+        # On a CPU it fails on a seeded request whose prompt is cut into chunks.
+        options |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(context, 2048)}
         options["kv_cache_memory_bytes"] = int((config.sampler.cache_gb or 2) * 2**30)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

@@ -95,6 +95,10 @@ class Recorder:
 
         self._ranks.on_first(write)
 
+    def amend(self, metrics: Metrics) -> None:
+        """Replace the last step's metrics."""
+        self._ranks.on_first(lambda: self._folder.rewrite("metrics.jsonl", [*read_metrics(self.path)[:-1], metrics]))
+
     def save(self, learner: Learner, step: int, memory: dict[str, str]) -> None:
         def commit(partial: Path) -> None:
             self._folder.flush_records()

@@ -100,16 +100,22 @@ def _loop(
     """`metrics` are those of the step that the run resumes after, if any."""
     config, saved = inputs.config, trainer.done
     every, save_every = config.eval.every if inputs.eval_tasks else 0, config.run.checkpoint_every
+
+    def due() -> bool:
+        return bool(every) and (trainer.done % every == 0 or trainer.done == config.train.steps)
+
     try:
-        if every and not trainer.done:
+        if due() and not trainer.done:
             recorder.record({"step": 0} | evaluate())
+        elif due() and "eval/success" not in metrics:  # a signal cut it short
+            recorder.amend(metrics := metrics | evaluate())
         while not _finished(inputs, metrics):
             if trainer.ranks.any(should_stop()):
                 raise Stopped
             result = trainer.step()
             metrics = result.metrics
             try:
-                if every and (trainer.done % every == 0 or trainer.done == config.train.steps):
+                if due():
                     metrics = metrics | evaluate()
             finally:  # the step happened, whatever became of its evaluation
                 recorder.record(metrics, result)

@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
 }
 FLAGS = "--host 127.0.0.1 --logprobs-mode processed_logprobs --generation-config vllm --dtype float32 --enforce-eager"
+FLAGS += " --no-enable-chunked-prefill"  # on a CPU that fails with seeded requests
 SMALL = "--block-size 32 --kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.05 --max-model-len 256"
 
 

@@ -63,6 +63,20 @@ def test_a_signal_saves_and_stops(number, settings_for, tmp_path, monkeypatch):
     assert tiny.outcome(resumed) == tiny.outcome(unbroken)
 
 
+def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(settings_for, monkeypatch):
+    from erl.training.trainer import Trainer
+
+    settings, step = [*STEADY, "eval={every: 2, samples: 1}"], Trainer.step
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Trainer, "step", lambda self: (step(self), self.done == 2 and signal.raise_signal(signal.SIGTERM))[0]
+        )
+        with pytest.raises(erl.RunError, match="Saved step 2 and stopped"):
+            erl.train(erl.load_config(None, settings_for(*settings)))
+    resumed, unbroken = (erl.train(erl.load_config(None, settings_for(*settings, run=run))) for run in ("run", "b"))
+    assert tiny.outcome(resumed) == tiny.outcome(unbroken)
+
+
 @needs.package("deepspeed")
 def test_our_own_ranks_save_on_sigterm_and_end_together_when_one_is_killed(settings_for, tmp_path):
     run, settings = (
