@@ -125,8 +125,9 @@ def _estimate(config: Config, shape: Shape, hardware: Hardware, stage: int | Non
     backend: str = "server" if config.sampler.url else config.sampler.backend
     if backend == "auto":
         backend = "vllm" if hardware.gpu else "transformers"
-    own_copy = backend == "vllm" or narrow or rank or stage == 3
-    copy = width * shape.parameters if own_copy else 0
+    own_copy = backend == "vllm" or narrow or bool(rank) or stage == 3
+    packed_copy = backend == "transformers" and not narrow and not hardware.gpu
+    copy = width * shape.parameters * (own_copy + packed_copy)
     cache, workspace = (config.sampler.cache_gb or 2) * GB, (4 if hardware.gpu else 0.2) * GB
     if hardware.gpu and not config.sampler.cache_gb:
         left = (config.sampler.gpu_share or 0) * hardware.memory or _SAMPLING * hardware.memory - sum(resident.values())

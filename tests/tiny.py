@@ -79,6 +79,9 @@ def save(folder, kind="llama", seed=0, **sizes):
     config = transformers.AutoConfig.for_model(kind, **{**SIZES, **KINDS[kind], **sizes})
     torch.manual_seed(seed)
     network = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in network.parameters():
+        if parameter.ndim == 1 and parameter.eq(1).all():  # or a norm's weight could be left out unnoticed
+            torch.nn.init.uniform_(parameter, 0.8, 1.2)
     config.architectures = [type(network).__name__]
     config.save_pretrained(folder)
     write_tensors(Path(folder), "model", as_published(network, network.named_parameters()))

@@ -17,7 +17,7 @@ from erl.envs.catalog import open_suites
 from erl.envs.grids import MOVES
 from erl.rollout.demonstrations import Demonstration, Exchange
 
-SEEDS, TUNING_SEED, RATES = range(3), 3, (3e-4, 1e-3)
+SEEDS, TUNING_SEED, RATES = range(3), 3, (5e-4, 1.5e-3)
 SYMBOLS, ROLES, TURNS = "ABCD", ("agent", "goal", "hole"), 4
 WORDS = [*MOVES, *SYMBOLS, *(f"{role}={symbol}" for role in ROLES for symbol in SYMBOLS), "go", "reflect"]
 WORDS += [*(f"{word}," for word in (*MOVES, *SYMBOLS)), *(f"{symbol}." for symbol in SYMBOLS)]
@@ -28,9 +28,9 @@ SETTINGS = [
     f"env.options={{min_side: 3, max_side: 3, max_moves: {TURNS}, train_tasks: 1500}}",
     "rollout.max_reflection_tokens=4",
     f"algorithm.prompts={Path(__file__).with_name('lake_prompts.yaml')}",
-    "eval={every: 10, stop_at: null}",
+    "eval={every: 50, samples: 2, stop_at: null}",
 ]
-METHODS = {"ERL": ["train.steps=60"], "GRPO": ["train.steps=60", "algorithm.name=rl", "rollout.group_size=10"]}
+METHODS = {"ERL": ["train.steps=400"], "GRPO": ["train.steps=400", "algorithm.name=rl", "rollout.group_size=10"]}
 
 
 def teach(folder):
@@ -100,7 +100,7 @@ def main():
         ]
         for method, seeds in results.items()
     ]
-    table(["method", "rate", "before", "step 20", "step 60", "thousand tokens", "seconds"], rows)
+    table(["method", "rate", "before", "step 100", "step 400", "thousand tokens", "seconds"], rows)
     plot("frozenlake", {("FrozenLake, three seeds", field): results for field in ("tokens", "seconds")})
 
 

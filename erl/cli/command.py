@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ def run_command(command: Callable[[], int | None]) -> int:
     logger, handler = logging.getLogger("erl"), _Messages()
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command() or 0
     except (InputError, RunError) as error:

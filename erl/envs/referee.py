@@ -61,7 +61,9 @@ class Referee:
 
 
 def _copy(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value) for key, value in data.items()}
+    copied = copy.copy(data) if isinstance(data, dict) else dict(data)  # a row keeps its file and line
+    copied.update((key, copy.deepcopy(value)) for key, value in data.items() if not isinstance(value, _IMMUTABLE))
+    return copied
 
 
 def _checked_start(start: object) -> Start:

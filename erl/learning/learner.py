@@ -23,6 +23,7 @@ from erl.learning.passes import Passes, Update
 from erl.learning.zero import ZeroOptimizer
 from erl.models.attention import IMPLEMENTATION
 from erl.models.fast_path import enable_fast_path
+from erl.models.lean import make_lean
 from erl.models.loading import arithmetic_dtype, freeze, load_model
 from erl.models.published import as_published
 from erl.models.shards import StoredTensors, write_tensors
@@ -57,6 +58,7 @@ class Learner:
         shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
         self._passes = Passes(ranks, shared if self._fast.tree else Packing.PADDED, config.train.micro_batch_tokens)
 
+        make_lean(self.model)
         self._adapter = self._make_trainable(self.model)
         self.optimizers = {"policy": self._optimize("policy", Policy(self.model, self._fast, dtype), checkpoint)}
         if setup.critic:
@@ -134,6 +136,7 @@ class Learner:
         model = load_model(self._path, self._config.model)
         if self._fast.tree:
             model.set_attn_implementation(IMPLEMENTATION)
+        make_lean(model)
         return model
 
     def _make_trainable(self, model: Any) -> Any:

@@ -20,6 +20,7 @@ class Optimizer:
         self.steps = 0  # that were applied
         self._max_norm = config.max_grad_norm
         self.forward: Any = self._place(config, device)
+        self._allocate_moments()  # now, and not amid the first update's freed activations, which would fragment memory
 
     def _place(self, config: TrainConfig, device: torch.device) -> Any:
         """Put the network on the device, make `_adam`, and return what runs the forward pass."""
@@ -54,20 +55,21 @@ class Optimizer:
         return parameter.detach()
 
     def moment(self, parameter: Tensor, name: str) -> Tensor:
-        return self._adam.state[parameter][name] if self._adam.state.get(parameter) else torch.zeros_like(parameter)
+        return self._adam.state[parameter][name]
 
     def restore(self, steps: int, stored: Any) -> None:
         """Continue from the moments in `stored`, under `NAME.MOMENT`. The network came with its weights."""
         self.steps = steps
         if steps:
-            self._allocate_moments()
+            for state in self._adam.state.values():
+                state["step"].fill_(steps)
             for name, parameter in self.trained.items():
                 for moment in MOMENTS:
                     self._set_moment(parameter, moment, stored[f"{name}.{moment}"])
 
     def _allocate_moments(self) -> None:
         for parameter in self._stepped():
-            step = torch.tensor(float(self.steps), device=parameter.device)
+            step = torch.zeros((), device=parameter.device)
             self._adam.state[parameter] = {"step": step, **{name: torch.zeros_like(parameter) for name in MOMENTS}}
 
     def _stepped(self) -> list[Tensor]:

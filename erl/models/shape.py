@@ -68,9 +68,9 @@ class Shape:
 
     def activation_bytes(self, tokens: int, width: int, recompute: bool, gpu: bool) -> float:
         """What one pass holds at its peak."""
-        norms = 2 * self.hidden * (8 + width)  # their input and its normalised form stay in float32
+        norms = 2 * self.hidden * (4 + width)  # their inputs stay in float32
         attention = 3 * self.queries + 4 * (self.queries if gpu else self.keys)  # keys are gathered for each row
-        one_layer = tokens * (norms + width * (attention + 4 * self.active_mlp))
+        one_layer = tokens * (norms + width * (attention + 3 * self.active_mlp))
         if width == 2:
             one_layer += 2 * self.layer  # autocast's copy of the weights
         layers = 2 * one_layer + 4 * self.layers * tokens * self.hidden if recompute else self.layers * one_layer

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from erl.models.fast_path import enable_fast_path
+from erl.models.lean import make_lean
 from erl.models.loading import autocast, freeze
 from erl.models.shards import Tensors
 from erl.sampling.decoders import Generation, PlainDecoder, TreeDecoder
 from erl.sampling.draw import draw
+from erl.sampling.packed import pack_linears
 from erl.sampling.protocol import Request
 from erl.sampling.pump import PumpedSampler
 from erl.types import Completion, Stop
@@ -26,12 +28,14 @@ class TransformersSampler(PumpedSampler):
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int) -> None:
         super().__init__()
         fast = enable_fast_path(model, "sampler")
+        make_lean(model)
         first_name: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)  # tied weights arrive once
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._aliases[first_name.setdefault(id(parameter), name)].append(name)
         freeze(model, dtype)
         self._model, self._device, self._dtype = model.to(device), device, dtype
+        self._packed = pack_linears(model) if dtype == torch.float32 else []
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self.decoder = TreeDecoder(model, fast.head, cache_tokens) if fast.tree and fast.head else PlainDecoder(model)
         self._queue: deque[Generation] = deque()
@@ -39,10 +43,13 @@ class TransformersSampler(PumpedSampler):
         self._version = 0
 
     def sleep(self) -> None:
+        for layer in self._packed:
+            layer.forget()
         for parameter in self._parameters.values():
             parameter.data = parameter.new_empty(0)
 
     def load_weights(self, weights: Tensors, version: int) -> None:
+        self.sleep()
         missing = set(self._aliases)
         for name, tensor in weights:
             missing.remove(name)

@@ -136,6 +136,7 @@ def test_the_gradient_is_clipped_and_its_norm_reported_unclipped(model):
 def test_small_updates_are_not_swallowed_by_bfloat16(model):
     optimizer = made.learner(model, "model.dtype=bfloat16").optimizers["policy"]
     weight = optimizer.trained["model.model.norm.weight"]
+    torch.nn.init.ones_(weight)
     for _ in range(100):
         optimizer.backward(weight.sum(), last=True)
         optimizer.step(1e-6)

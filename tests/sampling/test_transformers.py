@@ -88,7 +88,8 @@ def test_each_distinct_token_is_computed_once_across_turns_members_and_tasks(mod
 
 
 @pytest.mark.parametrize("lora", [0, 4])
-def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lora, tmp_path):
+def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lora, tmp_path, monkeypatch):
+    monkeypatch.setattr("erl.sampling.packed._LARGE", 0)  # so that these small weights have packed copies too
     learner, sampler = made.learner(model, f"model.lora_rank={lora}"), sampler_for(model)
     before = converse(sampler, prompts())
     sampler.sleep()
