@@ -13,16 +13,16 @@ from torch.nn.functional import silu
 
 
 @torch.no_grad()
-def make_lean(model: nn.Module) -> None:
+def make_lean(model: Any) -> None:
     """For a float32 model on the CPU. A fifth less is kept for the backward pass."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
         lean: Callable[[Tensor], Tensor]
         epsilon = getattr(module, "variance_epsilon", None)
         if type(module).__name__.endswith("RMSNorm") and epsilon and _parts(module) == {"weight"} and _plain(module):
-            lean, width = functools.partial(_norm, module, epsilon), module.weight.shape[-1]  # type: ignore[index]
+            lean, width = functools.partial(_norm, module, epsilon), module.weight.shape[-1]
         elif _parts(module) == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _plain(module):
-            lean, width = functools.partial(_gated_mlp, module), module.gate_proj.in_features  # type: ignore[union-attr]
+            lean, width = functools.partial(_gated_mlp, module), module.gate_proj.in_features
         else:
             continue
         rows = torch.randn(4, width, generator=generator) * torch.tensor([[1e-3], [0.1], [1], [100]])
