@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -59,10 +61,22 @@ def start_engine(
         **options,
     )
     threads = torch.get_num_threads()
-    with ranks.as_launched():
+    with ranks.as_launched(), _llvmlite_hidden():
         engine = LLMEngine.from_engine_args(arguments)
     torch.set_num_threads(threads)
     return engine
+
+
+@contextlib.contextmanager
+def _llvmlite_hidden() -> Iterator[None]:
+    """On a CPU vLLM scans every loaded module as it starts, and fails on this one, which bm25s loads through numba."""
+    name = "llvmlite.binding.ffi"
+    module = sys.modules.pop(name, None)
+    try:
+        yield
+    finally:
+        if module is not None:
+            sys.modules[name] = module
 
 
 class VllmSampler(PumpedSampler):
