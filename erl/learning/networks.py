@@ -61,7 +61,7 @@ def enable_checkpointing(model: Any) -> None:
 def _hidden(model: Any, batch: Batch) -> Tensor:
     """[predictions, width]"""
     if batch.layout is not None:
-        return run_tree(model, batch.ids, batch.layout).index_select(0, batch.predictors)
+        return run_tree(model, batch.ids, batch.layout, batch.predictors)
     output = model.base_model(input_ids=batch.ids, attention_mask=batch.padding_mask, use_cache=False)
     return output[0].flatten(0, 1).index_select(0, batch.predictors)
 

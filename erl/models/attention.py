@@ -23,7 +23,7 @@ IMPLEMENTATION = "erl_tree"
 _READ_COST = 16  # of fetching one key and value
 _CALL_COST = {"cpu": 1 << 13, "cuda": 1 << 20}
 _ALONE_FROM = {"cpu": 128, "cuda": 512}  # queries
-_FEW_QUERIES = 64  # up to here, the query heads that share a key head are stacked into one taller matrix
+_FEW_QUERIES = 96  # up to here, the query heads that share a key head are stacked into one taller matrix
 
 # (layer, new keys, new values) -> all the keys and values that paths refer to, each [slots, heads, width]
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -98,17 +98,24 @@ class TreeLayout:
                 scores = torch.tanh(stacked @ key.transpose(2, 3) * (scale / cap)) * cap + mask
                 output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
             return output.reshape(1, heads, height, -1)
-        if query.is_cuda and group > 1:  # the CUDA kernel that takes a mask does not take grouped heads
-            key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+        # Not `enable_gqa`: the CUDA kernel that takes a mask lacks it, and the CPU's backward pass would use only one
+        # thread for each key head.
+        if query.is_cuda and group > 1:
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        elif group > 1:
+            query = query.view(-1, group, height, query.shape[-1])
+            key, value = (each.transpose(0, 1).expand(-1, group, -1, -1) for each in (key, value))
         causal = len(self._blocks[index].chains) == 1 and (window is None or width <= window)
         if causal and height == width:
-            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=group > 1)
-        if causal and query.is_cuda:  # the fused kernels build no mask for this
+            output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+        elif causal and query.is_cuda:  # the fused kernels build no mask for this
             from torch.nn.attention.bias import causal_lower_right
 
-            return scaled_dot_product_attention(query, key, value, causal_lower_right(height, width), scale=scale)
-        mask = self._mask(index, window, 1, query.dtype)
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=group > 1)
+            output = scaled_dot_product_attention(query, key, value, causal_lower_right(height, width), scale=scale)
+        else:
+            mask = self._mask(index, window, 1, query.dtype)
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return output.reshape(1, heads, height, -1)
 
     def _mask(self, index: int, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         """The block's additive mask, [repeats x queries, keys], built once for all layers."""
@@ -161,10 +168,12 @@ def _counting(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def run_tree(model: Any, ids: Tensor, layout: TreeLayout) -> Tensor:
-    """The last hidden states, [tokens, width], of a model that has been switched to IMPLEMENTATION."""
-    output = model.base_model(input_ids=ids[None], position_ids=layout.positions, use_cache=False, tree_layout=layout)
-    return output[0][0]
+def run_tree(model: Any, ids: Tensor, layout: TreeLayout, wanted: Tensor) -> Tensor:
+    """The last hidden states, [wanted, width], of a model that has been switched to IMPLEMENTATION."""
+    output = model.base_model(
+        input_ids=ids[None], position_ids=layout.positions, use_cache=False, tree_layout=layout, wanted_tokens=wanted
+    )
+    return output[0][0].index_select(0, wanted)
 
 
 def _tree_attention(

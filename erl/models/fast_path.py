@@ -64,7 +64,8 @@ def enable_fast_path(model: Any, role: str) -> FastPath:
     if reason is None:
         model.set_attn_implementation(IMPLEMENTATION)
         try:
-            same = agrees(run_tree(model, torch.cat([rows[0], rows[1, 4:]]), layout)[torch.from_numpy(paths)])
+            hidden = run_tree(model, torch.cat([rows[0], rows[1, 4:]]), layout, torch.from_numpy(paths).flatten())
+            same = agrees(hidden.unflatten(0, paths.shape))
             reason = _dropped_window(model, layout) if same else "it gives other numbers that way"
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
             reason = f"trying it raised {type(error).__name__}: {error}"

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
 
 @torch.no_grad()
 def make_lean(model: Any) -> None:
-    """For a float32 model on the CPU. A fifth less is kept for the backward pass."""
+    """For a float32 model, before it goes to its device. A third less is kept for the backward pass."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
         lean: Callable[[Tensor], Tensor]
@@ -28,6 +28,31 @@ def make_lean(model: Any) -> None:
         rows = torch.randn(4, width, generator=generator) * torch.tensor([[1e-3], [0.1], [1], [100]])
         if torch.allclose(lean(rows), module(rows), rtol=1e-5, atol=1e-6):
             module.forward = lean
+            if type(getattr(module, "down_proj", None)) is nn.Linear:
+                module.down_proj.forward = functools.partial(_down, module.down_proj)
+    for layer in list(getattr(model.base_model, "layers", ()))[-1:]:
+        mlp = getattr(layer, "mlp", None)
+        if mlp is not None and getattr(mlp.forward, "func", None) is _gated_mlp:
+            mlp.forward = _LastMlp(mlp)
+            layer.register_forward_pre_hook(mlp.forward.note_wanted, with_kwargs=True)
+
+
+class _LastMlp:
+    """No token reads another after the last attention, so this runs only on those whose outputs `run_tree` returns."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._wanted: Tensor | None = None
+
+    def note_wanted(self, layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._wanted = keywords.get("wanted_tokens")
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if self._wanted is None or len(self._wanted) >= hidden.shape[-2]:
+            return _gated_mlp(self._module, hidden)
+        tokens = self._wanted.unique()
+        output = _gated_mlp(self._module, hidden.index_select(-2, tokens))
+        return output.new_zeros(hidden.shape).index_copy(-2, tokens, output)
 
 
 def _parts(module: nn.Module) -> set[str]:
@@ -41,22 +66,32 @@ def _plain(module: Any) -> bool:
 
 
 def _gated_mlp(module: Any, hidden: Tensor) -> Tensor:
-    gate, up = module.gate_proj(hidden), module.up_proj(hidden)
-    return module.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up))
+    gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
+    if not torch.is_grad_enabled():
+        return down(silu(gate).mul_(up))
+    return down(gate, up) if type(down) is nn.Linear and down.bias is None else down(silu(gate) * up)
 
 
-class _Gate(torch.autograd.Function):
-    """silu(gate) * up, keeping its two inputs alone."""
+def _down(layer: nn.Linear, rows: Tensor, up: Tensor | None = None) -> Tensor:
+    """Gating happens inside the layer's own call, as that is when ZeRO-3 has gathered its weight."""
+    return linear(rows, layer.weight, layer.bias) if up is None else _GatedLinear.apply(rows, up, layer.weight)
+
+
+class _GatedLinear(torch.autograd.Function):
+    """linear(silu(gate) * up, weight), keeping its inputs alone."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return linear(silu(gate).mul_(up), weight.to(gate.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(upstream * up, gate), silu(gate).mul_(upstream)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up, weight = ctx.saved_tensors
+        active, inner = silu(gate), upstream @ weight.to(gate.dtype)
+        gradient = upstream.flatten(0, -2).T @ (active * up).flatten(0, -2) if ctx.needs_input_grad[2] else None
+        up_gradient = active.mul_(inner)
+        return torch.ops.aten.silu_backward(inner.mul_(up), gate), up_gradient, gradient
 
 
 def _norm(module: Any, epsilon: float, hidden: Tensor) -> Tensor:

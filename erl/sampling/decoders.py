@@ -75,8 +75,8 @@ class TreeDecoder:
         self.computed += len(batch.tokens)
         store = functools.partial(self.cache.store, torch.tensor(batch.slots, device=device))
         layout = TreeLayout(batch.chains, self.cache.size, device, store)
-        hidden = run_tree(self._model, torch.tensor(batch.tokens, device=device), layout)
-        return self._rule(self._model.get_output_embeddings()(hidden[torch.tensor(batch.ends, device=device)]))
+        tokens, ends = torch.tensor(batch.tokens, device=device), torch.tensor(batch.ends, device=device)
+        return self._rule(self._model.get_output_embeddings()(run_tree(self._model, tokens, layout, ends)))
 
 
 class _Pass:

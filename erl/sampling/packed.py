@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 _FEW_ROWS = 64  # beyond this the ordinary product is as fast
 _LARGE = 1 << 16  # elements; a smaller weight stays in the processor's cache anyway
+_STRIP = 16  # outputs. MKL multiplies by a matrix this narrow where it lies, and copies a wider one first
 
 
 class PackedLinear:
-    """Stands in for a layer's forward pass, with a copy of its weight in oneDNN's layout."""
+    """Stands in for a layer's forward pass, with a copy of its weight cut into narrow strips."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
-        self._packed: Tensor | None = None
+        self._strips: Tensor | None = None
 
     def __call__(self, rows: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
-        if rows.numel() > _FEW_ROWS * rows.shape[-1]:
+        width = rows.shape[-1]
+        if rows.numel() > _FEW_ROWS * width:
             return nn.functional.linear(rows, weight, bias)
-        if self._packed is None:
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, bias, "none", [], "")
+        if self._strips is None:
+            self._strips = weight.reshape(-1, _STRIP, width).mT.contiguous()
+        parts = torch.bmm(rows.reshape(1, -1, width).expand(len(self._strips), -1, -1), self._strips)
+        output = parts.transpose(0, 1).reshape(*rows.shape[:-1], -1)
+        return output if bias is None else output.add_(bias)
 
     def forget(self) -> None:
         """Call whenever the weight changes."""
-        self._packed = None
+        self._strips = None
 
 
-def pack_linears(model: nn.Module) -> list[PackedLinear]:
+def pack_linears(model: Any) -> list[PackedLinear]:
     """For a frozen model whose arithmetic is float32."""
     packed = []
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        for layer in model.modules():
-            if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= _LARGE:
-                packed.append(PackedLinear(layer))
-                layer.forward = packed[-1]  # type: ignore[assignment]
+    for layer in model.modules() if torch.backends.mkl.is_available() else ():
+        on_cpu = type(layer) is nn.Linear and layer.weight.is_cpu
+        if on_cpu and layer.weight.numel() >= _LARGE and layer.out_features % _STRIP == 0:
+            packed.append(PackedLinear(layer))
+            layer.forward = packed[-1]
     return packed
