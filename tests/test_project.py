@@ -83,7 +83,7 @@ def test_a_wheel_holds_every_file_and_runs_the_demo_in_an_empty_folder(tmp_path)
     shutil.copytree(
         needs.ROOT,
         source,
-        ignore=shutil.ignore_patterns(".*", "__pycache__", "runs.*", "*.egg-info", "build", "step-*", "model"),
+        ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "step-*", "model"),
     )
     run(
         sys.executable,

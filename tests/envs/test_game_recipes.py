@@ -10,7 +10,7 @@ from erl.config.load import load_config
 from erl.envs.catalog import load_sources
 from tests import needs
 
-EXPERIMENTS = re.findall(r"^\| [\w ]+ \| `(\S+=[^`]+)` \|$", (needs.ROOT / "docs/games.md").read_text(), re.MULTILINE)
+EXPERIMENTS = re.findall(r"`erl-train guide/textworld ([^`]+)`", (needs.ROOT / "docs/recipes.md").read_text())
 
 
 @needs.package("textworld")
