@@ -41,9 +41,13 @@ def user_settings(config: TrainConfig) -> tuple[dict[str, Any], list[str]]:
         raise InputError(f"{path}, line {error.lineno}: {error.msg}") from error
     if not isinstance(settings, dict) or not isinstance(settings.setdefault("zero_optimization", {}), dict):
         raise InputError(f"{path}: expected a JSON object, with another under zero_optimization.")
-    stage = settings["zero_optimization"].get("stage")
-    if stage is not None and (stage not in range(4) or config.zero_stage not in ("auto", stage)):
-        raise InputError(f"{path}: zero_optimization.stage is {stage!r}, but train.zero_stage is {config.zero_stage}.")
+    if "stage" in (zero := settings["zero_optimization"]):
+        if type(stage := zero["stage"]) is not int or stage not in range(4):
+            raise InputError(f"{path}: zero_optimization.stage must be 0, 1, 2 or 3, not {json.dumps(stage)}.")
+        if config.zero_stage not in ("auto", stage):
+            raise InputError(
+                f"{path}: zero_optimization.stage is {stage}, but train.zero_stage is {config.zero_stage}."
+            )
     ignored = [key for key in _OURS if settings.pop(key, None) not in (None, {}, {"enabled": False})]
     return settings, [f"{path}: `{key}` is ignored, as it follows {_OURS[key]}." for key in ignored]
 

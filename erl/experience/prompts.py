@@ -75,7 +75,8 @@ class Prompts:
 
 
 def _compile(path: Path) -> dict[str, jinja2.Template]:
-    sources = read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else {"reflection": read_text(path)}
+    several = path.suffix.lower() in (".yaml", ".yml")
+    sources = read_yaml(path) if several else {"reflection": read_text(path).rstrip()}
     jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
     templates = {}
     for name, source in sources.items():

@@ -111,3 +111,10 @@ def test_a_users_deepspeed_file_is_laid_over_ours_but_cannot_change_the_gradient
     assert len(user_settings(train)[1]) == 2
     with pytest.raises(erl.InputError, match=r"train\.zero_stage is 3"):
         user_settings(dataclasses.replace(train, zero_stage=3))
+
+
+@pytest.mark.parametrize(("stage", "problem"), [('"2"', 'not "2"'), ("null", "not null")])
+def test_a_wrong_stage_in_a_deepspeed_file_is_named(stage, problem, tmp_path):
+    (tmp_path / "ds.json").write_text(f'{{"zero_optimization": {{"stage": {stage}}}}}')
+    with pytest.raises(erl.InputError, match=f"ds.json: zero_optimization.stage .*{problem}"):
+        user_settings(made.config(f"train.deepspeed_config={tmp_path}/ds.json").train)

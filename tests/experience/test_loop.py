@@ -194,6 +194,8 @@ def test_a_users_prompt_file_replaces_the_default_and_model_text_stays_text(play
     _, sampler = play(["{{ 7 * 7 }}"], f"algorithm.prompts={tmp_path}/mine.txt")
     assert "Why? You: {{ 7 * 7 }}" in sampler.prompt(1)
     assert "49" not in sampler.prompt(2)
+    (tmp_path / "mine.txt").write_bytes(b"Why? {{ transcript }} \r\n\r\n")
+    assert play(["{{ 7 * 7 }}"], f"algorithm.prompts={tmp_path}/mine.txt")[1].prompt(1) == sampler.prompt(1)
 
 
 @pytest.mark.parametrize(
