@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from erl.config.schema import DEMO_MODEL
 from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
@@ -20,7 +21,6 @@ from erl.experience.actor import load_chat, open_sampler
 from erl.experience.collect import Collector
 from erl.experience.loop import Experience
 from erl.hardware import keep_freed_memory
-from erl.models.locate import DEMO_MODEL
 from erl.plan import MEMORY_ADVICE
 from erl.preflight import Inputs
 from erl.ranks import Ranks, join_ranks

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
-from erl.config.schema import Config
+from erl.config.schema import DEMO_MODEL, Config
 from erl.demo.architecture import ARCHITECTURE
 from erl.envs.catalog import Source, load_sources
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
 from erl.experience.schedule import shuffled
 from erl.launch import rank_count
-from erl.models.locate import DEMO_MODEL, locate_model, read_model_config
+from erl.models.locate import locate_model, read_model_config
 from erl.plan import Hardware, Plan, make_plan
 from erl.rollout.demonstrations import Demonstration, read_chats
 from erl.runs.folder import check_resumable

@@ -6,8 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
-from erl.config.schema import Config
-from erl.models.locate import DEMO_MODEL
+from erl.config.schema import DEMO_MODEL, Config
 from erl.report.display import show_episode
 from erl.runs.reading import episode_steps, read_episodes, read_metrics
 from erl.text import printable

@@ -64,8 +64,6 @@ def _problems(config: Config) -> Iterator[str]:
         yield "Every weight under env is 0, so there is nothing to train on."
     if config.env.mix and (config.env.train or config.env.eval):
         yield "env.mix replaces env.train and env.eval: give each entry of the mixture its own."
-    if config.eval.stop_at and not config.eval.every:
-        yield "eval.stop_at needs evaluations, but eval.every is 0."
     if sampler.url is not None:
         yield from _server_problems(config, sampler.url)
     files = {
@@ -96,6 +94,8 @@ def _server_problems(config: Config, url: str) -> Iterator[str]:
 def config_warnings(config: Config) -> Iterator[str]:
     """Settings that run, but probably not as their user meant."""
     algorithm = config.algorithm
+    if config.eval.stop_at and not config.eval.every:
+        yield "eval.stop_at has no effect, as eval.every is 0."
     if algorithm.name == "sft":
         return
     if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS:

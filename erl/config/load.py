@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from erl.config.checks import check_config
 from erl.config.fields import UnknownKey, build, leaves
-from erl.config.schema import BARE_PROMPTS, Config
+from erl.config.schema import BARE_PROMPTS, DEMO_MODEL, Config
 from erl.config.secrets import without_secrets
 from erl.errors import InputError, suggest
 from erl.text import read_text
@@ -175,7 +175,7 @@ def _with_absolute_paths(config: Config) -> Config:
     for section, key in _PATHS:
         if (section, key, tree[section][key]) != ("algorithm", "prompts", BARE_PROMPTS):
             tree[section][key] = absolute(tree[section][key])
-    if os.path.isdir(os.path.expanduser(config.model.name)):
+    if config.model.name != DEMO_MODEL and os.path.isdir(os.path.expanduser(config.model.name)):
         tree["model"]["name"] = absolute(config.model.name)
     for source in [tree["env"], *tree["env"]["mix"].values()]:
         file, colon, name = source["name"].rpartition(":")

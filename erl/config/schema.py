@@ -8,11 +8,14 @@ from typing import Any, Literal
 from erl.config.fields import setting
 
 BARE_PROMPTS = "bare"
+DEMO_MODEL = "demo"  # the name of the tiny model that erl.demo makes
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id, a model folder or a run folder.")
+    name: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id, a model folder, a run folder, or `demo` for the tiny one."
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "Type of the arithmetic; `auto` is bfloat16 where the hardware has it. Master weights are float32."
     )

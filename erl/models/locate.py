@@ -4,16 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from erl.config.schema import DEMO_MODEL
 from erl.errors import InputError
 from erl.text import read_text
-
-DEMO_MODEL = "demo"  # the name of the tiny model that erl.demo makes
 
 
 def locate_model(name: str) -> str:
     """A hub id or a model folder. A run folder stands for the model that it trained."""
     folder = Path(name)
-    if (folder / "run.json").is_file():
+    if name != DEMO_MODEL and (folder / "run.json").is_file():
         if not (folder / "model").is_dir():
             raise InputError(f"model.name: the run in {folder} has no model/ yet. Resume it to its end first.")
         return str(folder / "model")

@@ -7,6 +7,7 @@ from erl.config.checks import config_warnings
 from erl.config.deepspeed import deepspeed_settings, user_settings
 from erl.config.load import read_stored_config, recipe_names, to_yaml
 from erl.envs.catalog import open_suites
+from erl.models.locate import locate_model
 from tests import made
 
 
@@ -118,3 +119,11 @@ def test_a_wrong_stage_in_a_deepspeed_file_is_named(stage, problem, tmp_path):
     (tmp_path / "ds.json").write_text(f'{{"zero_optimization": {{"stage": {stage}}}}}')
     with pytest.raises(erl.InputError, match=f"ds.json: zero_optimization.stage .*{problem}"):
         user_settings(made.config(f"train.deepspeed_config={tmp_path}/ds.json").train)
+
+
+def test_a_folder_named_demo_does_not_hide_the_demos_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demo" / "model").mkdir(parents=True)
+    (tmp_path / "demo" / "run.json").write_text("{}")
+    assert locate_model(erl.load_config().model.name) == "demo"
+    assert locate_model(erl.load_config(None, ["model.name=./demo"]).model.name) == str(tmp_path / "demo" / "model")
