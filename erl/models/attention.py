@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "erl_tree"
@@ -24,6 +24,7 @@ _READ_COST = 16  # of fetching one key and value
 _CALL_COST = {"cpu": 1 << 13, "cuda": 1 << 20}
 _ALONE_FROM = {"cpu": 128, "cuda": 512}  # queries
 _FEW_QUERIES = 96  # up to here, the query heads that share a key head are stacked into one taller matrix
+_CAUSAL_SLACK = 256  # keys beyond the diagonal that the CPU's causal kernel reads for a query, on average
 
 # (layer, new keys, new values) -> all the keys and values that paths refer to, each [slots, heads, width]
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -112,6 +113,9 @@ class TreeLayout:
             from torch.nn.attention.bias import causal_lower_right
 
             output = scaled_dot_product_attention(query, key, value, causal_lower_right(height, width), scale=scale)
+        elif causal and height > width / 2 + _CAUSAL_SLACK:  # a square with half of it skipped costs less than a mask
+            square = pad(query, (0, 0, width - height, 0))
+            output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale)[:, :, -height:]
         else:
             mask = self._mask(index, window, 1, query.dtype)
             output = scaled_dot_product_attention(query, key, value, mask, scale=scale)

@@ -63,7 +63,16 @@ def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(models, kind, sam
         patch.setitem(attention._ALONE_FROM, "cpu", alone_from)
         patch.setitem(attention._CALL_COST, "cpu", alone_from**2 // 2)
         patch.setattr(attention, "_FEW_QUERIES", few)
+        patch.setattr(attention, "_CAUSAL_SLACK", 0)
         check_against_naive(models(kind), samples, f"train.micro_batch_tokens={budget}")
+
+
+def test_long_rows_after_a_short_shared_prefix_give_the_naive_gradient(tmp_path):
+    stem, *branches = (
+        np.random.default_rng(length).integers(16, size=length).tolist() for length in (40, 700, 600, 200)
+    )
+    samples = [made.sample(stem + branch, range(40, 40 + len(branch), 50)) for branch in branches]
+    check_against_naive(tiny.save(tmp_path, max_position_embeddings=1024), samples)
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
