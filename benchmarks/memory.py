@@ -1,6 +1,10 @@
-"""`plan`: the memory plan against the measured peak. `soak`: memory and open files over 2,000 steps."""
+"""`plan`: the memory plan against the measured peak. `soak`: memory and open files over 2,000 steps.
+`update`: the update's peak with ten times the rows.
+"""
 
 import argparse
+import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -25,6 +29,19 @@ def plan(folder):
         print(
             f"{model}: planned {planned:.2f} GB, measured {measured:.2f} GB, {planned / measured - 1:+.0%}", flush=True
         )
+
+
+def update(folder):
+    """SFT has no sampler, so its peak is the update's. The smaller step fills two passes."""
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("0123456789", k=40)) for _ in range(100)]  # a token a digit
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text[:6]}] for text in texts]
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    settings = ["frozenlake", "algorithm.name=sft", f"sft.data={folder}/chats.jsonl", "eval.every=0"]
+    for rows in (10, 100):
+        size = f"train={{steps: 1, tasks_per_step: {rows}, micro_batch_tokens: 320}}"
+        ours = train(folder / f"run-{rows}", *settings, size, warm_up=0)
+        print(f"{rows} rows, {ours['tokens/distinct']:.0f} tokens: {ours['peak_gb']:.2f} GB", flush=True)
 
 
 def soak(folder):
@@ -53,7 +70,7 @@ def soak(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["plan", "soak"])
+    parser.add_argument("what", choices=["plan", "update", "soak"])
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
-        {"plan": plan, "soak": soak}[parser.parse_args().what](Path(scratch))
+        {"plan": plan, "update": update, "soak": soak}[parser.parse_args().what](Path(scratch))

@@ -36,10 +36,10 @@ def main():
         def run(name, tasks, turns, *more, steps=2):
             return train(folder / name, *workload(folder, folder / "model", (4, turns, 8), tasks, steps), *more)
 
-        # The sampler's cache has its own bound, made small here so that the peak is the update's.
+        # The sampler's cache has its own bound, made small here so that it is full in both.
         few, many = (run(f"tasks-{tasks}", tasks, 6, "sampler.cache_gb=0.15") for tasks in (7, 70))
         print(f"7 to 70 tasks: {growth(few, many)}")
-        print(f"  peak memory {few['peak_gb']:.2f} to {many['peak_gb']:.2f} GB")
+        print(f"  peak memory {few['peak_gb']:.2f} to {many['peak_gb']:.2f} GB, the sampler's logits included")
 
         def operations(ours, turns):
             length = 320 + 48 * turns - 40

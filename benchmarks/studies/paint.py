@@ -10,6 +10,7 @@ from erl.demo.warm_start import demo_model
 
 SEEDS, TUNING_SEEDS, RATES = range(5), (5, 6), (5e-4, 1e-3, 2e-3)
 GOAL = 0.8
+COLUMNS = ("steps, by seed", "median thousand tokens", "median seconds")
 RL = ["algorithm.name=rl", "rollout.group_size=10"]
 METHODS = {
     "ERL": [],
@@ -69,6 +70,17 @@ def tune(length, methods):
     return {method: min(RATES, key=lambda rate, method=method: rank(method, rate)) for method in methods}
 
 
+def at_every_rate(erl_rate):
+    """Two tuning seeds may choose badly, so the headline gives GRPO its best rate on the reported seeds too."""
+    keys = [(method, rate) for method in ("ERL", "GRPO") for rate in RATES]
+    runs = curves({(m, rate, s): job(m, METHODS[m], 6, rate, s) for m, rate in keys for s in SEEDS})
+    seeds = {key: [runs[*key, seed] for seed in SEEDS] for key in keys}
+    table(["L = 6", "rate", *COLUMNS], [[*key, *summary(seeds[key])] for key in keys])
+    best = min(RATES, key=lambda rate: statistics.median(cost(points, "tokens") for points in seeds["GRPO", rate]))
+    pair = {"ERL": seeds["ERL", erl_rate], "GRPO": seeds["GRPO", best]}
+    plot("demo", {("Paint, five seeds", field): pair for field in ("tokens", "seconds")}, log=True)
+
+
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     in_parallel(demo_model, [*SEEDS, *TUNING_SEEDS])
@@ -79,13 +91,12 @@ def main():
         runs = curves({(m, s): job(m, METHODS[m], length, rates[length][m], s) for m in METHODS for s in SEEDS})
         results[length] = {method: [runs[method, seed] for seed in SEEDS] for method in METHODS}
         rows = [[method, rates[length][method], *summary(seeds)] for method, seeds in results[length].items()]
-        table([f"L = {length}", "rate", "steps, by seed", "median thousand tokens", "median seconds"], rows)
+        table([f"L = {length}", "rate", *COLUMNS], rows)
     plot("paint", {(f"L = {length}", "tokens"): results[length] for length in (2, 4, 6)}, log=True)
-    pair = {method: results[6][method] for method in ("ERL", "GRPO")}
-    plot("demo", {("Paint, five seeds", field): pair for field in ("tokens", "seconds")})
+    at_every_rate(rates[6]["ERL"])
     runs = curves({(v, s): job(v, VARIANTS[v], 6, rates[6]["ERL"], s, VARIANT_STEPS) for v in VARIANTS for s in SEEDS})
     rows = [[variant, *summary([runs[variant, seed] for seed in SEEDS])] for variant in VARIANTS]
-    table(["ERL at L = 6", "steps, by seed", "median thousand tokens", "median seconds"], rows)
+    table(["ERL at L = 6", *COLUMNS], rows)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def plot(name, panels, log=False):
     import matplotlib.pyplot as plt
 
     labels = {"step": "steps", "tokens": "tokens sampled + trained", "seconds": "seconds of one core"}
-    figure, axes = plt.subplots(1, len(panels), figsize=(4.2 * len(panels), 3.2), sharey=True, squeeze=False)
+    figure, axes = plt.subplots(1, len(panels), figsize=(4.2 * len(panels) + 1, 3.2), sharey=True, squeeze=False)
     for axis, ((title, field), methods) in zip(axes[0], panels.items(), strict=True):
         for index, (method, seeds) in enumerate(methods.items()):
             for number, points in enumerate(seeds):
@@ -83,6 +83,6 @@ def plot(name, panels, log=False):
         axis.set(title=title, xlabel=labels[field], ylim=(0, 1), xscale="log" if log else "linear")
         axis.spines[["top", "right"]].set_visible(False)
     axes[0][0].set_ylabel("held-out success, first attempt")
-    axes[0][-1].legend(frameon=False, loc="best")
+    axes[0][-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     figure.tight_layout()
     figure.savefig(IMAGES / f"{name}.png", dpi=100)
