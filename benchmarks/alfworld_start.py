@@ -14,7 +14,7 @@ from pathlib import Path
 from erl.cli.command import config_parser, parse_config_arguments
 from erl.config.load import load_config
 from erl.envs.catalog import load_sources
-from erl.envs.pool import EnvPool
+from erl.envs.runtime.pool import EnvPool
 from erl.types import Task
 
 GROUP = 8

@@ -15,7 +15,7 @@ import psutil
 from workload import SMALL, hardware, train, workload
 
 import erl
-from erl.preflight import read_for_training
+from erl.planning.preflight import read_for_training
 from erl.runs.reading import read_metrics
 
 

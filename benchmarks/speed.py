@@ -10,9 +10,9 @@ from pathlib import Path
 
 from workload import SMALL, SYSTEM_TOKENS, TASK_TOKENS, WORKLOADS, hardware, measure, train, workload
 
-from erl.hardware import cpu_has_bfloat16, gpu_memory
 from erl.models.locate import read_model_config
 from erl.models.shape import Shape
+from erl.system.hardware import cpu_has_bfloat16, gpu_memory
 
 NARROW = bool(gpu_memory()) or cpu_has_bfloat16()
 PARTS = ("single", "multi", "samplers", "sokoban", "alfworld")

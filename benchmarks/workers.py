@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.config.schema import SourceConfig
-from erl.envs.pool import EnvPool
 from erl.envs.protocol import Env, Start, Step
+from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
 from erl.types import Task
 

@@ -12,8 +12,8 @@ import zlib
 from pathlib import Path
 
 import erl
-from erl.hardware import cores, cpu_has_bfloat16, gpu_memory
 from erl.runs.reading import read_metrics
+from erl.system.hardware import cores, cpu_has_bfloat16, gpu_memory
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_TOKENS, TASK_TOKENS, OBSERVATION_TOKENS = 256, 64, 40

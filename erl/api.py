@@ -8,8 +8,8 @@ from typing import Any
 
 from erl.config.schema import Config
 from erl.errors import InputError
-from erl.launch import launched
-from erl.preflight import read_for_evaluation, read_for_training
+from erl.planning.preflight import read_for_evaluation, read_for_training
+from erl.system.launch import launched
 
 
 def train(config: Config) -> Path:

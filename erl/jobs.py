@@ -17,14 +17,14 @@ from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import play, summarise
-from erl.experience.actor import load_chat, open_sampler
 from erl.experience.collect import Collector
 from erl.experience.loop import Experience
-from erl.hardware import keep_freed_memory
-from erl.plan import MEMORY_ADVICE
-from erl.preflight import Inputs
-from erl.ranks import Ranks, join_ranks
+from erl.planning.plan import MEMORY_ADVICE
+from erl.planning.preflight import Inputs
 from erl.rollout.agent import Agent
+from erl.system.hardware import keep_freed_memory
+from erl.system.ranks import Ranks, join_ranks
+from erl.training.parts import load_chat, open_sampler
 from erl.training.run import open_pool, run
 from erl.training.trial import trial
 

@@ -7,7 +7,7 @@ import torch
 
 import erl
 from erl.learning.learner import Learner, Setup
-from erl.ranks import Ranks
+from erl.system.ranks import Ranks
 from erl.types import Attempt, Completion, End, Episode, Reflection, Sample, Stop, Task, Term, Turn
 
 ALONE = Ranks(0, 1, torch.device("cpu"))

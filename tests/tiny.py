@@ -74,7 +74,7 @@ def tokenizer(template=CHATML):
 
 
 def save(folder, kind="llama", seed=0, **sizes):
-    from erl.models.published import as_published
+    from erl.models.checkpoint_format import in_checkpoint_format
 
     config = transformers.AutoConfig.for_model(kind, **{**SIZES, **KINDS[kind], **sizes})
     torch.manual_seed(seed)
@@ -84,7 +84,7 @@ def save(folder, kind="llama", seed=0, **sizes):
             torch.nn.init.uniform_(parameter, 0.8, 1.2)
     config.architectures = [type(network).__name__]
     config.save_pretrained(folder)
-    write_tensors(Path(folder), "model", as_published(network, network.named_parameters()))
+    write_tensors(Path(folder), "model", in_checkpoint_format(network, network.named_parameters()))
     tokenizer().save_pretrained(folder)
     return str(folder)
 

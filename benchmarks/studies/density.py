@@ -9,9 +9,9 @@ from pathlib import Path
 from echo import ANSWERS
 from runner import ROOT, curves, table
 
-from erl.cache import build_once
-from erl.demo.architecture import ARCHITECTURE
 from erl.demo.tiny_model import save_tiny_model
+from erl.planning.demo_architecture import ARCHITECTURE
+from erl.system.cache import build_once
 
 SEEDS, ESTIMATORS, TURNS, STEPS, GOAL = range(3), ("grpo", "ppo"), 4, 300, 0.8
 FOLDER = ROOT / "density" / "start"

@@ -15,8 +15,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import erl
 import erl.jobs  # before forking, so that each worker need not import torch
-from erl.hardware import cores
 from erl.runs.reading import read_metrics
+from erl.system.hardware import cores
 
 ROOT = Path("runs/studies")
 IMAGES = Path(__file__).resolve().parents[2] / "docs" / "images"

@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 from erl import __version__
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
-from erl.launch import hand_over, launch, launched, rank_count
-from erl.text import printable
+from erl.planning.hardware import rank_count
+from erl.system.launch import hand_over, launch, launched
+from erl.system.text import printable
 
 
 class _Messages(logging.Handler):

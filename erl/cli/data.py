@@ -9,9 +9,9 @@ from pathlib import Path
 
 from erl import __version__
 from erl.cli.command import config_parser, parse_config_arguments, run_command
-from erl.envs import downloads
 from erl.errors import InputError
-from erl.text import printable
+from erl.planning import downloads
+from erl.system.text import printable
 
 _ACTIONS = {
     "download": "Fetch a data set from its makers.",
@@ -57,7 +57,7 @@ def _on_config(action: str, words: list[str]) -> None:
         raise InputError("--play must be at least 0.")
 
     from erl.config.load import load_config
-    from erl.envs import task_sets
+    from erl.planning import task_sets
 
     config = load_config(arguments.recipe, arguments.overrides)
     if action == "generate":

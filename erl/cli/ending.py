@@ -9,7 +9,7 @@ from pathlib import Path
 from erl.config.schema import DEMO_MODEL, Config
 from erl.report.display import show_episode
 from erl.runs.reading import episode_steps, read_episodes, read_metrics
-from erl.text import printable
+from erl.system.text import printable
 
 _NEXT = """
 With a real model:

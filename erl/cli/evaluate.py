@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
-from erl.text import printable
+from erl.system.text import printable
 
 _RETRIES = {
     "reflection": "retry after own reflection",
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | None:
     from erl.config.load import load_config, recipe_names
-    from erl.preflight import read_for_evaluation
+    from erl.planning.preflight import read_for_evaluation
     from erl.runs.evaluating import config_of_run
 
     if arguments.recipe not in (None, *recipe_names()) and Path(arguments.recipe).is_dir():

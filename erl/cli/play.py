@@ -15,9 +15,9 @@ from erl.cli.command import config_parser, parse_config_arguments, run_command
 from erl.config.load import load_config
 from erl.config.schema import Config
 from erl.envs.catalog import load_sources
-from erl.envs.pool import EnvFault, EnvPool
+from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError, RunError
-from erl.text import printable
+from erl.system.text import printable
 from erl.types import Task
 
 

@@ -10,7 +10,7 @@ from erl import __version__
 from erl.cli.command import run_command
 from erl.errors import InputError
 from erl.runs.reading import check_run
-from erl.text import printable
+from erl.system.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

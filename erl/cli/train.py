@@ -13,7 +13,7 @@ from pathlib import Path
 from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
 from erl.config.schema import Config
 from erl.errors import InputError
-from erl.text import printable
+from erl.system.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | None:
     from erl.config.load import load_config
-    from erl.preflight import read_for_training
+    from erl.planning.preflight import read_for_training
 
     if arguments.gpus and not arguments.dry_run:
         raise InputError("--gpus goes with --dry-run. To choose the GPUs of a run, set CUDA_VISIBLE_DEVICES.")
@@ -57,8 +57,9 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
 
 def _dry_run(config: Config, gpus: str | None) -> None:
     from erl.config.load import to_yaml
-    from erl.plan import GB, Hardware
-    from erl.preflight import read_for_training
+    from erl.planning.hardware import Hardware
+    from erl.planning.plan import GB
+    from erl.planning.preflight import read_for_training
 
     if gpus and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", gpus):
         raise InputError(f"--gpus looks like 8x80, not {gpus}.")

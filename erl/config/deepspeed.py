@@ -8,7 +8,7 @@ from typing import Any
 
 from erl.config.schema import TrainConfig
 from erl.errors import InputError
-from erl.text import read_text
+from erl.system.text import read_text
 
 BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default, ten times this, costs 2 GB a buffer in float32
 

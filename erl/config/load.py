@@ -17,7 +17,7 @@ from erl.config.fields import UnknownKey, build, leaves
 from erl.config.schema import BARE_PROMPTS, DEMO_MODEL, Config
 from erl.config.secrets import without_secrets
 from erl.errors import InputError, suggest
-from erl.text import read_text
+from erl.system.text import read_text
 
 Tree = dict[str, Any]
 

@@ -21,6 +21,7 @@ class ModelConfig:
     )
     lora_rank: int = setting(0, "Train a LoRA adapter of this rank on the linear layers; 0 trains all.", at_least=0)
     lora_alpha: float | None = setting(None, "The adapter's scale is alpha / rank; null is twice the rank.", above=0)
+    lora_targets: tuple[str, ...] = setting((), "The layers that get the adapter, by name; none named is all that can.")
     chat_template: str | None = setting(None, "A Jinja file to use in place of the model's chat template.")
     template_options: dict[str, Any] = setting({}, "Variables for the template, such as `enable_thinking: false`.")
     trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)
@@ -48,6 +49,7 @@ class EnvConfig(SourceConfig):
     mix: dict[str, SourceConfig] = setting(
         {}, "Named sources, each with the keys above, to use in place of `env.name`. Each is evaluated apart."
     )
+    concurrency: int | None = setting(None, "Attempts at once on a rank; null is 512.", free=True, at_least=1)
     max_error_share: float = setting(
         0.5, "Stop when faults end more than this share of a step's attempts.", free=True, at_least=0, at_most=1
     )
@@ -130,6 +132,11 @@ class AlgorithmConfig:
     retry_baseline: Literal["group", "first"] = setting("group", "`first` is the mean reward of first attempts.")
     on_policy_clip: float = setting(1.0, "Bound on a token's weight in on-policy distillation.", above=0)
     leak_guard: bool = setting(False, "Keep lessons that hold the gold answer out of memory and distillation.")
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the run imitates demonstrations, and draws no training episodes from the policy."""
+        return self.name == "sft"
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,8 @@ def ppo(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> list[Est
     advantages, returns = [], []
     for each in trajectories:
         assert each.values is not None
-        surprises = each.token_rewards(config.kl) + gamma * np.append(each.values, 0.0)[1:] - each.values
-        advantages.append(discounted(surprises, gamma * config.critic.lam))
+        td_errors = each.token_rewards(config.kl) + gamma * np.append(each.values, 0.0)[1:] - each.values
+        advantages.append(discounted(td_errors, gamma * config.critic.lam))
         returns.append(advantages[-1] + each.values)
     return list(map(Estimate, whitened(advantages) if config.critic.whiten else advantages, returns))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from erl.config.schema import Config
-from erl.leaks import holds_answer
+from erl.credit.leaks import holds_answer
 from erl.types import Attempt, End, Episode, Ids, Sample, Term
 
 

@@ -11,12 +11,12 @@ import torch
 
 from erl.config.schema import AlgorithmConfig, Config, ModelConfig, TrainConfig
 from erl.credit.rows import make_rows
-from erl.experience.actor import load_chat
 from erl.learning.learner import Learner, Setup
-from erl.ranks import Ranks
 from erl.rollout.demonstrations import Demonstration
+from erl.system.ranks import Ranks
 from erl.training.feeds import DemonstrationFeed
 from erl.training.guards import Guards
+from erl.training.parts import load_chat
 from erl.training.trainer import Trainer
 
 _CONTEXT = 1024

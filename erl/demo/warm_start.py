@@ -6,14 +6,14 @@ import logging
 import random
 from pathlib import Path
 
-from erl.cache import build_once, cache_folder
-from erl.demo.architecture import ARCHITECTURE, WORDS
 from erl.demo.teacher import reflecting, retrying
 from erl.demo.teaching import Student
 from erl.demo.tiny_model import save_tiny_model
 from erl.errors import RunError
+from erl.planning.demo_architecture import ARCHITECTURE, WORDS
 from erl.rollout.demonstrations import Demonstration
-from erl.seeds import stable_seed
+from erl.system.cache import build_once, cache_folder
+from erl.system.seeds import stable_seed
 
 log = logging.getLogger(__name__)
 

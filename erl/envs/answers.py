@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from erl.envs.task_files import Row
 from erl.errors import InputError
+from erl.tasks.files import Row
 
 _COLUMNS = ("answer", "answers", "golden_answers", "ground_truth", "target", "reward_model")
 MIN_F1 = 0.3

@@ -17,17 +17,17 @@ from erl.types import Task
 log = logging.getLogger(__name__)
 
 BUILT_IN = {
-    "alfworld": "erl.envs.alfworld:AlfworldSuite",
-    "frozenlake": "erl.envs.frozenlake:FrozenLakeSuite",
-    "gymnasium": "erl.envs.gymnasium:GymnasiumSuite",
-    "hotpotqa": "erl.envs.hotpotqa:HotpotSuite",
-    "paint": "erl.envs.paint:PaintSuite",
-    "sokoban": "erl.envs.sokoban:SokobanSuite",
+    "alfworld": "erl.envs.games.alfworld:AlfworldSuite",
+    "frozenlake": "erl.envs.grids.frozenlake:FrozenLakeSuite",
+    "gymnasium": "erl.envs.adapters.gymnasium:GymnasiumSuite",
+    "hotpotqa": "erl.envs.hotpotqa.suite:HotpotSuite",
+    "paint": "erl.envs.games.paint:PaintSuite",
+    "sokoban": "erl.envs.grids.sokoban:SokobanSuite",
     "swe": "erl.envs.swe:SweSuite",
-    "table": "erl.envs.table:TableSuite",
-    "textworld": "erl.envs.textworld:TextWorldSuite",
+    "table": "erl.envs.table.suite:TableSuite",
+    "textworld": "erl.envs.games.textworld:TextWorldSuite",
 }
-_CUSTOM = "erl.envs.custom:CustomSuite"
+_CUSTOM = "erl.envs.adapters.custom:CustomSuite"
 
 
 @dataclass(frozen=True)

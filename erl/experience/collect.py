@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from erl.ranks import Ranks
 from erl.sampling.protocol import Sampler
-from erl.waiting import run_to_end
+from erl.system.ranks import Ranks
+from erl.system.waiting import run_to_end
 
 T = TypeVar("T")
 Job = Callable[[], Awaitable[T]]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from erl.config.schema import Config
+from erl.credit.leaks import holds_answer
 from erl.experience.prompts import Prompts
-from erl.leaks import holds_answer
 from erl.rollout.agent import Agent, Key
 from erl.types import Attempt, End, Episode, Ids, Reflection, Task
 

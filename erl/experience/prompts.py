@@ -14,7 +14,7 @@ import jinja2.sandbox
 from erl.config.load import read_yaml
 from erl.config.schema import BARE_PROMPTS, AlgorithmConfig
 from erl.errors import InputError, suggest
-from erl.text import read_text
+from erl.system.text import read_text
 from erl.types import Attempt, End
 
 _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")

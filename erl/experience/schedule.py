@@ -7,7 +7,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
-from erl.seeds import stable_seed
+from erl.system.seeds import stable_seed
 
 T = TypeVar("T")
 

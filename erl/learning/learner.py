@@ -22,12 +22,12 @@ from erl.learning.packing import Packing
 from erl.learning.passes import Passes, Update
 from erl.learning.zero import ZeroOptimizer
 from erl.models.attention import IMPLEMENTATION
+from erl.models.checkpoint_format import in_checkpoint_format
+from erl.models.efficient_layers import use_efficient_layers
 from erl.models.fast_path import enable_fast_path
-from erl.models.lean import make_lean
 from erl.models.loading import arithmetic_dtype, freeze, load_model
-from erl.models.published import as_published
 from erl.models.shards import StoredTensors, write_tensors
-from erl.ranks import Ranks
+from erl.system.ranks import Ranks
 from erl.types import Sample
 
 
@@ -58,7 +58,7 @@ class Learner:
         shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
         self._passes = Passes(ranks, shared if self._fast.tree else Packing.PADDED, config.train.micro_batch_tokens)
 
-        make_lean(self.model)
+        use_efficient_layers(self.model)
         self._adapter = self._make_trainable(self.model)
         self.optimizers = {"policy": self._optimize("policy", Policy(self.model, self._fast, dtype), checkpoint)}
         if setup.critic:
@@ -93,10 +93,10 @@ class Learner:
 
         return self._passes.update(self.optimizers["critic"], loss, samples, tokens, rate)
 
-    def weights(self, *, published: bool) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, *, checkpoint_format: bool) -> Iterator[tuple[str, Tensor]]:
         """The policy's whole weights, one at a time, with any adapter merged in."""
         weights = lora.merged_weights(self.model, self.optimizers["policy"].whole)
-        return as_published(self.model, weights) if published else weights
+        return in_checkpoint_format(self.model, weights) if checkpoint_format else weights
 
     def save(self, folder: Path) -> None:
         """Whole tensors, so that any number of ranks and any ZeRO stage can continue from them."""
@@ -118,7 +118,7 @@ class Learner:
             self.model.generation_config.to_json_file(folder / "generation_config.json")
             tokenizer.save_pretrained(folder)
 
-        self._write(folder, "model", self.weights(published=True))
+        self._write(folder, "model", self.weights(checkpoint_format=True))
         self._ranks.on_first(describe)
 
     def export_adapter(self, folder: Path) -> None:
@@ -136,7 +136,7 @@ class Learner:
         model = load_model(self._path, self._config.model)
         if self._fast.tree:
             model.set_attn_implementation(IMPLEMENTATION)
-        make_lean(model)
+        use_efficient_layers(model)
         return model
 
     def _make_trainable(self, model: Any) -> Any:

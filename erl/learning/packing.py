@@ -26,24 +26,26 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Deal:
+class Assignment:
     passes: list[list[Row]]  # pass k is for rank k % ranks; empty passes give every rank the same number
     total_tokens: int
     computed_tokens: int
 
 
-def deal(samples: Sequence[Sample], packing: Packing, budget: int, ranks: int) -> Deal:
+def assign_passes(samples: Sequence[Sample], packing: Packing, budget: int, ranks: int) -> Assignment:
     """The fewest passes within `budget` tokens each, as even as may be. A longer row gets a pass to itself."""
     rows = _sorted_rows(samples, packing)
     if not rows:
-        return Deal([], 0, 0)
+        return Assignment([], 0, 0)
     count = math.ceil(len(_cut(rows, packing, budget)) / ranks) * ranks
     low, high = 1, budget
     while count > 1 and low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if len(_cut(rows, packing, middle)) <= count else (middle + 1, high)
     passes, sizes = zip(*_cut(rows, packing, high), strict=True)
-    return Deal([*passes, *([] for _ in range(count - len(passes)))], sum(len(row.inputs) for row in rows), sum(sizes))
+    return Assignment(
+        [*passes, *([] for _ in range(count - len(passes)))], sum(len(row.inputs) for row in rows), sum(sizes)
+    )
 
 
 def _sorted_rows(samples: Sequence[Sample], packing: Packing) -> list[Row]:

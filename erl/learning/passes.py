@@ -13,8 +13,8 @@ import torch
 from erl.learning.batch import Batch, make_batch
 from erl.learning.losses import Loss
 from erl.learning.optimizer import Optimizer
-from erl.learning.packing import Deal, Packing, Row, deal
-from erl.ranks import Ranks
+from erl.learning.packing import Assignment, Packing, Row, assign_passes
+from erl.system.ranks import Ranks
 from erl.types import Sample
 
 
@@ -39,7 +39,7 @@ class Passes:
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
         """The network's first output at each sample's targets."""
         own: dict[int, np.ndarray] = {}
-        for rows, batch, _ in self._own(deal(samples, self.packing, self.budget, self.ranks.size), samples):
+        for rows, batch, _ in self._own(assign_passes(samples, self.packing, self.budget, self.ranks.size), samples):
             scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
             own.update(zip((row.index for row in rows), scores, strict=False))
         scored = {index: scores for part in self.ranks.gather(own) for index, scores in part.items()}
@@ -49,10 +49,10 @@ class Passes:
         self, optimizer: Optimizer, loss_of: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
     ) -> Update:
         """One optimiser step on the summed loss divided by `tokens`. At least one sample must have a target."""
-        dealt = deal(samples, self.packing, self.budget, self.ranks.size)
+        assignment = assign_passes(samples, self.packing, self.budget, self.ranks.size)
         sums: Counter[str] = Counter()
         weights = np.zeros(len(samples))
-        for rows, batch, last in self._own(dealt, samples):
+        for rows, batch, last in self._own(assignment, samples):
             loss = loss_of(batch, *optimizer.forward(batch))
             optimizer.backward(loss.total / tokens, last)
             if rows:
@@ -64,10 +64,12 @@ class Passes:
         sums = Counter()
         for part, _ in parts:
             sums.update(part)
-        return Update(norm, sums, np.sum([part for _, part in parts], 0), dealt.total_tokens, dealt.computed_tokens)
+        return Update(
+            norm, sums, np.sum([part for _, part in parts], 0), assignment.total_tokens, assignment.computed_tokens
+        )
 
-    def _own(self, dealt: Deal, samples: Sequence[Sample]) -> Iterator[tuple[list[Row], Batch, bool]]:
-        own = dealt.passes[self.ranks.rank :: self.ranks.size]
+    def _own(self, assignment: Assignment, samples: Sequence[Sample]) -> Iterator[tuple[list[Row], Batch, bool]]:
+        own = assignment.passes[self.ranks.rank :: self.ranks.size]
         for number, rows in enumerate(own, 1):
             yield rows, make_batch(rows, samples, self.packing, self.ranks.device), number == len(own)
 

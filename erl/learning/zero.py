@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from erl.config.deepspeed import deepspeed_settings
 from erl.config.schema import TrainConfig
 from erl.learning.optimizer import Optimizer
-from erl.ranks import Ranks
+from erl.system.ranks import Ranks
 
 
 def import_deepspeed(device: torch.device) -> Any:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from erl.config.schema import ModelConfig
 from erl.errors import InputError
-from erl.hardware import cpu_has_bfloat16
+from erl.system.hardware import cpu_has_bfloat16
 
 
 def arithmetic_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -51,7 +51,7 @@ def load_tokenizer(path: str, config: ModelConfig) -> Any:
         return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=config.trust_remote_code)
 
 
-def published_stop_ids(path: str, architecture: Any) -> set[int]:
+def checkpoint_stop_ids(path: str, architecture: Any) -> set[int]:
     """The ids at which the model's makers end generation."""
     try:
         ids = transformers.GenerationConfig.from_pretrained(path).eos_token_id

@@ -6,7 +6,7 @@ from typing import Any
 
 from erl.config.schema import DEMO_MODEL
 from erl.errors import InputError
-from erl.text import read_text
+from erl.system.text import read_text
 
 
 def locate_model(name: str) -> str:

@@ -12,7 +12,7 @@ from erl.report.curves import evenly
 from erl.report.runs import Run
 from erl.report.wording import shortened
 from erl.runs.reading import Record, episode_steps, episodes_path, read_memory, sample_episodes
-from erl.text import printable
+from erl.system.text import printable
 
 _STEPS = 40
 _EPISODES_A_STEP = 16

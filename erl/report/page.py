@@ -6,7 +6,6 @@ import base64
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -20,7 +19,8 @@ from erl.report.excerpts import embedded, episodes_of, memory_of
 from erl.report.findings import Finding, findings
 from erl.report.runs import Group, Run, differing_keys, group_runs, load_runs, setting_text
 from erl.report.summary import summary_of
-from erl.text import printable
+from erl.system.files import write_atomically
+from erl.system.text import printable
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("elements.js", "series.js", "charts.js", "memory.js", "episodes.js")
@@ -34,13 +34,7 @@ _POINTS_A_LINE = 240
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
     """Write the page for these run folders. A reader sees the old page or the new one, never a part of one."""
-    page = _render(load_runs(runs))
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(page, encoding="utf-8")
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(output, _render(load_runs(runs)))
 
 
 def _render(runs: list[Run]) -> str:

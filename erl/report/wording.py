@@ -1,6 +1,6 @@
 """Numbers and long texts, put as a reader wants them."""
 
-from erl.text import printable
+from erl.system.text import cut_middle, printable
 
 
 def percent(share: float) -> str:
@@ -26,5 +26,4 @@ def shortened(text: str, limit: int) -> str:
     """The text, or about `limit` characters from its two ends."""
     if len(text) <= limit + 40:  # the note itself takes as many
         return text
-    half = limit // 2
-    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
+    return cut_middle(text, limit, "\n[… {count:,} characters left out …]\n")

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from erl.config.schema import EvalConfig, RolloutConfig
-from erl.envs.pool import EnvFault, EnvPool, Game
 from erl.envs.protocol import Start, Step, succeeded
+from erl.envs.runtime.pool import EnvFault, EnvPool, Game
 from erl.rollout.chat import Chat
 from erl.sampling.protocol import Request, Sampler
-from erl.seeds import stable_seed
+from erl.system.seeds import stable_seed
 from erl.types import Attempt, Completion, End, Ids, Task, Turn
 
 Key = tuple[int | str, ...]  # names a place in a run; its hash seeds the request made there

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from erl.envs.protocol import succeeded
-from erl.envs.task_files import read_rows
 from erl.errors import InputError
+from erl.tasks.files import read_rows
 from erl.types import Attempt, Completion, End, Ids, Stop, Task, Turn
 
 if TYPE_CHECKING:
-    from erl.envs.pool import EnvPool
+    from erl.envs.runtime.pool import EnvPool
     from erl.rollout.chat import Chat
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from erl.errors import InputError, RunError
-from erl.runs.files import begin_folder, discard_folder, publish_folder
+from erl.system.files import begin_folder, discard_folder, publish_folder
 
 log = logging.getLogger(__name__)
 

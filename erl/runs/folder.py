@@ -17,7 +17,7 @@ from erl.config.schema import Config
 from erl.errors import InputError
 from erl.runs import reading
 from erl.runs.checkpoints import Checkpoint, Checkpoints
-from erl.runs.files import PARTIAL, flush, write_atomically
+from erl.system.files import PARTIAL, flush, write_atomically
 
 _LOCK = ".lock"
 
@@ -26,7 +26,7 @@ def check_resumable(config: Config, fingerprints: Mapping[str, str]) -> None:
     """Refuse a `run.dir` that holds anything but this same run."""
     folder = Path(config.run.dir)
     if not (folder / "run.json").is_file():
-        ours = {_LOCK, f"run.json{PARTIAL}", "lost+found"}
+        ours = {_LOCK, "lost+found", *(path.name for path in folder.glob(f"run.json*{PARTIAL}"))}
         if folder.is_file() or (folder.is_dir() and {path.name for path in folder.iterdir()} - ours):
             raise InputError(f"run.dir: {folder} is neither empty nor a run folder, so it is left alone. Name another.")
         return

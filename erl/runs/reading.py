@@ -10,7 +10,7 @@ from typing import Any
 
 from erl.config.secrets import without_secrets
 from erl.errors import InputError
-from erl.text import read_text
+from erl.system.text import read_text
 
 FORMAT = 1
 

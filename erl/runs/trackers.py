@@ -13,6 +13,7 @@ from typing import Any
 
 from erl.errors import require_extra
 from erl.runs.reading import shareable_settings
+from erl.system.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -104,9 +105,8 @@ def _wandb_id(folder: Path) -> str:
     path = folder / "wandb" / "erl.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps({"format": 1, "id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]}))
-        partial.replace(path)
+        run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]
+        write_atomically(path, json.dumps({"format": 1, "id": run_id}))
     return json.loads(path.read_text())["id"]
 
 

@@ -24,7 +24,7 @@ class Request:
 
 
 class Sampler(Protocol):
-    reads_published_weights: bool  # `load_weights` wants checkpoint names, not those of the model in memory
+    reads_checkpoint_format: bool  # `load_weights` wants checkpoint names, not those of the model in memory
 
     def session(self) -> AbstractAsyncContextManager[None]:
         """`sample` works inside this. A session starts with an empty cache, so it does not depend on earlier ones."""

@@ -18,10 +18,10 @@ import torch
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
 from erl.models.shards import Tensors, write_tensors
-from erl.ranks import Ranks
 from erl.sampling.protocol import Request
+from erl.system.ranks import Ranks
+from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
-from erl.waiting import run_to_end
 
 _CONNECTIONS = 256
 
@@ -31,7 +31,7 @@ class _Unreachable(Exception):
 
 
 class ServerSampler:
-    reads_published_weights = True
+    reads_checkpoint_format = True
 
     def __init__(self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int) -> None:
         self._config, self._ranks, self._dtype = config, ranks, dtype

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from erl.models.efficient_layers import use_efficient_layers
 from erl.models.fast_path import enable_fast_path
-from erl.models.lean import make_lean
 from erl.models.loading import autocast, freeze
 from erl.models.shards import Tensors
 from erl.sampling.decoders import Generation, PlainDecoder, TreeDecoder
@@ -23,12 +23,12 @@ from erl.types import Completion, Stop
 class TransformersSampler(PumpedSampler):
     """Takes over `model`, a float32 copy of its own. Weights that arrive in its type are shared, not copied."""
 
-    reads_published_weights = False
+    reads_checkpoint_format = False
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int) -> None:
         super().__init__()
         fast = enable_fast_path(model, "sampler")
-        make_lean(model)
+        use_efficient_layers(model)
         first_name: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)  # tied weights arrive once
         for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -15,9 +15,9 @@ import torch
 from erl.config.schema import Config
 from erl.errors import RunError
 from erl.models.shards import Tensors
-from erl.ranks import Ranks
 from erl.sampling.protocol import Request
 from erl.sampling.pump import PumpedSampler
+from erl.system.ranks import Ranks
 from erl.types import Completion, Stop
 
 
@@ -80,7 +80,7 @@ def _llvmlite_hidden() -> Iterator[None]:
 
 
 class VllmSampler(PumpedSampler):
-    reads_published_weights = True
+    reads_checkpoint_format = True
 
     def __init__(self, engine: Any) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from erl.envs.pool import EnvFault, EnvPool
+from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError
 from erl.experience.collect import Collector
 from erl.experience.loop import Experience

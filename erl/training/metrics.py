@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from erl.config.schema import RolloutConfig
-from erl.hardware import peak_resident_bytes
 from erl.learning.passes import Update
+from erl.system.hardware import peak_resident_bytes
 from erl.types import Attempt, End, Episode, Sample, Stop, Term
 
 Metrics = dict[str, Any]

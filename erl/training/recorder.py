@@ -14,16 +14,16 @@ from typing import Any
 from erl.config.secrets import without_secrets
 from erl.errors import InputError, RunError
 from erl.learning.learner import Learner
-from erl.preflight import Inputs
-from erl.ranks import Ranks
+from erl.planning.preflight import Inputs
 from erl.report.display import Display
 from erl.report.page import write_report
 from erl.runs.checkpoints import Checkpoint
-from erl.runs.files import begin_folder, publish_folder
 from erl.runs.folder import RunFolder
 from erl.runs.reading import read_metrics
 from erl.runs.records import episode_records
 from erl.runs.trackers import Trackers
+from erl.system.files import begin_folder, publish_folder
+from erl.system.ranks import Ranks
 from erl.training.metrics import Metrics
 from erl.training.trainer import StepResult
 

@@ -9,24 +9,24 @@ from collections.abc import Callable
 
 import torch
 
-from erl.envs.pool import EnvPool
+from erl.envs.runtime.pool import EnvPool
 from erl.errors import RunError
 from erl.evaluation.scores import play, summarise
-from erl.experience.actor import load_chat, open_sampler
 from erl.experience.collect import Collector, Stopped
 from erl.experience.loop import Experience
 from erl.experience.schedule import Schedule
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
-from erl.preflight import Inputs, sft_stage
-from erl.ranks import Ranks
+from erl.planning.preflight import Inputs, sft_stage
 from erl.rollout.agent import Agent
 from erl.rollout.chat import Chat
 from erl.sampling.protocol import Sampler
+from erl.system.ranks import Ranks
 from erl.training.feeds import DemonstrationFeed, ExperienceFeed, Feed, check_lengths, gather_demonstrations
 from erl.training.guards import Guards
 from erl.training.interrupts import stop_requests
 from erl.training.metrics import Metrics, Stopwatch
+from erl.training.parts import load_chat, open_sampler
 from erl.training.recorder import Recorder
 from erl.training.trainer import Trainer
 

@@ -11,8 +11,8 @@ from erl.credit.terms import assign_credit, no_signal
 from erl.experience.faults import count_faults
 from erl.experience.memory import lessons_to_remember
 from erl.learning.learner import Learner
-from erl.ranks import Ranks
 from erl.sampling.protocol import Sampler
+from erl.system.ranks import Ranks
 from erl.training.feeds import Feed
 from erl.training.guards import Guards
 from erl.training.metrics import Metrics, Stopwatch, attempts_of, episode_metrics, peak_memory_gb
@@ -77,7 +77,9 @@ class Trainer:
     def sync(self) -> None:
         """Wake the sampler with the learner's weights, unless it has them."""
         if self.sampler is not None and not self._synced:
-            self.sampler.load_weights(self.learner.weights(published=self.sampler.reads_published_weights), self.done)
+            self.sampler.load_weights(
+                self.learner.weights(checkpoint_format=self.sampler.reads_checkpoint_format), self.done
+            )
             self._synced = True
 
     def _rest_sampler(self) -> None:

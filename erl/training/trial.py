@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from erl.config.schema import Config
-from erl.experience.actor import open_sampler
-from erl.preflight import Inputs
-from erl.ranks import Ranks
+from erl.planning.preflight import Inputs
 from erl.runs.reading import read_metrics
+from erl.system.ranks import Ranks
 from erl.training.metrics import peak_memory_gb
+from erl.training.parts import open_sampler
 from erl.training.run import run
 
 _PACKAGES = ("erl", "torch", "transformers", "accelerate", "vllm", "deepspeed", "peft")

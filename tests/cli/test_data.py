@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from erl.cli.data import main
-from erl.envs import downloads
+from erl.planning import downloads
 from tests.envs.playing import serving, write_lines
 
 QUESTION = {

@@ -75,7 +75,7 @@ def test_returns_step_over_observation_tokens():
 
 
 def test_gae_with_turn_rewards_a_discount_and_a_kl_penalty():
-    # Rewards [0.5 - 0.1, 0, 1]; surprises [0.4 + 0.36 - 0.2, 0.54 - 0.4, 1 - 0.6]; gamma x lambda = 0.45.
+    # Rewards [0.5 - 0.1, 0, 1]; td_errors [0.4 + 0.36 - 0.2, 0.54 - 0.4, 1 - 0.6]; gamma x lambda = 0.45.
     trajectory = Trajectory("A", [0.5, 1], [1, 2], log_ratios=np.array([1.0, 0, 0]), values=np.array([0.2, 0.4, 0.6]))
     (estimate,) = ppo([trajectory], AlgorithmConfig(kl=0.1, gamma=0.9, critic=CriticConfig(lam=0.5)))
     assert estimate.advantages == approx([0.704, 0.32, 0.4])

@@ -10,7 +10,7 @@ from erl.credit.rows import make_rows
 from erl.credit.terms import assign_credit
 from erl.learning.batch import make_batch
 from erl.learning.losses import LossSettings, policy_loss
-from erl.learning.packing import Packing, deal
+from erl.learning.packing import Packing, assign_passes
 from tests import made
 
 
@@ -35,7 +35,9 @@ def shared_token_gradient(shifts, *overrides):
     ]
     if config.algorithm.repair != "none":
         samples = repair(episodes, samples, now, config.algorithm)
-    batch = make_batch(deal(samples, Packing.SHARED, 99, 1).passes[0], samples, Packing.SHARED, torch.device("cpu"))
+    batch = make_batch(
+        assign_passes(samples, Packing.SHARED, 99, 1).passes[0], samples, Packing.SHARED, torch.device("cpu")
+    )
     logprobs = torch.tensor(np.concatenate(now), dtype=torch.float32, requires_grad=True)
     loss = policy_loss(
         batch, LossSettings(sequence_ratio=config.algorithm.ratio == "sequence"), logprobs, logprobs.detach()

@@ -8,7 +8,7 @@ import threading
 
 import erl
 from erl.envs.catalog import load_sources
-from erl.envs.pool import EnvPool
+from erl.envs.runtime.pool import EnvPool
 
 
 def load(**env):

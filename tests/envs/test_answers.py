@@ -1,8 +1,8 @@
 import pytest
 
 from erl.envs.answers import answer_reward, f1_score, gold_answers
-from erl.envs.task_files import Row
 from erl.errors import InputError
+from erl.tasks.files import Row
 
 
 @pytest.mark.parametrize(

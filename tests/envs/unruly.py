@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from erl.config.schema import SourceConfig
-from erl.envs.pool import EnvPool
 from erl.envs.protocol import Env, Start, Step
+from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
 from erl.errors import InputError
 from erl.types import Task

@@ -12,7 +12,7 @@ import transformers
 import erl
 from erl.config.schema import SourceConfig
 from erl.credit.rows import make_rows
-from erl.envs.pool import EnvPool
+from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
 from erl.errors import InputError
 from erl.experience.collect import Collector
@@ -20,7 +20,7 @@ from erl.experience.loop import Experience
 from erl.experience.prompts import Prompts
 from erl.rollout.agent import Agent
 from erl.rollout.chat import Chat
-from erl.seeds import stable_seed
+from erl.system.seeds import stable_seed
 from erl.types import Completion, End, Stop, Task, Term
 from tests import made
 
@@ -237,6 +237,6 @@ def test_a_stuck_episode_holds_up_no_other_episodes_retry(chat):
 
 
 def test_seeds_do_not_depend_on_pythons_hash_seed():
-    code = "from erl.seeds import stable_seed; print(stable_seed(0, 1, 2, 3, 'first', 0))"
+    code = "from erl.system.seeds import stable_seed; print(stable_seed(0, 1, 2, 3, 'first', 0))"
     printed = {subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed}) for seed in "12"}
     assert {int(each) for each in printed} == {stable_seed(0, 1, 2, 3, "first", 0)}

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from erl.config.schema import AlgorithmConfig
+from erl.credit.leaks import holds_answer
 from erl.experience.memory import lessons_to_remember
 from erl.experience.schedule import Schedule
-from erl.leaks import holds_answer
 from tests.made import episode, reflection
 
 

@@ -8,8 +8,8 @@ import torch
 from erl.config.schema import ModelConfig
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import load_model
-from erl.ranks import Ranks
 from erl.runs.reading import read_metrics
+from erl.system.ranks import Ranks
 from tests import made, naive, needs, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -57,8 +57,8 @@ def test_a_real_models_mismatch_in_bfloat16_is_small_across_a_resume(backend, tm
 
 @needs.package("vllm")
 def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
-    from erl.ranks import join_ranks
     from erl.sampling.vllm import VllmSampler, start_engine
+    from erl.system.ranks import join_ranks
     from tests.sampling.test_transformers import converse, prompts
 
     sampler = VllmSampler(

@@ -9,7 +9,7 @@ import torch
 import erl
 from erl.learning import logprobs
 from erl.learning.zero import ZeroOptimizer
-from erl.ranks import join_ranks
+from erl.system.ranks import join_ranks
 from tests import made, tiny
 
 SPLIT = "train.micro_batch_tokens=24"

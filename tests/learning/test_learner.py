@@ -122,9 +122,9 @@ def test_a_group_computes_its_prompt_once(model):
 
 def test_a_gradient_that_is_not_finite_changes_nothing(model):
     learner = made.learner(model)
-    before = {name: tensor.clone() for name, tensor in learner.weights(published=False)}
+    before = {name: tensor.clone() for name, tensor in learner.weights(checkpoint_format=False)}
     assert not math.isfinite(learner.update([made.sample([3, 4, 5], [2], math.nan)], 1, 1.0).grad_norm)
-    assert all(torch.equal(before[name], tensor) for name, tensor in learner.weights(published=False))
+    assert all(torch.equal(before[name], tensor) for name, tensor in learner.weights(checkpoint_format=False))
     samples = made.varied_samples()
     learner.update(samples, 1, 1e-3)
     plain = naive.load(model)

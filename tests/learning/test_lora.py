@@ -34,7 +34,7 @@ def test_a_hundred_syncs_leave_the_base_bit_for_bit(model):
     learner = made.learner(model, "model.lora_rank=4")
     learner.update(made.varied_samples(), 1, 1e-2)
     for _ in range(100):
-        merged = dict(learner.weights(published=False))
+        merged = dict(learner.weights(checkpoint_format=False))
     base = {name.replace(".base_layer", ""): each for name, each in learner.model.named_parameters()}
     original = tiny.tensors(model)
     assert all(torch.equal(base[name], tensor) for name, tensor in original.items())

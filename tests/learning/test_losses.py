@@ -6,14 +6,16 @@ from pytest import approx
 from erl.learning.batch import make_batch
 from erl.learning.logprobs import target_logprobs
 from erl.learning.losses import LossSettings, policy_loss, value_loss
-from erl.learning.packing import Packing, deal
+from erl.learning.packing import Packing, assign_passes
 from erl.models.fast_path import LogitRule
 from erl.types import Term
 from tests import made
 
 
 def batch_of(samples, device="cpu"):
-    return make_batch(deal(samples, Packing.SHARED, 1000, 1).passes[0], samples, Packing.SHARED, torch.device(device))
+    return make_batch(
+        assign_passes(samples, Packing.SHARED, 1000, 1).passes[0], samples, Packing.SHARED, torch.device(device)
+    )
 
 
 def loss_of(samples, logprobs):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from erl.learning.packing import Packing, deal
+from erl.learning.packing import Packing, assign_passes
 from tests import made
 
 ROWS = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12), min_size=1, max_size=12)
@@ -11,11 +11,11 @@ ROWS = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12), min_size=1
 @pytest.mark.parametrize("packing", Packing)
 @given(rows=ROWS, budget=st.integers(1, 40), ranks=st.integers(1, 4))
 def test_every_row_is_dealt_once_within_the_budget_and_ranks_get_as_many_passes(packing, rows, budget, ranks):
-    dealt = deal([made.sample(row, [len(row) - 1]) for row in rows], packing, budget, ranks)
-    assert sorted(row.index for members in dealt.passes for row in members) == list(range(len(rows)))
-    assert len(dealt.passes) % ranks == 0
+    assignment = assign_passes([made.sample(row, [len(row) - 1]) for row in rows], packing, budget, ranks)
+    assert sorted(row.index for members in assignment.passes for row in members) == list(range(len(rows)))
+    assert len(assignment.passes) % ranks == 0
     computed = 0
-    for members in filter(None, dealt.passes):
+    for members in filter(None, assignment.passes):
         lengths = [len(row.inputs) for row in members]
         prefixes = {tuple(row.inputs[: end + 1]) for row in members for end in range(len(row.inputs))}
         size = {
@@ -25,9 +25,9 @@ def test_every_row_is_dealt_once_within_the_budget_and_ranks_get_as_many_passes(
         }
         assert size[packing] <= max(budget, *lengths)
         computed += size[packing]
-    assert dealt.computed_tokens == computed
+    assert assignment.computed_tokens == computed
 
 
 def test_work_that_fits_one_pass_is_still_spread_over_the_ranks():
     samples = [made.sample([first] * 11, [10]) for first in range(8)]
-    assert [len(members) for members in deal(samples, Packing.SHARED, 1000, 4).passes] == [2, 2, 2, 2]
+    assert [len(members) for members in assign_passes(samples, Packing.SHARED, 1000, 4).passes] == [2, 2, 2, 2]

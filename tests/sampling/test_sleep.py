@@ -5,7 +5,7 @@ import torch
 
 import erl
 from erl.errors import RunError
-from erl.preflight import read_for_training
+from erl.planning.preflight import read_for_training
 from erl.runs.reading import read_metrics
 from erl.sampling.vllm import VllmSampler
 from erl.training.run import run

@@ -12,7 +12,7 @@ from erl.models.loading import load_model
 from erl.sampling.draw import draw
 from erl.sampling.protocol import Request
 from erl.sampling.transformers import TransformersSampler
-from erl.waiting import run_to_end
+from erl.system.waiting import run_to_end
 from tests import made, naive, tiny
 
 
@@ -94,7 +94,7 @@ def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lor
     before = converse(sampler, prompts())
     sampler.sleep()
     learner.update(made.varied_samples(), 1, 0.05)
-    sampler.load_weights(learner.weights(published=False), version=1)
+    sampler.load_weights(learner.weights(checkpoint_format=False), version=1)
     after = converse(sampler, prompts())
     learner.export_model(tmp_path, tiny.tokenizer())
     assert_drawn_from(tmp_path, after)
@@ -104,7 +104,7 @@ def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lor
 
 def test_a_sync_that_leaves_a_tensor_out_fails(model):
     with pytest.raises(RuntimeError, match="left out"):
-        sampler_for(model).load_weights(list(made.learner(model).weights(published=False))[1:], version=1)
+        sampler_for(model).load_weights(list(made.learner(model).weights(checkpoint_format=False))[1:], version=1)
 
 
 def test_logprobs_follow_the_temperature():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from erl.ranks import join_ranks
 from erl.sampling.vllm import VllmSampler, start_engine
+from erl.system.ranks import join_ranks
 from tests import made, tiny
 from tests.sampling.test_transformers import assert_drawn_from, converse, prompts
 
@@ -21,7 +21,7 @@ with tempfile.TemporaryDirectory() as scratch:
         sampler.sleep()
         learner = made.learner(path, f"model.lora_rank={lora}")
         learner.update(made.varied_samples(), 1, 0.02)
-        sampler.load_weights(learner.weights(published=True), version)
+        sampler.load_weights(learner.weights(checkpoint_format=True), version)
         (folder := Path(scratch) / str(version)).mkdir()
         learner.export_model(folder, tiny.tokenizer())
         seen.append(converse(sampler, long_prompts))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import erl
-from erl.preflight import read_for_training
+from erl.planning.preflight import read_for_training
 from erl.runs.reading import read_episodes, read_metrics
 from tests import tiny
 

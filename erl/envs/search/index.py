@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from erl.cache import build_once, cache_folder
 from erl.envs.search.passages import Passage, PassageStore, Search
 from erl.errors import InputError
+from erl.system.cache import build_once, cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from erl.envs.task_files import Row, stream_rows
 from erl.errors import InputError
+from erl.tasks.files import Row, stream_rows
 
 MAX_CORPUS_BYTES = 64 << 30
 MAX_CORPUS_PASSAGES = 50_000_000

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from erl.envs.search.passages import Passage, Search, row_passage
-from erl.envs.task_files import Row
 from erl.errors import InputError, RunError
+from erl.tasks.files import Row
 
 FIRST_PAUSE = 0.5  # seconds before the first retry; each later pause is twice as long
 _PLAIN_QUERY = "capital of France"

@@ -9,8 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from erl.cache import build_once, cache_folder
 from erl.errors import RunError
+from erl.system.cache import build_once, cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from erl.envs.swe.grading import BrokenRecord, add_hidden_tests, run_hidden_test
 from erl.envs.swe.options import SweOptions
 from erl.envs.swe.records import read_record
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
-from erl.envs.task_files import matching_files, stream_rows
-from erl.envs.user_code import load_object
 from erl.errors import InputError
+from erl.system.user_code import load_object
+from erl.tasks.files import matching_files, stream_rows
 from erl.types import Task
 
 log = logging.getLogger(__name__)

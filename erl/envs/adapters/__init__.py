@@ -1,0 +1,1 @@
+"""Environments that others wrote: a user's class, and other libraries' tasks."""

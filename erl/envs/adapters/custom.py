@@ -1,0 +1,68 @@
+"""A user's own `erl.Env`, with the rows of their task files."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from erl.config.fields import UnknownKey
+from erl.envs.protocol import Env
+from erl.envs.suite import Split, Suite
+from erl.errors import InputError
+from erl.system.user_code import load_object
+from erl.tasks.files import stream_rows
+from erl.tasks.row_tasks import as_row, row_task, without_id
+from erl.types import Task
+
+
+class CustomSuite(Suite[dict[str, Any]]):
+    """Holds the class by name only, so that a worker process imports it afresh."""
+
+    run_in = "thread"
+
+    def read_options(self) -> dict[str, Any]:
+        env_class, options = self._env_class(), dict(self.source.options)
+        parameters = inspect.signature(env_class).parameters.values()
+        named = [item for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
+        prefix = f"{self.key}.options."
+        unknown = sorted(options.keys() - {item.name for item in named})
+        if unknown and not any(item.kind is item.VAR_KEYWORD for item in parameters):
+            raise UnknownKey(prefix + unknown[0], [prefix + item.name for item in named])
+        if missing := [item.name for item in named if item.default is item.empty and item.name not in options]:
+            raise InputError(f"Set {prefix}{missing[0]}: {env_class.__name__} has no default for it.")
+        return options
+
+    def tasks(self, split: Split) -> list[Task]:
+        path = self.path(split)
+        return [] if path is None else [row_task(row, self.name, split) for row in stream_rows(path)]
+
+    def identity(self, data: Mapping[str, Any]) -> Any:
+        return without_id(data)
+
+    def make(self) -> Env:
+        files = " or ".join(filter(None, (self.source.train, self.source.eval)))
+        return _reading_rows(self._env_class(), f"A row of {files}")(**copy.deepcopy(self.options))
+
+    def _env_class(self) -> Any:
+        found = load_object(self.source.name, f"{self.key}.name")
+        if not (isinstance(found, type) and issubclass(found, Env)):
+            raise InputError(f"{self.key}.name: {self.source.name} must be a subclass of erl.Env.")
+        for method in ("reset", "step"):
+            if getattr(found, method) is getattr(Env, method):
+                raise InputError(f"{self.key}.name: {found.__name__} has no {method} method.")
+            if inspect.iscoroutinefunction(getattr(found, method)):
+                raise InputError(f"{self.key}.name: {found.__name__}.{method} must be a plain method, not async.")
+        return found
+
+
+@functools.cache
+def _reading_rows(env_class: Any, where: str) -> Any:
+    """The class, handed its task as a RowData: a column that it misses is then the user's error, not a fault."""
+
+    def reset(self: Env, task: Mapping[str, Any]) -> Any:
+        return env_class.reset(self, as_row(task, where))
+
+    return type(env_class.__name__, (env_class,), {"reset": reset, "__module__": env_class.__module__})

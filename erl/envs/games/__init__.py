@@ -1,0 +1,1 @@
+"""Text games: ALFWorld, TextWorld and Paint."""

@@ -1,0 +1,171 @@
+"""ALFWorld's household text games, from the official game files."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from erl.config.fields import setting
+from erl.envs.actions import read_command
+from erl.envs.games.text_games import (
+    NO_COMMAND,
+    NativeSuite,
+    find_games,
+    is_task_file,
+    listed_game,
+    reply_format,
+    with_commands,
+)
+from erl.envs.protocol import Env, Start, Step
+from erl.envs.suite import Split
+from erl.errors import InputError, require_extra
+from erl.system.cache import cache_folder
+from erl.tasks.files import read_rows
+from erl.types import Task
+
+log = logging.getLogger(__name__)
+
+TaskType = Literal[
+    "pick_and_place_simple",
+    "look_at_obj_in_light",
+    "pick_clean_then_place_in_recep",
+    "pick_heat_then_place_in_recep",
+    "pick_cool_then_place_in_recep",
+    "pick_two_obj_and_place",
+]
+
+_SUFFIX = ".tw-pddl"
+_VERBS = frozenset(
+    re.findall(r"\w+", "go open close take put move use heat cool clean slice examine inventory look help")
+)
+_SYSTEM = (
+    "You do a household task in a text game. The commands are: go to R, open R, close R, take O from R, {placing}, "
+    "use O, heat O with R, cool O with R, clean O with R, examine O, inventory, look. "
+    "O is an object and R a receptacle, each with its number, as in: take mug 1 from shelf 2. {reply}"
+)
+
+
+@dataclass(frozen=True)
+class AlfworldOptions:
+    train_split: Literal["train", "valid_train"] = setting(
+        "train", "The downloaded split to use where `env.train` is null."
+    )
+    eval_split: Literal["valid_seen", "valid_unseen"] = setting("valid_unseen", "The same where `env.eval` is null.")
+    task_types: tuple[TaskType, ...] = setting((), "Train on these types only; empty is all six.")
+    eval_task_types: tuple[TaskType, ...] = setting((), "Evaluate on these types only; empty is all six.")
+    admissible: bool = setting(False, "List the possible commands in every observation.")
+    reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
+
+
+class Alfworld(Env):
+    def __init__(self, options: AlfworldOptions) -> None:
+        self._options = options
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        from erl.envs.games.alfworld_engine import Play, load_household
+
+        self._household = load_household(Path(task["file"]))
+        self._play = Play(self._household)
+        self._turns = 0
+        self._refused: list[str] = []
+        placing = self._household.placing.format(o="O", r="R")
+        system = _SYSTEM.format(placing=placing, reply=reply_format(self._options.reasoning))
+        return Start(system, self._shown(re.sub(r"\A-= .* =-", "", self._household.intro)))
+
+    def step(self, text: str) -> Step:
+        self._turns += 1
+        command = read_command(text, _VERBS)
+        answer = None if command is None else self._play.act(self._household.in_own_words(command))
+        if self._play.won and answer is not None:
+            return Step(answer.strip(), 1.0, True, True, "The task was done.")
+        if answer is None:
+            self._refused.append(NO_COMMAND if command is None else f'"{command}" did nothing.')
+            answer = NO_COMMAND if command is None else "Nothing happens."
+        feedback = "The task was not done."
+        if self._refused:
+            feedback += f" {len(self._refused)} of {self._turns} replies had no effect. The last: {self._refused[-1]}"
+        return Step(self._shown(answer), feedback=feedback)
+
+    def expert(self) -> list[str] | None:
+        return self._household.plan
+
+    def _shown(self, text: str) -> str:
+        text = text.strip().replace("\n\n", "\n")
+        return with_commands(text, self._play.commands) if self._options.admissible else text
+
+
+class AlfworldSuite(NativeSuite[AlfworldOptions]):
+    options_type = AlfworldOptions
+
+    def tasks(self, split: Split) -> list[Task]:
+        require_extra("alfworld", "alfworld", "ALFWorld")
+        if (path := self.path(split) or self._downloaded(split)) is None:
+            return []
+        if is_task_file(path, _SUFFIX):
+            games = {f"{split}-{row.number}": listed_game(row, path) for row in read_rows(path, ["file"])}
+        else:
+            games = {name.removesuffix(f"/game{_SUFFIX}"): game for name, game in find_games(path, _SUFFIX).items()}
+        tasks = [
+            Task(name, self.name, {"file": str(game)}, kind)
+            for name, game in games.items()
+            if (kind := _task_type(game)) in get_args(TaskType) and _is_solvable(game)
+        ]
+        reason = "not marked solvable, or of none of the six task types"
+        if not tasks:
+            raise InputError(f"{path}: all {len(games)} games are {reason}.")
+        if len(tasks) < len(games):
+            log.info(f"{path}: {len(games) - len(tasks)} of {len(games)} games are left out, as {reason}.")
+        option = "task_types" if split == "train" else "eval_task_types"
+        wanted = getattr(self.options, option) or get_args(TaskType)
+        if not (tasks := [task for task in tasks if task.kind in wanted]):
+            raise InputError(f"{path} has no game of the types in {self.key}.options.{option}.")
+        return tasks
+
+    def identity(self, data: Mapping[str, Any]) -> Any:
+        return Path(data["file"]).parts[-3:]  # task, trial and file: the same wherever the data is kept
+
+    def make(self) -> Env:
+        return Alfworld(self.options)
+
+    def _downloaded(self, split: Split) -> Path | None:
+        root = Path(os.environ.get("ALFWORLD_DATA") or cache_folder() / "alfworld").expanduser().absolute()
+        name = self.options.train_split if split == "train" else self.options.eval_split
+        for folder in (root / "json_2.1.1" / name, root / name):
+            if folder.is_dir():
+                return folder
+        if split == "eval" and self.source.train is not None:
+            return None
+        raise InputError(
+            f"ALFWorld's {name} games are not in {root}. Run `erl-data download alfworld`, set ALFWORLD_DATA, "
+            f"choose another {self.key}.options.{split}_split, or name a folder of games with {self.key}.{split}."
+        )
+
+
+def _task_type(game: Path) -> str:
+    """From the official folder name, which spares reading thousands of large files; else from traj_data.json."""
+    if (named := game.parent.parent.name.partition("-")[0]) in get_args(TaskType):
+        return named
+    record = game.with_name("traj_data.json")
+    try:
+        return str(json.loads(record.read_bytes())["task_type"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{game}: its task type is unknown. Keep the official folder names, or a {record.name} with `task_type`."
+        ) from error
+
+
+def _is_solvable(game: Path) -> bool:
+    """The file's own flag, found without parsing it."""
+    try:
+        content = game.read_bytes()
+    except OSError as error:
+        raise InputError(f"{game}: {error.strerror}.") from error
+    if b'"pddl_problem"' not in content or not content[-64:].rstrip().endswith(b"}"):
+        raise InputError(f"{game} is cut short, or is not an ALFWorld game. Download it again, or remove it.")
+    return re.match(rb'"solvable"\s*:\s*true', content[content.rfind(b'"solvable"') :]) is not None

@@ -1,0 +1,207 @@
+"""TextWorld: generated quests, `tw-simple` and cooking games, or a folder of compiled games."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from erl.config.fields import setting
+from erl.envs.actions import read_command
+from erl.envs.games.text_games import (
+    NO_COMMAND,
+    NativeSuite,
+    find_games,
+    is_task_file,
+    listed_game,
+    reply_format,
+    with_commands,
+)
+from erl.envs.games.textworld_games import check_name, compiled_game
+from erl.envs.protocol import Env, Start, Step
+from erl.envs.runtime.pool import EnvFault, EnvPool
+from erl.envs.suite import Split
+from erl.errors import InputError, RunError, require_extra
+from erl.system.seeds import stable_seed
+from erl.tasks.files import Row, read_rows
+from erl.types import Task
+
+log = logging.getLogger(__name__)
+
+_SUFFIX = ".z8"
+_OPEN_GAMES = 64  # while precompiling: enough to keep every worker busy
+# Words that models take from an objective's prose, and that the game's parser knows too.
+_SYNONYMS = ("get", "pick", "read", "walk")
+_DIRECTIONS = ("north", "south", "east", "west")
+_NOISE = re.compile(
+    r"\n>[^\n]*\Z"  # the prompt and status line
+    r"|^[ \\/|_$>]+$"  # the banner
+    r"|^Would you like to RESTART.*$|^You scored \d+ out of.*$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class TextWorldOptions:
+    games: tuple[str, ...] = setting(
+        ("w2-o3-q4",), "Kinds of game to generate, in equal shares: `wN-oN-qN`, `simple-DENSITY` or `cooking-...`."
+    )
+    eval_games: tuple[str, ...] = setting((), "The same for evaluation; empty follows `games`.")
+    train_tasks: int = setting(5000, "Games to train on where `env.train` is null.", at_least=1, at_most=1_000_000)
+    eval_tasks: int = setting(100, "Games of each kind where `env.eval` is null.", at_least=0, at_most=100_000)
+    reward: Literal["win", "score"] = setting(
+        "win", "`win` is 1 at the end; `score` is each turn's change in score over the maximum score."
+    )
+    precompile: bool = setting(False, "Compile every game before starting, and not each when it is first played.")
+    admissible: bool = setting(False, "List the possible commands in every observation.")
+    reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
+
+
+class TextWorld(Env):
+    def __init__(self, options: TextWorldOptions) -> None:
+        self._options = options
+        self._game: Any = None
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        import textworld
+
+        self.close()
+        file = task.get("file") or compiled_game(task["game"], task["seed"], task["held_out"], _can_win)
+        self._game = textworld.start(str(file), textworld.EnvInfos(admissible_commands=self._options.admissible))
+        self._game.seed(1)  # the interpreter's default is the clock
+        state = self._game.reset()
+        self._walkthrough = state["game"].walkthrough
+        self._verbs = {*state["verbs"], *_SYNONYMS}
+        self._score, self._max_score = state["score"] or 0, state["max_score"]
+        system = f"You play a text game. Its verbs are {', '.join(state['verbs'])}. "
+        self._state = state
+        return Start(system + reply_format(self._options.reasoning), self._shown(_tidy(state.feedback)))
+
+    def step(self, text: str) -> Step:
+        # Only a game verb reaches the interpreter: its own commands save files, undo, restart and quit.
+        bare = text.strip().lower()
+        command = f"go {bare}" if bare in _DIRECTIONS else read_command(text, self._verbs)
+        if command is None:
+            return Step(self._shown(NO_COMMAND), feedback=f"The quest was not finished. {NO_COMMAND}")
+        self._state, score, done = self._game.step(command.encode("ascii", "ignore").decode())
+        won, answer = bool(self._state["won"]), _tidy(self._state.feedback)
+        gain, self._score = score - self._score, score
+        reward = float(won)
+        if self._options.reward == "score" and 0 < self._max_score < float("inf"):
+            reward = gain / self._max_score
+        outcome = "The game was won" if won else "The game was lost" if done else "The quest was not finished"
+        feedback = f'{outcome}, with a score of {score} out of {self._max_score}. The last command was "{command}".'
+        return Step(answer if done else self._shown(answer), reward, bool(done), won, feedback)
+
+    def expert(self) -> list[str] | None:
+        return list(self._walkthrough) if self._walkthrough else None
+
+    def close(self) -> None:
+        game, self._game = self._game, None
+        if game is not None:
+            game.close()
+
+    def _shown(self, text: str) -> str:
+        return with_commands(text, self._state["admissible_commands"]) if self._options.admissible else text
+
+
+def _tidy(text: str) -> str:
+    lines = (" ".join(line.split()) for line in _NOISE.sub("", text).split("\n"))
+    return "\n".join(filter(None, lines)) or "Nothing happens."
+
+
+def _can_win(file: Path) -> bool:
+    with contextlib.closing(TextWorld(TextWorldOptions())) as env:
+        env.reset({"file": file})
+        steps = [env.step(command) for command in env.expert() or ()]
+        return bool(steps and steps[-1].success)
+
+
+class TextWorldSuite(NativeSuite[TextWorldOptions]):
+    options_type = TextWorldOptions
+
+    def read_options(self) -> TextWorldOptions:
+        options = super().read_options()
+        if not options.games:
+            raise InputError(f"{self.key}.options.games is empty. Name a kind of game, such as w2-o3-q4.")
+        for option in ("games", "eval_games"):
+            for name in getattr(options, option):
+                check_name(name, f"{self.key}.options.{option}")
+        return options
+
+    def tasks(self, split: Split) -> list[Task]:
+        require_extra("textworld", "textworld", "TextWorld")
+        path = self.path(split)
+        if path is None:
+            return self._generated(split)
+        if is_task_file(path, _SUFFIX):
+            rows = [(row, _read_row(row, path)) for row in read_rows(path, ["game", "file"])]
+            return [Task(f"{split}-{row.number}", self.name, data, data.get("game", "")) for row, data in rows]
+        return [Task(name, self.name, _game_file(game)) for name, game in find_games(path, _SUFFIX).items()]
+
+    def identity(self, data: Mapping[str, Any]) -> Any:
+        if "file" in data:
+            return hashlib.sha256(Path(data["file"]).with_suffix(".json").read_bytes()).hexdigest()
+        return data
+
+    def prepare(self, tasks: Sequence[Task]) -> None:
+        async def compile_one(task: Task, slots: asyncio.Semaphore) -> None:
+            async with slots, pool.open(task) as game:
+                await game.reset()
+
+        async def compile_all() -> None:
+            slots = asyncio.Semaphore(_OPEN_GAMES)
+            await asyncio.gather(*(compile_one(task, slots) for task in generated))
+
+        if self.options.precompile and (generated := [task for task in tasks if "game" in task.data]):
+            log.info(f"Compiling those of {len(generated):,} TextWorld games that are not in the cache.")
+            with contextlib.closing(EnvPool({self.name: self})) as pool:
+                try:
+                    asyncio.run(compile_all())
+                except EnvFault as fault:
+                    raise RunError(f"A TextWorld game failed to compile: {fault}") from fault
+
+    def make(self) -> Env:
+        return TextWorld(self.options)
+
+    def _generated(self, split: Split) -> list[Task]:
+        options, held_out = self.options, split == "eval"
+        names = (held_out and options.eval_games) or options.games
+        tasks = []
+        for place in range(options.eval_tasks * len(names) if held_out else options.train_tasks):
+            name = names[place % len(names)]
+            data = {"game": name, "seed": stable_seed(self.seed, split, place) % 10**12, "held_out": held_out}
+            tasks.append(Task(f"{split}-{place}", self.name, data, name))
+        return tasks
+
+
+def _read_row(row: Row, task_file: Path) -> dict[str, Any]:
+    if row.find("file") is not None:
+        return _game_file(listed_game(row, task_file))
+    name, seed = str(row.need("game", "file")), str(row.need("seed")).strip()
+    check_name(name, row.where)
+    if not re.fullmatch(r"[0-9]{1,20}", seed):
+        raise InputError(f"{row.where}: seed must be a whole number from 0, not {seed!r:.40}.")
+    held_out = str(row.find("held_out") or False).strip().lower()
+    if held_out not in ("true", "false", "1", "0"):
+        raise InputError(f"{row.where}: held_out must be true or false, not {held_out!r:.40}.")
+    return {"game": name, "seed": int(seed), "held_out": held_out in ("true", "1")}
+
+
+def _game_file(game: Path) -> dict[str, Any]:
+    if game.suffix != _SUFFIX:
+        raise InputError(f"{game} is not a {_SUFFIX} game.")
+    if not game.with_suffix(".json").is_file():
+        raise InputError(f"{game} needs {game.stem}.json beside it, which `tw-make` writes with the game.")
+    with game.open("rb") as file:
+        header = file.read(64)
+    # A version 8 story begins with that number, and gives its length in units of eight bytes.
+    if len(header) < 64 or header[0] != 8 or int.from_bytes(header[26:28]) * 8 > game.stat().st_size:
+        raise InputError(f"{game} is cut short, or is not a compiled TextWorld game.")
+    return {"file": str(game)}

@@ -1,0 +1,1 @@
+"""The two grid games of the ERL paper."""

@@ -1,0 +1,1 @@
+"""HotpotQA: search a corpus, then answer."""

@@ -1,0 +1,1 @@
+"""Runs environments inline, on threads or in worker processes, and checks what they return."""

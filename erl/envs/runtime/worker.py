@@ -1,0 +1,204 @@
+"""A worker process as its parent sees it: started on demand, timed out, replaced and recycled."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from erl.envs.runtime.call_thread import CallThread
+from erl.envs.runtime.checked_env import EnvFault
+from erl.envs.suite import Suite
+from erl.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A process is recycled, at a moment when it holds no attempt, once it is past either limit.
+MAX_ATTEMPTS = 2000
+MAX_GROWTH = 512 * 2**20  # bytes, since its first attempt ended
+
+_START_SECONDS = 120.0  # not the user's time-out, which is about their steps
+_PROGRAM = (
+    "import sys; sys.path[:] = {path!r}; from erl.envs.runtime.worker_main import main; main({descriptor}, {parent})"
+)
+
+
+@dataclass
+class Record:
+    """What is needed to rebuild an attempt in another process."""
+
+    number: int
+    data: Mapping[str, Any]
+    calls: list[tuple[str, str, Any]] = field(default_factory=list)  # method, text, answer
+
+
+class _Died(Exception):
+    pass
+
+
+class _Process:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.held: set[int] = set()  # the numbers of its open attempts
+        self.served = 0
+        self.first_size: int | None = None
+        self._scratch = tempfile.mkdtemp(prefix="erl-worker-")  # so that a killed game leaves no files
+        self._connection, theirs = Pipe()
+        program = _PROGRAM.format(path=list(map(str, sys.path)), descriptor=theirs.fileno(), parent=os.getpid())
+        with theirs:
+            # Not multiprocessing, which would import the user's main module again.
+            self._child = subprocess.Popen(
+                [sys.executable, "-c", program],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # a game's prints stay out of a command's output
+                start_new_session=True,  # Ctrl-C is for the parent, which may want to finish its step
+                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0", "TMPDIR": self._scratch},
+            )
+
+    def ask(self, message: object, seconds: float | None = None) -> Any:
+        try:
+            self._connection.send(message)
+            answered = self._connection.poll(seconds or self.timeout)
+            answer = self._connection.recv() if answered else None
+        except (EOFError, OSError):
+            raise _Died from None
+        if not answered:
+            raise TimeoutError
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def size(self) -> int:
+        """Resident bytes, or 0 where the system does not say."""
+        try:
+            return int(Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        except OSError:
+            return 0
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, signal.SIGKILL)  # with whatever it started
+
+    def end(self, grace: float) -> int:
+        """Gives the process `grace` seconds to exit by itself, and returns its status."""
+        self._connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(grace)
+        self.kill()
+        status = self._child.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return status
+
+
+class Worker:
+    """A seat for one process after another. `call`, `release` and `retire` block, and run on `thread` only.
+
+    The thread outlives its processes, as it must: Linux ends a worker when the thread that started it ends.
+    """
+
+    def __init__(self, suite: Suite[Any]) -> None:
+        self.thread = CallThread()
+        self.load = 0  # open attempts, counted by the pool
+        self._suite = suite
+        self._process: _Process | None = None
+        self._aborted = False
+        self._starting = threading.Lock()
+
+    def call(self, record: Record, method: str, text: str) -> Any:
+        """A process that dies is given one successor for this call. One that hangs is not: it would hang again."""
+        for _ in range(2):
+            try:
+                answer = self._holding(record).ask((record.number, method, text))
+            except _Died:
+                status = self.retire()
+            except TimeoutError:
+                self.retire(grace=0)
+                raise timed_out(self._suite, method) from None
+            else:
+                if method != "expert":
+                    record.calls.append((method, text, answer))
+                return answer
+        cause = f"signal {-status}" if status < 0 else f"status {status}"
+        raise EnvFault(f"The worker process ended with {cause} during {method}, as had the one before it.")
+
+    def release(self, record: Record) -> None:
+        process = self._process
+        if process is None or record.number not in process.held:
+            return
+        process.held.remove(record.number)
+        try:
+            process.ask((record.number, "close", ""))
+        except (_Died, TimeoutError):
+            self.retire(grace=0)
+            return
+        except Exception as error:
+            log.warning(f"Closing an attempt of {self._suite.name} failed: {error}")
+        if not process.held:
+            size = process.size()
+            process.first_size = process.first_size or size
+            if process.served >= MAX_ATTEMPTS or size - process.first_size > MAX_GROWTH:
+                self.retire()
+
+    def retire(self, grace: float = 1.0) -> int:
+        """End the process, if there is one, and return its status. The next call starts another."""
+        process, self._process = self._process, None
+        return 0 if process is None else process.end(grace)
+
+    def abort(self) -> None:
+        """From any thread: make the call under way, and all later ones, fail at once."""
+        with self._starting:
+            self._aborted = True
+            if process := self._process:
+                process.kill()
+
+    def _holding(self, record: Record) -> _Process:
+        """The process, with the attempt in it. An attempt that began in an earlier process is played again."""
+        process = self._process or self._start()
+        if record.number not in process.held:
+            process.ask((record.number, "open", dict(record.data)))
+            process.held.add(record.number)
+            process.served += 1
+            for method, text, answer in record.calls:
+                if process.ask((record.number, method, text)) != answer:
+                    raise EnvFault("The worker process was lost, and the same actions gave other answers in a new one.")
+        return process
+
+    def _start(self) -> _Process:
+        try:
+            pickled = pickle.dumps(self._suite)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise self._unmovable(error) from error
+        with self._starting:
+            if self._aborted:
+                raise EnvFault("The pool is closed.")
+            process = self._process = _Process(self._suite.source.timeout)
+        try:
+            process.ask(pickled, _START_SECONDS)
+        except InputError as error:
+            self.retire()
+            raise self._unmovable(error) from None
+        return process
+
+    def _unmovable(self, error: Exception) -> InputError:
+        key = self._suite.key
+        return InputError(
+            f"{self._suite.source.name} cannot be moved to a worker process ({error}). "
+            f"Keep its class in a file of its own, or set {key}.run_in=thread."
+        )
+
+
+def timed_out(suite: Suite[Any], method: str) -> EnvFault:
+    return EnvFault(f"{method} timed out after {suite.source.timeout:g} s ({suite.key}.timeout).")

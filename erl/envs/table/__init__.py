@@ -1,0 +1,1 @@
+"""One-turn tasks from a table, and their rewards."""

@@ -1,0 +1,151 @@
+"""Everything that can be read and checked before a model loads. Imports no torch, so wrong input is refused at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from erl.config.checks import check_config, config_warnings
+from erl.config.deepspeed import user_settings
+from erl.config.schema import DEMO_MODEL, Config
+from erl.envs.catalog import Source, load_sources
+from erl.errors import InputError, require_extra
+from erl.experience.prompts import Prompts
+from erl.experience.schedule import shuffled
+from erl.models.locate import locate_model, read_model_config
+from erl.planning.demo_architecture import ARCHITECTURE
+from erl.planning.hardware import Hardware, rank_count
+from erl.planning.plan import Plan, make_plan
+from erl.rollout.demonstrations import Demonstration, read_chats
+from erl.runs.folder import check_resumable
+from erl.types import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    model: str  # a hub id or a model folder, or DEMO_MODEL until that has been made
+    plan: Plan
+    prompts: Prompts
+    sources: dict[str, Source]
+    rl_tasks: dict[str, list[Task]]
+    eval_tasks: dict[str, list[Task]]
+    expert_tasks: list[Task]  # for SFT; disjoint from rl_tasks
+    chats: list[Demonstration]  # for SFT
+    fingerprints: dict[str, str]  # of what is trained on, by config key
+
+
+def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
+    """With `hardware`, the plan is for that machine, and what is installed on this one is not checked."""
+    check_config(config)
+    for warning in (*config_warnings(config), *user_settings(config.train)[1]):
+        log.warning(warning)
+    only_chats = config.algorithm.name == "sft" and config.sft.data is not None
+    sources = load_sources(config.env, config.seed, train=not only_chats, evaluation=config.eval.every > 0)
+    eval_tasks = _eval_tasks(config, sources)
+    if config.eval.every and not eval_tasks:
+        if config.eval.stop_at:
+            raise InputError("eval.stop_at needs evaluation tasks. Name them with env.eval.")
+        log.warning("env.eval names no tasks, so nothing is evaluated. Name a file, or set eval.every=0.")
+    chats = _chats(config)
+    fingerprints = {f"{source.suite.key}.train": source.fingerprint for source in sources.values()}
+    if chats:
+        fingerprints["sft.data"] = hashlib.sha256(ascii(chats).encode()).hexdigest()
+    expert_tasks, rl_tasks = _split(config, sources)
+    prompts = Prompts(config.algorithm)
+    if resuming:
+        check_resumable(config, fingerprints)
+    model, plan = _model_and_plan(config, hardware)
+    if hardware is None:
+        _require_extras(config, plan, training=True)
+    return Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, fingerprints)
+
+
+def read_for_evaluation(config: Config) -> Inputs:
+    check_config(config)
+    sources = load_sources(config.env, config.seed, train=False)
+    if not (eval_tasks := _eval_tasks(config, sources)):
+        raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
+    alone = dataclasses.replace(config, eval=dataclasses.replace(config.eval, every=1))  # so that a sampler is planned
+    model, plan = _model_and_plan(alone, None)
+    _require_extras(config, plan, training=False)
+    return Inputs(config, model, plan, Prompts(config.algorithm), sources, {}, eval_tasks, [], [], {})
+
+
+def sft_stage(inputs: Inputs) -> Inputs:
+    """The run of `sft.steps` that comes before RL. The RL run's step 0 is its evaluation."""
+    config = inputs.config
+    stage = dataclasses.replace(
+        config,
+        algorithm=type(config.algorithm)(name="sft"),
+        sft=dataclasses.replace(config.sft, steps=0),
+        train=dataclasses.replace(
+            config.train,
+            steps=config.sft.steps,
+            tasks_per_step=config.sft.batch_size,
+            learning_rate=config.sft.learning_rate,
+            updates_per_step=1,
+            minibatches=1,
+        ),
+        eval=dataclasses.replace(config.eval, every=0, stop_at=None),
+        run=dataclasses.replace(config.run, dir=str(Path(config.run.dir) / "sft"), keep_checkpoints=1),
+    )
+    plan = dataclasses.replace(inputs.plan, reference=False, critic=False)
+    return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={})
+
+
+def _model_and_plan(config: Config, hardware: Hardware | None) -> tuple[str, Plan]:
+    model = locate_model(config.model.name)
+    architecture = ARCHITECTURE if model == DEMO_MODEL else read_model_config(model)
+    return model, make_plan(config, architecture, hardware or Hardware.here(rank_count(config)))
+
+
+def _require_extras(config: Config, plan: Plan, *, training: bool) -> None:
+    if plan.backend == "vllm":
+        require_extra("vllm", "vllm", "Sampling with vLLM (sampler.backend=transformers does without it)")
+    if training and plan.zero_stage is not None:
+        require_extra("deepspeed", "deepspeed", f"ZeRO stage {plan.zero_stage} (train.zero_stage=none does without it)")
+    for tracker in config.run.trackers if training else ():
+        require_extra(tracker, tracker, "run.trackers")
+
+
+def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Task]]:
+    limit = config.eval.tasks
+    return {
+        name: source.eval if limit is None or limit >= len(source.eval) else shuffled(source.eval, "eval")[:limit]
+        for name, source in sources.items()
+        if source.eval
+    }
+
+
+def _chats(config: Config) -> list[Demonstration]:
+    if config.sft.data is None:
+        return []
+    chats, wanted = read_chats(Path(config.sft.data)), config.sft.demonstrations
+    if wanted is not None and wanted > len(chats):
+        raise InputError(f"sft.demonstrations is {wanted}, but {config.sft.data} has {len(chats)} chats.")
+    return chats if wanted is None else shuffled(chats, config.seed, "chats")[:wanted]
+
+
+def _split(config: Config, sources: dict[str, Source]) -> tuple[list[Task], dict[str, list[Task]]]:
+    """The expert's tasks, and those of RL by source, within the budget."""
+    sft, only_sft = config.sft, config.algorithm.name == "sft"
+    if not (only_sft or sft.steps or sft.budget):
+        return [], {name: source.train for name, source in sources.items()}
+    tasks = shuffled([task for source in sources.values() for task in source.train], config.seed, "split")
+    shown = 0 if sft.data or not (only_sft or sft.steps) else sft.demonstrations or len(tasks)
+    practised = (
+        0 if only_sft else sft.budget - sft.cost * (sft.demonstrations or 0) if sft.budget else len(tasks) - shown
+    )
+    if shown + max(practised, not only_sft) > len(tasks):
+        raise InputError(
+            f"sft.demonstrations and sft.budget ask for {shown} demonstrated tasks and {max(practised, not only_sft)} "
+            f"others for RL, but there are {len(tasks)} training tasks."
+        )
+    rest = tasks[shown : shown + practised]
+    return tasks[:shown], {name: [task for task in rest if task.source == name] for name in sources}

@@ -1,0 +1,102 @@
+"""Checking, writing out and indexing the task sets of a config."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from erl.config.schema import Config
+from erl.envs.catalog import Source, load_sources, open_suites
+from erl.envs.hotpotqa.suite import HotpotSuite
+from erl.envs.runtime.pool import EnvFault, EnvPool
+from erl.envs.suite import Split
+from erl.errors import InputError
+from erl.system.files import write_atomically
+from erl.types import Task
+
+
+def check(config: Config, play: int = 0) -> Iterator[str]:
+    """A line on each split. The first `play` tasks of each are also played by the environment's expert."""
+    sources = load_sources(config.env, config.seed)
+    with contextlib.closing(EnvPool({name: source.suite for name, source in sources.items()})) as pool:
+        for source, split, tasks in _splits(sources):
+            kinds = sorted(Counter(task.kind for task in tasks if task.kind).items())
+            by_kind = f" ({', '.join(f'{kind} {count:,}' for kind, count in kinds[:20])})" if kinds else ""
+            yield f"{source.suite.key}.{split}: {len(tasks):,} tasks{by_kind}"
+            if chosen := tasks[:play]:
+                source.suite.prepare(chosen)
+                results = [asyncio.run(_expert_wins(pool, task, source.suite.source.max_turns)) for task in chosen]
+                lost = [task.id for task, won in zip(chosen, results, strict=True) if won is False]
+                yield (
+                    f"  {len(chosen)} started; the expert won {results.count(True)}, lost {len(lost)}"
+                    f"{' (' + ', '.join(lost[:5]) + ')' if lost else ''} and had no plan for {results.count(None)}"
+                )
+
+
+def generate(config: Config, folder: Path | None) -> Iterator[str]:
+    """Do each source's slow preparation, and write its tasks as JSON Lines in `folder`."""
+    sources = load_sources(config.env, config.seed)
+    files = {}
+    for source, split, tasks in _splits(sources):
+        if tasks and folder is not None:
+            prefix = re.sub(r"[^\w-]", "_", source.suite.name) + "-" if config.env.mix else ""
+            path = folder / f"{prefix}{split}.jsonl"
+            text = "".join(json.dumps(dict(task.data), default=str) + "\n" for task in tasks)
+            if path in files or (path.exists() and not (path.is_file() and path.read_bytes() == text.encode())):
+                raise InputError(f"{path} exists and holds something else. Remove it, or name another folder.")
+            files[path] = text
+    for source in sources.values():
+        with contextlib.closing(source.suite):
+            source.suite.prepare([*source.train, *source.eval])
+        yield f"{source.suite.key}: {len(source.train):,} training and {len(source.eval):,} evaluation tasks are ready"
+    for path, text in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        yield f"Wrote {path}"
+
+
+def index(config: Config) -> Iterator[str]:
+    """Build the search index of each HotpotQA source."""
+    suites = [suite for suite in open_suites(config.env, config.seed).values() if isinstance(suite, HotpotSuite)]
+    if not suites:
+        raise InputError("env.name: only hotpotqa has a search index.")
+    for suite in suites:
+        if (corpus := suite.corpus()) is None:
+            raise InputError(
+                f"{suite.key} has no passages here to index. Set {suite.key}.options.corpus, or name task files "
+                "with paragraphs (`erl-data download hotpotqa` fetches them), and leave out any url."
+            )
+        with contextlib.closing(suite):
+            suite.search()
+        yield f"{suite.key}: {len(corpus.store):,} passages, indexed for {suite.options.search} in {corpus.folder}"
+
+
+def _splits(sources: Mapping[str, Source]) -> Iterator[tuple[Source, Split, list[Task]]]:
+    for source in sources.values():
+        yield source, "train", source.train
+        yield source, "eval", source.eval
+
+
+async def _expert_wins(pool: EnvPool, task: Task, max_turns: int) -> bool | None:
+    try:
+        async with pool.open(task) as game:
+            await game.reset()
+            if not (plan := await game.expert()):
+                return None
+            total = 0.0
+            for reply in plan[:max_turns]:
+                step = await game.step(reply)
+                total += step.reward
+                if step.done:
+                    break
+            return total >= 1 - 1e-9 if step.success is None else step.success
+    except EnvFault as fault:
+        raise InputError(f"{getattr(task.data, 'where', task.id)}: the environment failed: {fault}") from fault

@@ -1,0 +1,1 @@
+"""Reading task files, and downloading data sets."""

@@ -1,0 +1,55 @@
+import gzip
+
+import pytest
+
+from erl.errors import InputError
+from erl.system import text
+from erl.system.text import printable, read_text
+
+WESTERN = "question,answer\nWho wrote \u201cFaust\u201d?,Goethe\nWhere is São Paulo?,Brésil\n"
+
+
+def read(tmp_path, content, name="file.txt"):
+    (tmp_path / name).write_bytes(content)
+    return read_text(tmp_path / name)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_any_encoding_and_line_end_gives_the_same_text(tmp_path, encoding, line_end):
+    assert read(tmp_path, WESTERN.replace("\n", line_end).encode(encoding)) == WESTERN
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [("Столица России?,Москва\nСамая длинная река?,Волга\n", "cp1251"), ("日本の首都はどこですか,東京\n", "cp932")],  # noqa: RUF001
+)
+def test_other_scripts_are_read_and_the_guess_is_reported(tmp_path, caplog, words, encoding):
+    assert read(tmp_path, words.encode(encoding)) == words
+    assert f"read as {encoding}" in caplog.text
+
+
+def test_a_character_across_two_blocks_is_still_utf8(tmp_path):
+    long = "a" * (text._BLOCK - 1) + "é"
+    assert read(tmp_path, long.encode()) == long
+
+
+def test_a_file_that_mixes_encodings_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 4: this line is not UTF-8"):
+        read(tmp_path, WESTERN.encode() + "café,thé\n".encode("cp1252"))
+
+
+def test_binary_and_missing_files_are_refused(tmp_path):
+    with pytest.raises(InputError, match="NUL"):
+        read(tmp_path, bytes(range(256)) * 4)
+    with pytest.raises(InputError, match="No such file"):
+        read_text(tmp_path / "absent")
+
+
+def test_the_size_limit_applies_to_what_a_file_unpacks_to(tmp_path):
+    with pytest.raises(InputError, match="more than 16 MiB"):
+        read(tmp_path, gzip.compress(b"a" * (17 << 20), 1), "file.gz")
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2J\n") == "a\\x1b[2J\n"
