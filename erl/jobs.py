@@ -16,16 +16,13 @@ from erl.config.schema import DEMO_MODEL
 from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
-from erl.evaluation.scores import play, summarise
-from erl.experience.collect import Collector
-from erl.experience.loop import Experience
+from erl.evaluation.scores import summarise
 from erl.planning.plan import MEMORY_ADVICE
 from erl.planning.preflight import Inputs
-from erl.rollout.agent import Agent
 from erl.system.hardware import keep_freed_memory
 from erl.system.ranks import Ranks, join_ranks
-from erl.training.parts import load_chat, open_sampler
-from erl.training.run import open_pool, run
+from erl.training.parts import open_parts
+from erl.training.run import run
 from erl.training.trial import trial
 
 log = logging.getLogger(__name__)
@@ -48,25 +45,21 @@ def check(inputs: Inputs) -> str:
 
 
 def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
-    config, plan = inputs.config, inputs.plan
-    with (
-        _working(inputs) as (inputs, ranks),
-        contextlib.closing(open_pool(inputs)) as pool,
-        open_sampler(inputs.model, config, plan, ranks, training=False) as sampler,
-    ):
-        agent = Agent.for_training(sampler, load_chat(inputs.model, config.model), pool, plan.context, config.rollout)
-        collector = Collector(sampler, ranks)
-        played = play(agent, collector, inputs.eval_tasks, config)
+    config = inputs.config
+    with _working(inputs) as (inputs, ranks), open_parts(inputs, ranks, training=False) as parts:
+        played = parts.play_evaluation()
         metrics = summarise(played, config)
         if with_probe:
-            metrics |= probe(Experience(agent.for_evaluation(config.eval), inputs.prompts, config), collector, played)
+            experience = dataclasses.replace(parts.experience, actor=parts.actor.for_evaluation(config.eval))
+            metrics |= probe(experience, parts.collector, played)
         return metrics
 
 
 @contextlib.contextmanager
 def _working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
     """Joins the ranks, tunes the process, and turns the failures that have a known remedy into one message."""
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    threads = torch.get_num_threads()
+    deterministic = torch.are_deterministic_algorithms_enabled()
     try:
         ranks = join_ranks()
         if ranks.device.type == "cpu":

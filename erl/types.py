@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,8 +14,14 @@ Ids = tuple[int, ...]
 
 
 class Message(TypedDict):
+    """One message of a chat, as chat templates take it."""
+
     role: str
     content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]  # of the tool that answers
 
 
 class Stop(StrEnum):
@@ -23,6 +29,13 @@ class Stop(StrEnum):
 
     EOS = "eos"
     LENGTH = "length"
+
+
+class Cut(StrEnum):
+    """Where the length limit fell in a reply."""
+
+    THOUGHT = "thought"  # it has given no answer
+    TEXT = "text"
 
 
 class End(StrEnum):
@@ -61,38 +74,89 @@ class Completion:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
-    completion: Completion
-    offset: int  # of the completion in `Attempt.later_ids`
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any] | str  # text where the model's own could not be parsed
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a completion says. Environments, lessons and rewards see `text`."""
+
     text: str
-    observation: str  # the environment's answer
-    reward: float
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    cut: Cut | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One call of the model, and what answered it.
+
+    Its prompt is the earlier calls of its row, each with its completion, and then `added_ids`.
+    """
+
+    row: int  # calls share a row where one is an exact prefix of the next
+    added_ids: Ids
+    completion: Completion
+    reply: Reply
+    observation: str = ""  # the environment's answer, or the tools' results
+    reward: float = 0.0
+    lessonless_ids: Ids | None = None  # what `added_ids` would have been with no lesson; None: the same
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    system: str  # as the agent saw it, lesson included
+    system: str  # as the model saw it, lesson included
     observation: str  # the first one
-    prompt_ids: Ids
-    later_ids: Ids  # replies and the observations between them, up to the last sampled token
-    turns: tuple[Turn, ...]
+    calls: tuple[Call, ...]
     end: End
     success: bool
     feedback: str  # for End.ERROR, the fault
     gold: tuple[str, ...] = ()  # for the leak guard only
+    history: tuple[Message, ...] = ()  # earlier turns, between the system prompt and the first observation
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the environment's own, logged as env/NAME
+
+    @classmethod
+    def fault(cls, reason: str) -> Attempt:
+        return cls("", "", (), End.ERROR, success=False, feedback=reason)
 
     @property
     def reward(self) -> float:
-        return float(sum(turn.reward for turn in self.turns))
+        return float(sum(call.reward for call in self.calls))
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(call.completion.ids) for call in self.calls)
 
 
 @dataclass(frozen=True, slots=True)
 class Reflection:
     prompt_ids: Ids
     completion: Completion
-    text: str
+    reply: Reply
     lesson: str | None  # None when the text is malformed
     leaked: bool  # it holds the task's gold answer
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """What follows a failure: a lesson, and a retry that has read it."""
+
+    lesson: str | None  # None for a plain retry, and after a malformed reflection
+    reflection: Reflection | None  # where the model wrote the lesson
+    retry: Attempt | None  # None after a malformed reflection
+
+    @property
+    def reward(self) -> float | None:
+        """r2, which is 0 after a malformed reflection. None where a fault ended the retry."""
+        if self.retry is None:
+            return 0.0
+        return None if self.retry.end is End.ERROR else self.retry.reward
+
+    @property
+    def succeeded(self) -> bool:
+        return self.retry is not None and self.retry.success
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,19 +165,25 @@ class Episode:
     slot: int  # the task's place in its step
     member: int  # the episode's place in its group
     first: Attempt
-    reflection: Reflection | None = None
-    second: Attempt | None = None
+    rounds: tuple[Round, ...] = ()
 
     @property
-    def retry_reward(self) -> float | None:
-        """r2, which is 0 after a malformed reflection. None where there was no retry, or a fault ended it."""
-        if self.second is not None:
-            return None if self.second.end is End.ERROR else self.second.reward
-        return None if self.reflection is None else 0.0
+    def reflection(self) -> Reflection | None:
+        """That of the first round."""
+        return self.rounds[0].reflection if self.rounds else None
 
     @property
-    def retry_succeeded(self) -> bool:
-        return self.second is not None and self.second.success
+    def second(self) -> Attempt | None:
+        """The retry of the first round."""
+        return self.rounds[0].retry if self.rounds else None
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [self.first, *(round_.retry for round_ in self.rounds if round_.retry is not None)]
+
+    @property
+    def reflections(self) -> list[Reflection]:
+        return [round_.reflection for round_ in self.rounds if round_.reflection is not None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,3 +203,5 @@ class Sample:
     returns: np.ndarray | None = None  # the critic's targets
     clipped: bool = False  # trained through the clipped ratio, and not as weighted cross-entropy
     kl: float = 0.0  # weight of the k3 penalty in the loss
+    round: int = 0  # index in the episode's rounds; 0 for its first attempt too
+    token_numbers: np.ndarray | None = None  # each target's place among all that its attempt sampled, in any row

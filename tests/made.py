@@ -7,8 +7,9 @@ import torch
 
 import erl
 from erl.learning.learner import Learner, Setup
+from erl.rollout.calls import CallLog
 from erl.system.ranks import Ranks
-from erl.types import Attempt, Completion, End, Episode, Reflection, Sample, Stop, Task, Term, Turn
+from erl.types import Attempt, Completion, End, Episode, Reflection, Reply, Round, Sample, Stop, Task, Term
 
 ALONE = Ranks(0, 1, torch.device("cpu"))
 
@@ -17,27 +18,29 @@ def config(*overrides):
     return erl.load_config(None, ["env.name=frozenlake", "model.dtype=float32", *overrides])
 
 
-def attempt(*rewards, replies=None, prompt=(1, 3), end=End.DONE, seen=None, gold=()):
-    """A turn for each reward, with two observation tokens between turns."""
-    turns, later = [], ()
+def attempt(*rewards, replies=None, prompt=(1, 3), lessonless=None, end=End.DONE, seen=None, gold=()):
+    """A call for each reward, with two observation tokens between calls."""
+    calls, later = CallLog(), ()
     for index, reward in enumerate(rewards):
         ids = tuple(replies[index]) if replies else (6,)
-        later += (4, 4) if index else ()
         completion = Completion(ids, (-1.0,) * len(ids), Stop.EOS, 0)
-        turns.append(Turn(completion, len(later), "reply", seen[index] if seen else f"seen {index}", reward))
-        later += ids
-    return Attempt("system", "start", prompt, later, tuple(turns), end, sum(rewards) >= 1, "", gold)
+        calls.add(prompt + later, completion, Reply("reply"), (lessonless or prompt) + later)
+        calls.answer(index, seen[index] if seen else f"seen {index}", reward)
+        later += (*ids, 4, 4)
+    return Attempt("system", "start", calls.calls, end, sum(rewards) >= 1, "", gold)
 
 
 def reflection(lesson="lesson", leaked=False):
-    return Reflection((1, 15), Completion((7, 2), (-1.0, -1.0), Stop.EOS, 0), lesson or "", lesson, leaked)
+    return Reflection((1, 15), Completion((7, 2), (-1.0, -1.0), Stop.EOS, 0), Reply(lesson or ""), lesson, leaked)
 
 
 def episode(first, second=None, task="A", source="env", thought=None):
     """Numbers stand for one-turn attempts. A retry comes with a reflection."""
     first = first if isinstance(first, Attempt) else attempt(first)
-    second = second if isinstance(second, Attempt | None) else attempt(second, prompt=(1, 7, 3))
-    return Episode(Task(task, source, {}), 0, 0, first, thought or (second and reflection()), second)
+    second = second if isinstance(second, Attempt | None) else attempt(second, prompt=(1, 7, 3), lessonless=(1, 3))
+    thought = thought or (second and reflection())
+    rounds = (Round(thought.lesson, thought, second),) if thought else ()
+    return Episode(Task(task, source, {}), 0, 0, first, rounds)
 
 
 def sample(ids, positions, advantage=1.0, temperature=1.0, **fields):

@@ -47,10 +47,13 @@ def gap(found, expected):
 def erl_loss(model, reference, episodes, weights, beta, temperature):
     """Section by section as docs/algorithms.md has it, for `grpo`, straight from the episodes."""
 
-    def targets(prompt, attempt):
-        spans = [range(turn.offset, turn.offset + len(turn.completion.ids)) for turn in attempt.turns]
-        drawn = [value for turn in attempt.turns for value in turn.completion.logprobs]
-        return prompt + attempt.later_ids, [len(prompt) + index for span in spans for index in span], drawn
+    def calls_of(attempt, opening=None):
+        """Each call alone, after its whole prompt. `opening` replaces the prompt of the first."""
+        rows = {}
+        for number, call in enumerate(attempt.calls):
+            prompt = rows.get(call.row, ()) + (opening if opening and not number else call.added_ids)
+            rows[call.row] = prompt + call.completion.ids
+            yield rows[call.row], range(len(prompt), len(rows[call.row])), call.completion.logprobs
 
     def advantage(reward, rewards):
         rewards = torch.tensor(rewards, dtype=torch.float64)
@@ -66,12 +69,9 @@ def erl_loss(model, reference, episodes, weights, beta, temperature):
     for episode in episodes:
         group = [other for other in episodes if other.task.id == episode.task.id]
         first, reflection, second = episode.first, episode.reflection, episode.second
-        count += sum(len(turn.completion.ids) for turn in first.turns)
-        total += rl(
-            weights["first"],
-            advantage(first.reward, [e.first.reward for e in group]),
-            *targets(first.prompt_ids, first),
-        )
+        count += sum(len(call.completion.ids) for call in first.calls)
+        value = advantage(first.reward, [e.first.reward for e in group])
+        total += sum(rl(weights["first"], value, *call) for call in calls_of(first))
         if reflection:
             rewards = [e.second.reward if e.second else 0 for e in group if e.reflection]
             ids = reflection.prompt_ids + reflection.completion.ids
@@ -85,8 +85,7 @@ def erl_loss(model, reference, episodes, weights, beta, temperature):
             )
         if second:
             value = advantage(second.reward, [e.second.reward for e in group if e.second])
-            total += rl(weights["second"], value, *targets(second.prompt_ids, second))
-            if second.reward > 0:
-                ids, positions, _ = targets(first.prompt_ids, second)
+            total += sum(rl(weights["second"], value, *call) for call in calls_of(second))
+            for ids, positions, _ in calls_of(second, first.calls[0].added_ids) if second.reward > 0 else ():
                 total += -weights["distill"] * second.reward * logprobs(model, ids, positions, temperature).sum()
     return total / count

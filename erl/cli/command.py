@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from erl import __version__
+from erl.cli.terminal import terminal
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.planning.hardware import rank_count
@@ -17,21 +18,13 @@ from erl.system.launch import hand_over, launch, launched
 from erl.system.text import printable
 
 
-class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-
-
 def run_command(command: Callable[[], int | None]) -> int:
     """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure."""
-    logger, handler = logging.getLogger("erl"), _Messages()
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-    logger.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return command() or 0
+        with terminal():
+            return command() or 0
     except (InputError, RunError) as error:
         if not hand_over(message := printable(str(error))):
             print(f"error: {message}", file=sys.stderr)
@@ -42,8 +35,6 @@ def run_command(command: Callable[[], int | None]) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    finally:
-        logger.removeHandler(handler)
 
 
 def start_ranks(config: Config, preflight: Callable[[], object], module: str, argv: Sequence[str] | None) -> int | None:

@@ -15,6 +15,7 @@ from erl.cli.command import config_parser, parse_config_arguments, run_command
 from erl.config.load import load_config
 from erl.config.schema import Config
 from erl.envs.catalog import load_sources
+from erl.envs.protocol import succeeded
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError, RunError
 from erl.system.text import printable
@@ -68,7 +69,7 @@ async def _play(pool: EnvPool, task: Task, max_turns: int, screen: _Screen) -> N
             record = {"turn": turn, "observation": step.observation, "reward": step.reward, "done": done}
             shown = step.observation + (f"\n[reward {step.reward:g}]" if step.reward else "")
             if done:
-                success = total >= 1 if step.success is None else step.success
+                success = succeeded(step, total)
                 record |= {"success": success, "feedback": step.feedback}
                 outcome = "Success" if success else "Failure" if step.done else "Out of turns"
                 shown += f"\n\n{outcome} at turn {turn}, with reward {total:g}."

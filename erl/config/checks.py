@@ -1,16 +1,13 @@
-"""Combinations of settings that are refused or warned of, and the changes that a resumed run cannot take."""
+"""Combinations of settings that are refused or warned of."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-from erl.config.fields import leaves
-from erl.config.schema import BARE_PROMPTS, Config
-from erl.config.secrets import without_secrets
+from erl.config.schema import BARE_PROMPTS, AlgorithmConfig, Config
 from erl.errors import InputError
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
@@ -22,14 +19,17 @@ def check_config(config: Config) -> None:
 
 
 def _problems(config: Config) -> Iterator[str]:
-    algorithm, train, sft, sampler = config.algorithm, config.train, config.sft, config.sampler
+    algorithm = config.algorithm
+    train = config.train
+    sft = config.sft
+    sampler = config.sampler
     weights = algorithm.weights
     if algorithm.name == "rl" and algorithm.estimator in ("grpo", "rloo") and config.rollout.group_size == 1:
         yield (
             f"algorithm.estimator={algorithm.estimator} compares the members of a group, so with "
             "rollout.group_size=1 every advantage is 0. Use a larger group, or ppo or reinforce_pp."
         )
-    if not {"rl": weights.first, "sft": weights.distill, "erl": any(dataclasses.astuple(weights))}[algorithm.name]:
+    if not any(_weights_in_use(algorithm)):
         yield f"algorithm.weights turns off every term of algorithm.name={algorithm.name}, so nothing would be trained."
     if algorithm.repair != "none":
         if train.updates_per_step == 1:
@@ -50,15 +50,16 @@ def _problems(config: Config) -> Iterator[str]:
         yield "train.offload needs train.zero_stage 1, 2, 3 or auto."
     if train.zero_stage == "none" and (train.deepspeed_config or train.ranks not in ("auto", 1)):
         yield "train.zero_stage=none runs one rank without DeepSpeed: drop train.ranks and train.deepspeed_config."
-    if algorithm.name == "sft" and sft.steps:
+    if algorithm.supervised and sft.steps:
         yield "sft.steps puts SFT before rl or erl. With algorithm.name=sft, set train.steps."
-    if algorithm.name != "sft" and not sft.steps and (sft.data or sft.demonstrations):
+    if not algorithm.supervised and not sft.steps and (sft.data or sft.demonstrations):
         yield "sft.data and sft.demonstrations do nothing without sft.steps or algorithm.name=sft."
     if sft.steps and not (sft.data or sft.demonstrations):
         yield "sft.steps needs sft.data, or sft.demonstrations: the number of tasks to set aside for the expert."
     if sft.budget and sft.data and not sft.demonstrations:
         yield "sft.budget needs sft.demonstrations, to know what the demonstrations cost."
-    if sft.budget and sft.cost * (sft.demonstrations or 0) + (algorithm.name != "sft") > sft.budget:
+    fewest_rl_tasks = 0 if algorithm.supervised else 1
+    if sft.budget and sft.cost * (sft.demonstrations or 0) + fewest_rl_tasks > sft.budget:
         yield f"sft.demonstrations x sft.cost leaves no task of sft.budget={sft.budget}."
     if not any(source.weight for source in config.env.sources.values()):
         yield "Every weight under env is 0, so there is nothing to train on."
@@ -73,6 +74,12 @@ def _problems(config: Config) -> Iterator[str]:
         "sft.data": sft.data,
     }
     yield from (f"{key}: no such file: {path}" for key, path in files.items() if path and not Path(path).is_file())
+
+
+def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
+    if algorithm.supervised:
+        return (algorithm.weights.distill,)
+    return (algorithm.weights.first,) if algorithm.name == "rl" else dataclasses.astuple(algorithm.weights)
 
 
 def _server_problems(config: Config, url: str) -> Iterator[str]:
@@ -96,7 +103,7 @@ def config_warnings(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if config.eval.stop_at and not config.eval.every:
         yield "eval.stop_at has no effect, as eval.every is 0."
-    if algorithm.name == "sft":
+    if algorithm.supervised:
         return
     if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS:
         yield (
@@ -111,23 +118,3 @@ def config_warnings(config: Config) -> Iterator[str]:
         yield "On-policy distillation is known to be unstable without the RL term: keep algorithm.weights.first."
     if algorithm.name == "rl" and (algorithm.weights.on_policy or algorithm.leak_guard):
         yield "algorithm.weights.on_policy and algorithm.leak_guard act on retries, and algorithm.name=rl has none."
-
-
-def changed_keys(stored: Config, given: Config) -> list[str]:
-    """The differences that would make a resumed run another run, each as `key (was x, now y)`."""
-    old, new = _binding(stored), _binding(given)
-    return [
-        f"{key} (was {old.get(key)!r}, now {new.get(key)!r})" for key in {**old, **new} if old.get(key) != new.get(key)
-    ]
-
-
-def _binding(config: Config) -> dict[str, Any]:
-    settings = leaves(config)
-    for name, source in config.env.mix.items():
-        settings += leaves(source, f"env.mix.{name}.")
-    binding: dict[str, Any] = {}
-    for key, value, field in settings:
-        if field.metadata["free"] or key.startswith(("eval.", "run.")) or key == "env.mix":
-            continue
-        binding |= {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
-    return without_secrets(binding)

@@ -14,7 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from erl.config.checks import check_config
 from erl.config.fields import UnknownKey, build, leaves
-from erl.config.schema import BARE_PROMPTS, DEMO_MODEL, Config
+from erl.config.paths import with_absolute_paths
+from erl.config.schema import Config
 from erl.config.secrets import without_secrets
 from erl.errors import InputError, suggest
 from erl.system.text import read_text
@@ -24,15 +25,6 @@ Tree = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parent.parent
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"  # wheel or checkout
 
-_PATHS = [
-    ("model", "chat_template"),
-    ("algorithm", "prompts"),
-    ("sft", "data"),
-    ("train", "deepspeed_config"),
-    ("sampler", "weights_dir"),
-    ("run", "dir"),
-]
-_PATH_OPTIONS = {"hotpotqa": "corpus", "table": "reward", "gymnasium": "id"}
 _NOT_IN_TRAINING = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -52,7 +44,7 @@ def load_config(
     if algorithm not in (None, _section(base, "algorithm").get("name", "erl")):
         name += f"-{algorithm}"  # a baseline does not land in the folder of the run that it is compared with
     tree = _merge(_merge({"run": {"dir": f"runs/{name}"}}, base), changes)
-    config = _with_absolute_paths(_build(_resolve(tree)))
+    config = with_absolute_paths(_build(_resolve(tree)))
     check_config(config)
     return config
 
@@ -68,7 +60,7 @@ def to_yaml(config: Config) -> str:
 
 def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     """A run folder's config. Nothing in it is interpolated, and the files that it names need not exist any more."""
-    return _with_absolute_paths(_build(_merge(read_yaml(path), _resolve(_parse_overrides(overrides)))))
+    return with_absolute_paths(_build(_merge(read_yaml(path), _resolve(_parse_overrides(overrides)))))
 
 
 def _resolve(tree: Tree) -> Any:
@@ -163,28 +155,3 @@ def _deep_merge(base: Any, changes: Any) -> Any:
     if isinstance(base, dict) and isinstance(changes, dict):
         return base | {key: _deep_merge(base.get(key), value) for key, value in changes.items()}
     return changes
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """So that a run folder's config means the same from any folder."""
-
-    def absolute(path: str | None) -> str | None:
-        return None if path is None else os.path.abspath(os.path.expanduser(path))
-
-    tree = dataclasses.asdict(config)
-    for section, key in _PATHS:
-        if (section, key, tree[section][key]) != ("algorithm", "prompts", BARE_PROMPTS):
-            tree[section][key] = absolute(tree[section][key])
-    if config.model.name != DEMO_MODEL and os.path.isdir(os.path.expanduser(config.model.name)):
-        tree["model"]["name"] = absolute(config.model.name)
-    for source in [tree["env"], *tree["env"]["mix"].values()]:
-        file, colon, name = source["name"].rpartition(":")
-        if file.endswith(".py"):
-            source["name"] = f"{absolute(file)}{colon}{name}"
-        source.update(train=absolute(source["train"]), eval=absolute(source["eval"]))
-        option = _PATH_OPTIONS.get(source["name"], "")
-        if isinstance(value := source["options"].get(option), str):
-            file, colon, name = value.rpartition(":")
-            if option == "corpus" or file.endswith(".py"):
-                source["options"][option] = absolute(value) if option == "corpus" else f"{absolute(file)}:{name}"
-    return build(Config, tree)

@@ -130,13 +130,20 @@ class AlgorithmConfig:
     clip_high: float = setting(0.28, "The ratio is clipped at 1 + this.", at_least=0)
     max_correction: float = setting(2.0, "Cap on the weight pi_old / pi_sampler.", at_least=1)
     retry_baseline: Literal["group", "first"] = setting("group", "`first` is the mean reward of first attempts.")
+    distill_when: Literal["rewarded", "succeeded"] = setting(
+        "rewarded", "Distil every retry that earned a reward, or only those that succeeded."
+    )
     on_policy_clip: float = setting(1.0, "Bound on a token's weight in on-policy distillation.", above=0)
     leak_guard: bool = setting(False, "Keep lessons that hold the gold answer out of memory and distillation.")
 
     @property
     def supervised(self) -> bool:
-        """Whether the run imitates demonstrations, and draws no training episodes from the policy."""
-        return self.name == "sft"
+        return is_supervised(self.name)
+
+
+def is_supervised(algorithm: str | None) -> bool:
+    """Whether this `algorithm.name` imitates demonstrations, and draws no training episodes from the policy."""
+    return algorithm == "sft"
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,10 @@ class SftConfig:
 class TrainConfig:
     steps: int = setting(100, "Steps of collecting and updating.", free=True, at_least=1)
     tasks_per_step: int = setting(64, "Tasks in a step, over all ranks.", at_least=1)
-    learning_rate: float = setting(1e-6, "AdamW's rate, constant after the warm-up.", above=0)
+    learning_rate: float = setting(1e-6, "AdamW's rate at the end of the warm-up.", above=0)
+    schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the rate falls from there, towards 0 at `train.steps`."
+    )
     warmup_steps: int = setting(0, "Steps over which the rate rises.", at_least=0)
     weight_decay: float = setting(0.0, "AdamW's decay.", at_least=0)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm; 0 never clips.", at_least=0)
@@ -190,6 +200,11 @@ class RunConfig:
     checkpoint_every: int = setting(10, "Steps between checkpoints; 0 saves only at the end.", at_least=0)
     keep_checkpoints: int = setting(2, "How many to keep.", at_least=1)
     episodes_every: int = setting(1, "Steps between files of episodes; 0 writes none.", at_least=0)
+    keep_best: bool = setting(False, "Keep the model with the highest `eval/success` in `best/`.")
+    start_from: str | None = setting(
+        None, "A run folder or checkpoint to branch from, keeping its weights, optimiser, memory and step."
+    )
+    callbacks: tuple[str, ...] = setting((), "Functions, each `file.py:name`, that are called after every step.")
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where metrics also go.")
 
 

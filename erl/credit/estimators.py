@@ -52,14 +52,12 @@ def gigpo(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> list[E
     returns = [value for each in trajectories for value in discounted(each.rewards, gamma)]
     anchors = [(each.group, state) for each in trajectories for state in each.states]
     among_turns = iter(within_groups(returns, anchors, standardised if config.divide_by_std else centred))
-    return [
-        Estimate(
-            whole.advantages + config.turn_weight * np.repeat([next(among_turns) for _ in each.lengths], each.lengths)
-        )
-        if each.lengths
-        else whole
-        for each, whole in zip(trajectories, grpo(trajectories, config), strict=True)
-    ]
+    estimates = []
+    for trajectory, among_attempts in zip(trajectories, grpo(trajectories, config), strict=True):
+        turn_advantages = np.array([next(among_turns) for _ in trajectory.lengths])
+        token_advantages = turn_advantages.repeat(np.array(trajectory.lengths, int))
+        estimates.append(Estimate(among_attempts.advantages + config.turn_weight * token_advantages))
+    return estimates
 
 
 def reinforce_pp(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> list[Estimate]:
@@ -70,13 +68,16 @@ def reinforce_pp(trajectories: Sequence[Trajectory], config: AlgorithmConfig) ->
 
 def ppo(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> list[Estimate]:
     gamma = 1.0 if config.gamma is None else config.gamma
-    advantages, returns = [], []
+    advantages = []
+    returns = []
     for each in trajectories:
         assert each.values is not None
         td_errors = each.token_rewards(config.kl) + gamma * np.append(each.values, 0.0)[1:] - each.values
         advantages.append(discounted(td_errors, gamma * config.critic.lam))
         returns.append(advantages[-1] + each.values)
-    return list(map(Estimate, whitened(advantages) if config.critic.whiten else advantages, returns))
+    if config.critic.whiten:
+        advantages = whitened(advantages)
+    return list(map(Estimate, advantages, returns))
 
 
 @dataclass(frozen=True)
@@ -130,9 +131,11 @@ def discounted(rewards: Sequence[float] | np.ndarray, gamma: float) -> np.ndarra
     """The return from each position on."""
     if gamma == 1:
         return np.cumsum(np.asarray(rewards, float)[::-1])[::-1]
-    returns, following = np.zeros(len(rewards)), 0.0
+    returns = np.zeros(len(rewards))
+    following = 0.0
     for index in reversed(range(len(rewards))):
-        returns[index] = following = rewards[index] + gamma * following
+        following = rewards[index] + gamma * following
+        returns[index] = following
     return returns
 
 
@@ -140,12 +143,14 @@ def whitened(rows: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Standardise over all tokens of all rows."""
     if not sum(map(len, rows)):
         return list(rows)
-    return np.split(np.array(standardised(np.concatenate(rows).tolist())), np.cumsum([len(row) for row in rows])[:-1])
+    tokens = np.array(standardised(np.concatenate(rows).tolist()))
+    return np.split(tokens, np.cumsum([len(row) for row in rows])[:-1])
 
 
 def _per_attempt(
     trajectories: Sequence[Trajectory], rule: Callable[[Sequence[float]], Sequence[float]]
 ) -> list[Estimate]:
-    totals, groups = [math.fsum(each.rewards) for each in trajectories], [each.group for each in trajectories]
+    totals = [math.fsum(each.rewards) for each in trajectories]
+    groups = [each.group for each in trajectories]
     advantages = within_groups(totals, groups, rule)
     return [Estimate(np.full(sum(each.lengths), value)) for each, value in zip(trajectories, advantages, strict=True)]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from erl.config.schema import Config
+from erl.config.schema import AlgorithmConfig, Config
 from erl.credit.leaks import holds_answer
-from erl.types import Attempt, End, Episode, Ids, Sample, Term
+from erl.types import Attempt, Call, End, Episode, Ids, Reflection, Round, Sample, Term
 
 
 def make_rows(episodes: Sequence[Episode], config: Config, context: int) -> list[Sample]:
@@ -16,74 +18,134 @@ def make_rows(episodes: Sequence[Episode], config: Config, context: int) -> list
 
     An ON_POLICY row is still the teacher's: the first attempt's tokens after the retry's prompt.
     """
-    if config.algorithm.name == "sft":
-        return [
-            _row(each.first, each.first.prompt_ids, 1.0, Term.DISTILL, index) for index, each in enumerate(episodes)
-        ]
-    return [row for index, episode in enumerate(episodes) for row in _episode_rows(episode, index, config, context)]
+    rows_of = _demonstration_rows if config.algorithm.supervised else _episode_rows
+    return [
+        replace(row, episode=index)
+        for index, episode in enumerate(episodes)
+        for row in rows_of(episode, config, context)
+    ]
 
 
 def first_attempt_tokens(episodes: Sequence[Episode]) -> int:
     """N, the one denominator of the loss."""
-    return sum(len(turn.completion.ids) for episode in episodes for turn in episode.first.turns)
+    return sum(episode.first.sampled_tokens for episode in episodes)
 
 
-def _episode_rows(episode: Episode, index: int, config: Config, context: int) -> Iterator[Sample]:
-    first, reflection, second = episode.first, episode.reflection, episode.second
-    temperature, weights = config.rollout.temperature, config.algorithm.weights
-    if first.end is End.ERROR:
+def _demonstration_rows(episode: Episode, config: Config, context: int) -> list[Sample]:
+    return _rows(episode.first, Term.DISTILL, 1.0, _as_sampled, context)
+
+
+def _episode_rows(episode: Episode, config: Config, context: int) -> Iterator[Sample]:
+    if episode.first.end is End.ERROR:
         return
-    yield _row(first, first.prompt_ids, temperature, Term.FIRST, index, sampled=True)
-    if episode.retry_reward is None:
+    yield from _sampled_rows(episode.first, Term.FIRST, config.rollout.temperature, context)
+    for number, round_ in enumerate(episode.rounds):
+        for row in _round_rows(episode.first, round_, config, context):
+            yield replace(row, round=number)
+
+
+def _round_rows(first: Attempt, round_: Round, config: Config, context: int) -> Iterator[Sample]:
+    temperature = config.rollout.temperature
+    weights = config.algorithm.weights
+    retry = round_.retry
+    if round_.reward is None:
         return
-    if reflection is not None and weights.reflection:
-        ids = reflection.prompt_ids + reflection.completion.ids
-        yield Sample(
-            ids,
-            np.arange(len(reflection.prompt_ids), len(ids)),
-            config.rollout.reflection_temperature or temperature,
-            Term.REFLECTION,
-            index,
-            sampler_logprobs=np.array(reflection.completion.logprobs),
-        )
-    if second is None:
+    if round_.reflection is not None and weights.reflection:
+        yield _reflection_row(round_.reflection, config.rollout.reflection_temperature or temperature)
+    if retry is None:
         return
     if weights.second:
-        yield _row(second, second.prompt_ids, temperature, Term.SECOND, index, sampled=True)
-    if _may_distil(episode, second, config):
-        if weights.distill:
-            yield _row(second, first.prompt_ids, temperature, Term.DISTILL, index, limit=context)
-        if weights.on_policy and second.reward > 0:
-            yield _row(first, second.prompt_ids, temperature, Term.ON_POLICY, index, limit=context)
+        yield from _sampled_rows(retry, Term.SECOND, temperature, context)
+    if not _may_distil(first, round_, retry, config.algorithm):
+        return
+    if weights.distill:
+        yield from _rows(retry, Term.DISTILL, temperature, _without_lesson, context)
+    if weights.on_policy and retry.reward > 0:
+        yield from _teacher_rows(first, retry, temperature, context)
 
 
-def _may_distil(episode: Episode, second: Attempt, config: Config) -> bool:
-    if (
-        second.observation != episode.first.observation
-    ):  # its replies would be trained after a start that they never saw
+def _may_distil(first: Attempt, round_: Round, retry: Attempt, config: AlgorithmConfig) -> bool:
+    if retry.observation != first.observation:  # the lesson was about another start
         return False
-    if config.algorithm.leak_guard and episode.reflection is not None and episode.reflection.leaked:
+    if config.distill_when == "succeeded" and not retry.success:
+        return False
+    if config.leak_guard and round_.reflection is not None and round_.reflection.leaked:
         # What the environment says after the last reply cannot have informed it.
-        seen = [second.observation, *(turn.observation for turn in second.turns[:-1])]
-        return any(holds_answer(text, second.gold) for text in seen)
+        seen = [retry.observation, *(call.observation for call in retry.calls[:-1])]
+        return any(holds_answer(text, retry.gold) for text in seen)
     return True
 
 
-def _row(
-    attempt: Attempt,
-    prompt_ids: Ids,
-    temperature: float,
-    term: Term,
-    index: int,
-    *,
-    sampled: bool = False,
-    limit: int | None = None,
-) -> Sample:
-    """The attempt's later ids, unchanged, after `prompt_ids`. Under another prompt they may pass `limit`."""
-    ids = (prompt_ids + attempt.later_ids)[:limit]
-    positions: list[int] = []
-    for turn in attempt.turns:
-        start = len(prompt_ids) + turn.offset
-        positions += range(start, min(start + len(turn.completion.ids), len(ids)))
-    logprobs = np.array([value for turn in attempt.turns for value in turn.completion.logprobs]) if sampled else None
-    return Sample(ids, np.array(positions, np.int64), temperature, term, index, sampler_logprobs=logprobs)
+def _reflection_row(reflection: Reflection, temperature: float) -> Sample:
+    completion = reflection.completion
+    numbers = np.arange(len(completion.ids))
+    return Sample(
+        ids=reflection.prompt_ids + completion.ids,
+        positions=len(reflection.prompt_ids) + numbers,
+        temperature=temperature,
+        term=Term.REFLECTION,
+        episode=0,
+        sampler_logprobs=np.array(completion.logprobs),
+        token_numbers=numbers,
+    )
+
+
+def _sampled_rows(attempt: Attempt, term: Term, temperature: float, context: int) -> list[Sample]:
+    logprobs = np.array([value for call in attempt.calls for value in call.completion.logprobs])
+    rows = _rows(attempt, term, temperature, _as_sampled, context)
+    return [replace(row, sampler_logprobs=logprobs[row.token_numbers]) for row in rows]
+
+
+def _teacher_rows(first: Attempt, retry: Attempt, temperature: float, context: int) -> list[Sample]:
+    """The first attempt, with the lesson put in wherever the retry had it."""
+    with_lesson = {call.lessonless_ids: call.added_ids for call in retry.calls if call.lessonless_ids is not None}
+
+    def taught(call: Call) -> Ids:
+        return with_lesson.get(call.added_ids, call.added_ids)
+
+    return _rows(first, Term.ON_POLICY, temperature, taught, context)
+
+
+def _as_sampled(call: Call) -> Ids:
+    return call.added_ids
+
+
+def _without_lesson(call: Call) -> Ids:
+    return call.added_ids if call.lessonless_ids is None else call.lessonless_ids
+
+
+@dataclass
+class _Growing:
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    token_numbers: list[int] = field(default_factory=list)
+
+
+def _rows(
+    attempt: Attempt, term: Term, temperature: float, added_ids: Callable[[Call], Ids], context: int
+) -> list[Sample]:
+    """The attempt's completions, each once, after the prompts that `added_ids` gives.
+
+    Under other prompts than its own a row may pass the context, and is cut there.
+    """
+    rows: dict[int, _Growing] = defaultdict(_Growing)
+    sampled = 0
+    for call in attempt.calls:
+        row = rows[call.row]
+        row.ids += added_ids(call)
+        fitting = min(len(call.completion.ids), context - len(row.ids))
+        row.positions += range(len(row.ids), len(row.ids) + fitting)
+        row.token_numbers += range(sampled, sampled + fitting)
+        row.ids += call.completion.ids
+        sampled += len(call.completion.ids)
+    return [
+        Sample(
+            ids=tuple(row.ids[:context]),
+            positions=np.array(row.positions, np.int64),
+            temperature=temperature,
+            term=term,
+            episode=0,
+            token_numbers=np.array(row.token_numbers, np.int64),
+        )
+        for row in rows.values() or [_Growing()]  # an attempt with no call still stands in its group
+    ]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,42 +22,23 @@ def group_of(episode: Episode) -> Group:
 
 def assign_credit(episodes: Sequence[Episode], rows: Sequence[Sample], config: AlgorithmConfig) -> list[Sample]:
     """The scored rows of `make_rows` with their advantages. Rows with no gradient are still among them."""
-    if config.name == "sft":
-        return [
-            dataclasses.replace(row, advantages=np.full(len(row.positions), config.weights.distill)) for row in rows
-        ]
-    by_term = {term: [row for row in rows if row.term is term] for term in Term}
-    baselines = _first_attempt_means(episodes) if config.retry_baseline == "first" else None
-
-    def gain(row: Sample) -> float:
-        """r2, less the first-attempt baseline if that is on."""
-        episode = episodes[row.episode]
-        return (episode.retry_reward or 0.0) - (baselines[group_of(episode)] if baselines else 0.0)
-
-    samples = []
-    estimator = ESTIMATORS[config.estimator]
+    if config.supervised:
+        return [_with_weight(row, config.weights.distill) for row in rows]
+    baselines = first_attempt_means(episodes) if config.retry_baseline == "first" else {}
+    samples: list[Sample] = []
     for term in (Term.FIRST, Term.REFLECTION, Term.SECOND):
-        weight = getattr(config.weights, term)
-        if not weight:
-            continue
-        estimate = estimator.for_reflections if term is Term.REFLECTION else estimator.estimate
-        estimates = estimate([_trajectory(episodes[row.episode], row) for row in by_term[term]], config)
-        kl = 0.0 if estimator.kl_in_reward and term is not Term.REFLECTION else config.kl
-        for row, result in zip(by_term[term], estimates, strict=True):
-            if baselines and term is not Term.FIRST:
-                result = Estimate(_penalised(row, gain(row), config.kl - kl), result.returns)
-            changes = {"advantages": weight * result.advantages, "returns": result.returns}
-            samples.append(dataclasses.replace(row, **changes, clipped=True, kl=kl))
-    for row in by_term[Term.DISTILL]:
-        weights = np.full(len(row.positions), config.weights.distill * max(gain(row), 0.0))
-        samples.append(dataclasses.replace(row, advantages=weights))
-    students = {row.episode: row for row in by_term[Term.FIRST]}
-    return samples + [_on_policy(students[row.episode], row, config) for row in by_term[Term.ON_POLICY]]
+        if getattr(config.weights, term):
+            samples += _reinforced(term, episodes, rows, baselines, config)
+    samples += _distilled(episodes, rows, baselines, config)
+    samples += _taught_on_policy(rows, config)
+    return samples
 
 
 def has_gradient(sample: Sample) -> bool:
     """Whether a row must be trained. A row with no advantage still has the gradient of its KL penalty."""
-    return sample.advantages is not None and len(sample.positions) > 0 and bool(sample.kl or sample.advantages.any())
+    if sample.advantages is None or not len(sample.positions):
+        return False
+    return bool(sample.kl or sample.advantages.any())
 
 
 def no_signal(episodes: Sequence[Episode], samples: Sequence[Sample]) -> dict[str, float]:
@@ -68,36 +49,7 @@ def no_signal(episodes: Sequence[Episode], samples: Sequence[Sample]) -> dict[st
     return {f"no_signal/{term}": 1 - statistics.fmean(groups.values()) for term, groups in signal.items()}
 
 
-def _trajectory(episode: Episode, row: Sample) -> Trajectory:
-    attempt = {Term.FIRST: episode.first, Term.SECOND: episode.second}.get(row.term)
-    if attempt is None:
-        return Trajectory(group_of(episode), [episode.retry_reward or 0.0], [len(row.positions)])
-    turns = attempt.turns
-    return Trajectory(
-        group_of(episode),
-        rewards=[turn.reward for turn in turns],
-        lengths=[len(turn.completion.ids) for turn in turns],
-        states=[attempt.observation, *(turn.observation for turn in turns)][: len(turns)],
-        log_ratios=_log_ratios(row),
-        values=row.values,
-    )
-
-
-def _log_ratios(row: Sample) -> np.ndarray | None:
-    return (
-        None
-        if row.old_logprobs is None or row.reference_logprobs is None
-        else row.old_logprobs - row.reference_logprobs
-    )
-
-
-def _penalised(row: Sample, advantage: float, kl: float) -> np.ndarray:
-    """One advantage for a whole row, less the KL still to come where the estimator has that in the reward."""
-    log_ratios = _log_ratios(row) if kl else None
-    return np.full(len(row.positions), advantage) - (0.0 if log_ratios is None else kl * discounted(log_ratios, 1.0))
-
-
-def _first_attempt_means(episodes: Sequence[Episode]) -> dict[Group, float]:
+def first_attempt_means(episodes: Sequence[Episode]) -> dict[Group, float]:
     rewards = defaultdict(list)
     for episode in episodes:
         if episode.first.end is not End.ERROR:
@@ -105,10 +57,110 @@ def _first_attempt_means(episodes: Sequence[Episode]) -> dict[Group, float]:
     return {group: statistics.mean(values) for group, values in rewards.items()}
 
 
-def _on_policy(student: Sample, teacher: Sample, config: AlgorithmConfig) -> Sample:
-    assert student.old_logprobs is not None
-    assert teacher.old_logprobs is not None
-    count = len(teacher.positions)  # fewer than the student's where the lesson pushed tokens out of the context
-    gaps = np.clip(teacher.old_logprobs - student.old_logprobs[:count], -config.on_policy_clip, config.on_policy_clip)
-    weights = config.weights.on_policy * gaps
-    return Sample(student.ids, student.positions[:count], student.temperature, Term.ON_POLICY, student.episode, weights)
+def rows_by_attempt(rows: Sequence[Sample], term: Term) -> list[list[Sample]]:
+    """The term's rows, with those of one attempt or reflection together."""
+    together = defaultdict(list)
+    for row in rows:
+        if row.term is term:
+            together[row.episode, row.round].append(row)
+    return list(together.values())
+
+
+def _reinforced(
+    term: Term,
+    episodes: Sequence[Episode],
+    rows: Sequence[Sample],
+    baselines: dict[Group, float],
+    config: AlgorithmConfig,
+) -> Iterator[Sample]:
+    """An RL term. The estimator sees whole attempts, so an attempt counts once however many rows it has."""
+    estimator = ESTIMATORS[config.estimator]
+    estimate = estimator.for_reflections if term is Term.REFLECTION else estimator.estimate
+    kl_in_reward = estimator.kl_in_reward and term is not Term.REFLECTION
+    attempts = rows_by_attempt(rows, term)
+    trajectories = [_trajectory(episodes[own[0].episode], own) for own in attempts]
+    for own, trajectory, result in zip(attempts, trajectories, estimate(trajectories, config), strict=True):
+        if baselines and term is not Term.FIRST:
+            gain = _gain(episodes, own[0], baselines)
+            result = Estimate(_penalised(trajectory, gain, config.kl if kl_in_reward else 0.0), result.returns)
+        for row in own:
+            yield replace(
+                row,
+                advantages=getattr(config.weights, term) * result.advantages[row.token_numbers],
+                returns=None if result.returns is None else result.returns[row.token_numbers],
+                clipped=True,
+                kl=0.0 if kl_in_reward else config.kl,
+            )
+
+
+def _distilled(
+    episodes: Sequence[Episode], rows: Sequence[Sample], baselines: dict[Group, float], config: AlgorithmConfig
+) -> Iterator[Sample]:
+    for row in rows:
+        if row.term is Term.DISTILL:
+            yield _with_weight(row, config.weights.distill * max(_gain(episodes, row, baselines), 0.0))
+
+
+def _taught_on_policy(rows: Sequence[Sample], config: AlgorithmConfig) -> Iterator[Sample]:
+    """The failed attempt's own rows, weighted by how much likelier the lesson makes each token."""
+    students = {own[0].episode: own for own in rows_by_attempt(rows, Term.FIRST)}
+    for teachers in rows_by_attempt(rows, Term.ON_POLICY):
+        for student, teacher in zip(students[teachers[0].episode], teachers, strict=True):
+            assert student.old_logprobs is not None
+            assert teacher.old_logprobs is not None
+            count = len(teacher.positions)  # fewer than the student's where the lesson pushed tokens out of the context
+            gaps = teacher.old_logprobs - student.old_logprobs[:count]
+            yield replace(
+                teacher,
+                ids=student.ids,
+                positions=student.positions[:count],
+                advantages=config.weights.on_policy * gaps.clip(-config.on_policy_clip, config.on_policy_clip),
+                old_logprobs=None,
+            )
+
+
+def _with_weight(row: Sample, weight: float) -> Sample:
+    return replace(row, advantages=np.full(len(row.positions), weight))
+
+
+def _gain(episodes: Sequence[Episode], row: Sample, baselines: dict[Group, float]) -> float:
+    """r2, less the first-attempt baseline if that is on."""
+    episode = episodes[row.episode]
+    return (episode.rounds[row.round].reward or 0.0) - baselines.get(group_of(episode), 0.0)
+
+
+def _trajectory(episode: Episode, rows: Sequence[Sample]) -> Trajectory:
+    row = rows[0]
+    if row.term is Term.REFLECTION:
+        return Trajectory(group_of(episode), [episode.rounds[row.round].reward or 0.0], [len(row.positions)])
+    attempt = episode.first if row.term is Term.FIRST else episode.rounds[row.round].retry
+    assert attempt is not None
+    calls = attempt.calls
+    old_logprobs = _in_sampled_order(rows, "old_logprobs")
+    reference_logprobs = _in_sampled_order(rows, "reference_logprobs")
+    return Trajectory(
+        group_of(episode),
+        rewards=[call.reward for call in calls],
+        lengths=[len(call.completion.ids) for call in calls],
+        states=[attempt.observation, *(call.observation for call in calls)][: len(calls)],
+        log_ratios=None if old_logprobs is None or reference_logprobs is None else old_logprobs - reference_logprobs,
+        values=_in_sampled_order(rows, "values"),
+    )
+
+
+def _in_sampled_order(rows: Sequence[Sample], name: str) -> np.ndarray | None:
+    """One array for a whole attempt from an array of each of its rows, which may have taken turns."""
+    if getattr(rows[0], name) is None:
+        return None
+    whole = np.zeros(sum(len(row.positions) for row in rows))
+    for row in rows:
+        whole[row.token_numbers] = getattr(row, name)
+    return whole
+
+
+def _penalised(trajectory: Trajectory, advantage: float, kl: float) -> np.ndarray:
+    """One advantage for a whole attempt, less the KL still to come where the estimator has that in the reward."""
+    advantages = np.full(sum(trajectory.lengths), advantage)
+    if kl and trajectory.log_ratios is not None:
+        advantages -= kl * discounted(trajectory.log_ratios, 1.0)
+    return advantages

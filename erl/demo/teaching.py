@@ -11,12 +11,13 @@ import torch
 
 from erl.config.schema import AlgorithmConfig, Config, ModelConfig, TrainConfig
 from erl.credit.rows import make_rows
+from erl.experience.memory import NoMemory
 from erl.learning.learner import Learner, Setup
 from erl.rollout.demonstrations import Demonstration
+from erl.rollout.loading import load_chat
 from erl.system.ranks import Ranks
 from erl.training.feeds import DemonstrationFeed
 from erl.training.guards import Guards
-from erl.training.parts import load_chat
 from erl.training.trainer import Trainer
 
 _CONTEXT = 1024
@@ -46,11 +47,11 @@ class Student:
 
     def fidelity(self, demonstrations: Sequence[Demonstration]) -> float:
         """The mean probability of giving all of a demonstration's replies exactly."""
-        rows = make_rows(self._feed(lambda: demonstrations).episodes(0, {}), self._trainer.config, _CONTEXT)
+        rows = make_rows(self._feed(lambda: demonstrations).episodes(0, NoMemory()), self._trainer.config, _CONTEXT)
         return float(np.mean([np.exp(logprobs.sum()) for logprobs in self._trainer.learner.logprobs(rows)]))
 
     def save(self) -> None:
-        self._trainer.learner.export_model(self._folder, self._chat.tokenizer)
+        self._trainer.learner.export_model(self._folder, self._chat)
 
     def _feed(self, batch: Callable[[], Sequence[Demonstration]]) -> DemonstrationFeed:
         return DemonstrationFeed(lambda step: batch(), self._chat, _CONTEXT)

@@ -17,11 +17,14 @@ from erl.types import Task
 log = logging.getLogger(__name__)
 
 BUILT_IN = {
+    "agent": "erl.envs.adapters.agent:AgentSuite",
     "alfworld": "erl.envs.games.alfworld:AlfworldSuite",
     "frozenlake": "erl.envs.grids.frozenlake:FrozenLakeSuite",
     "gymnasium": "erl.envs.adapters.gymnasium:GymnasiumSuite",
     "hotpotqa": "erl.envs.hotpotqa.suite:HotpotSuite",
+    "openenv": "erl.envs.adapters.openenv:OpenEnvSuite",
     "paint": "erl.envs.games.paint:PaintSuite",
+    "reasoning_gym": "erl.envs.adapters.reasoning_gym:ReasoningGymSuite",
     "sokoban": "erl.envs.grids.sokoban:SokobanSuite",
     "swe": "erl.envs.swe:SweSuite",
     "table": "erl.envs.table.suite:TableSuite",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -14,6 +14,8 @@ class Start:
     system: str = ""
     observation: str = ""
     gold: tuple[str, ...] = ()  # the task's right answers; only the leak guard reads them
+    messages: Sequence[Mapping[str, Any]] = ()  # earlier turns, between the system prompt and the observation
+    tools: Sequence[Callable[..., Any]] = ()  # plain functions that the model may call
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Step:
     done: bool = False
     success: bool | None = None  # None: the attempt succeeds if its rewards sum to 1 or more
     feedback: str = ""  # for the reflector, should the attempt end here
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # each one's mean is logged as env/NAME
 
 
 def succeeded(last: Step, total_reward: float) -> bool:

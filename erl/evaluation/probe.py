@@ -9,6 +9,7 @@ from erl.evaluation.scores import Played, evaluation_key, interval
 from erl.evaluation.statistics import difference, rate
 from erl.experience.collect import Collector
 from erl.experience.faults import count_faults
+from erl.experience.lessons import Failure
 from erl.experience.loop import Experience, deserves_retry
 from erl.types import Attempt, End, Task
 
@@ -21,7 +22,12 @@ def probe(experience: Experience, collector: Collector, played: Played) -> dict[
 
     async def retry(task: Task, first: Attempt, sample: int) -> list[Attempt | None]:
         key = evaluation_key(config, task, sample)
-        return [(await experience.retry(task, first, kind, "", key))[1] for kind in KINDS.values()]
+        retries = []
+        for kind in KINDS.values():
+            writing = await experience.write_lesson(kind, Failure(first), key)
+            round_ = await experience.retry(task, writing, key)
+            retries.append(None if round_ is None else round_.retry)
+        return retries
 
     jobs = [
         [

@@ -8,14 +8,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from erl.sampling.protocol import Sampler
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 
 T = TypeVar("T")
 Job = Callable[[], Awaitable[T]]
 
-_AT_ONCE = 512  # jobs a rank; each may hold a thread or a game
+Session = Callable[[], contextlib.AbstractAsyncContextManager[None]]
+
+DEFAULT_CONCURRENCY = 512  # jobs a rank; each may hold a thread or a game
 _POLL = 0.1  # seconds
 
 
@@ -25,16 +27,16 @@ class Stopped(Exception):
 
 @dataclass(frozen=True)
 class Collector:
-    sampler: Sampler | None
     ranks: Ranks
+    sessions: Sequence[Session] = ()  # entered around each collection: the sampler's and the agent's
+    concurrency: int = DEFAULT_CONCURRENCY
     should_stop: Callable[[], bool] = lambda: False
-    on_progress: Callable[[str, int, int], None] = lambda phase, done, total: None
 
     def run(self, phase: str, groups: Sequence[Sequence[Job[T]]]) -> list[list[T]]:
         """The results of all jobs, in their order, on every rank. A group runs on one rank, to share its prefix."""
-        rank, size = self.ranks.rank, self.ranks.size
+        size = self.ranks.size
         try:
-            own = run_to_end(self._run_own(phase, groups[rank::size]))
+            own = run_to_end(self._run_own(phase, groups[self.ranks.rank :: size]))
         except Stopped:
             own = None
         shares = [share for share in self.ranks.gather(own) if share is not None]
@@ -43,7 +45,9 @@ class Collector:
         return [shares[index % size][index // size] for index in range(len(groups))]
 
     async def _run_own(self, phase: str, groups: Sequence[Sequence[Job[T]]]) -> list[list[T]]:
-        slots, done, total = asyncio.Semaphore(_AT_ONCE), 0, sum(map(len, groups))
+        slots = asyncio.Semaphore(self.concurrency)
+        total = sum(map(len, groups))
+        done = 0
 
         async def run(job: Job[T]) -> T:
             nonlocal done
@@ -58,10 +62,13 @@ class Collector:
             while total:
                 if self.should_stop():
                     raise Stopped
-                self.on_progress(phase, done, total)
+                report_progress(phase, done, total)
                 await asyncio.sleep(_POLL)
 
-        async with self.sampler.session() if self.sampler else contextlib.nullcontext(), asyncio.TaskGroup() as tasks:
-            watcher = tasks.create_task(watch())
-            started = [[tasks.create_task(run(job)) for job in group] for group in groups]
+        async with contextlib.AsyncExitStack() as stack:
+            for session in self.sessions:
+                await stack.enter_async_context(session())
+            async with asyncio.TaskGroup() as tasks:
+                watcher = tasks.create_task(watch())
+                started = [[tasks.create_task(run(job)) for job in group] for group in groups]
         return [[task.result() for task in group] for group in started]

@@ -1,20 +1,82 @@
-"""One lesson for each environment, frozen during a step."""
+"""What a run carries from step to step beside its weights. It is frozen during a step, and the same on every rank."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from erl.config.schema import AlgorithmConfig
-from erl.types import Episode
+from erl.types import Episode, Round, Task
 
 
-def lessons_to_remember(episodes: Sequence[Episode], config: AlgorithmConfig) -> dict[str, str]:
-    """For each source that had one, the lesson of the successful retry with the highest reward; the first on a tie."""
-    best: dict[str, tuple[float, str]] = {}
-    for episode in episodes if config.memory else ():
-        reflection, source = episode.reflection, episode.task.source
-        if reflection is None or reflection.lesson is None or episode.second is None or not episode.second.success:
-            continue
-        if not (config.leak_guard and reflection.leaked) and (
-            source not in best or episode.second.reward > best[source][0]
-        ):
-            best[source] = (episode.second.reward, reflection.lesson)
-    return {source: lesson for source, (_, lesson) in best.items()}
+@dataclass(frozen=True)
+class Remembered:
+    """A lesson that has entered the memory."""
+
+    source: str
+    lesson: str
+
+
+class Memory(Protocol):
+    def recall(self, task: Task) -> str:
+        """What the reflector is shown for this task; empty for nothing."""
+
+    def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
+        """Take in a step's episodes. Returns what is new."""
+
+    def state(self) -> Any:
+        """JSON data for the checkpoint, from which `open_memory` makes the same memory again."""
+
+
+class NoMemory:
+    def recall(self, task: Task) -> str:
+        return ""
+
+    def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
+        return []
+
+    def state(self) -> dict[str, str]:
+        return {}
+
+
+class LatestLesson:
+    """The paper's memory: for each source, the lesson of the latest step's best successful retry."""
+
+    def __init__(self, config: AlgorithmConfig, state: dict[str, str] | None) -> None:
+        self._config = config
+        self._lessons = dict(state or {})
+
+    def recall(self, task: Task) -> str:
+        return self._lessons.get(task.source, "")
+
+    def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
+        best: dict[str, tuple[float, str]] = {}
+        for episode in episodes:
+            source = episode.task.source
+            for round_ in episode.rounds:
+                lesson = self._proven_lesson(round_)
+                reward = round_.reward or 0.0
+                if lesson is not None and (source not in best or reward > best[source][0]):
+                    best[source] = (reward, lesson)
+        changes = [
+            Remembered(source, lesson) for source, (_, lesson) in best.items() if lesson != self._lessons.get(source)
+        ]
+        self._lessons |= {change.source: change.lesson for change in changes}
+        return changes
+
+    def state(self) -> dict[str, str]:
+        return dict(self._lessons)
+
+    def _proven_lesson(self, round_: Round) -> str | None:
+        reflection = round_.reflection
+        if reflection is None or not round_.succeeded:
+            return None
+        if self._config.leak_guard and reflection.leaked:
+            return None
+        return reflection.lesson
+
+
+def open_memory(config: AlgorithmConfig, state: Any = None) -> Memory:
+    """The memory that `algorithm.memory` names: empty, or as a checkpoint's `state` has it."""
+    return LatestLesson(config, state) if config.memory else NoMemory()

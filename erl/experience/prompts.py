@@ -14,7 +14,7 @@ import jinja2.sandbox
 from erl.config.load import read_yaml
 from erl.config.schema import BARE_PROMPTS, AlgorithmConfig
 from erl.errors import InputError, suggest
-from erl.system.text import read_text
+from erl.system.text import cut_middle, read_text
 from erl.types import Attempt, End
 
 _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")
@@ -63,7 +63,7 @@ class Prompts:
             reflection = "".join(_TAGGED.findall(reflection)[-1:])
         return reflection.strip() or None
 
-    def brief(self, system: str, lesson: str) -> str:
+    def with_lesson(self, system: str, lesson: str) -> str:
         """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""
         return lesson if self._replace else self._render("lesson", system=system, lesson=lesson)
 
@@ -82,8 +82,9 @@ def _compile(path: Path) -> dict[str, jinja2.Template]:
     for name, source in sources.items():
         if name not in _VARIABLES:
             raise InputError(f"{path}: unknown key {name}. {suggest(str(name), _VARIABLES)}")
+        source = str(source or "")
         try:
-            used = jinja2.meta.find_undeclared_variables(jinja.parse(source := str(source or "")))
+            used = jinja2.meta.find_undeclared_variables(jinja.parse(source))
             templates[name] = jinja.from_string(source)
             templates[name].globals = dict(jinja.globals)  # Jinja's chained ones are slow to copy for every render
         except jinja2.TemplateSyntaxError as error:
@@ -100,7 +101,7 @@ def _show(attempt: Attempt, keep: int) -> dict[str, Any]:
         "system": attempt.system,
         "observation": attempt.observation,
         "task": f"{attempt.system}\n\n{attempt.observation}".strip(),
-        "turns": _shorten([Shown(turn.text, turn.observation) for turn in attempt.turns], keep),
+        "turns": _shorten([Shown(call.reply.text, call.observation) for call in attempt.calls], keep),
         "feedback": _clip(attempt.feedback, max(keep, 200)),
         "reward": f"{attempt.reward:.3g}",
         "ending": _ENDINGS[attempt.end],
@@ -117,7 +118,8 @@ def _shorten(turns: Sequence[Shown], keep: int) -> list[Shown]:
         return list(turns)
     kept = [Shown(_clip(turn.text, keep // 4), _clip(turn.observation, keep // 3)) for turn in turns]
     total = sum(map(size, kept))
-    while len(kept) > bool(keep) and total > keep:
+    fewest = 1 if keep else 0
+    while len(kept) > fewest and total > keep:
         total -= size(kept.pop((len(kept) - 1) // 2))
     if len(kept) < len(turns):
         kept.insert(len(kept) // 2, Shown(_GAP, _GAP))
@@ -125,4 +127,4 @@ def _shorten(turns: Sequence[Shown], keep: int) -> list[Shown]:
 
 
 def _clip(text: str, keep: int) -> str:
-    return text if len(text) <= keep else f"{text[: keep // 2]} {_GAP} {text[len(text) - keep // 2 :]}"
+    return cut_middle(text, keep, f" {_GAP} ")

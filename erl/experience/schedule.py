@@ -20,19 +20,23 @@ class Schedule(Generic[T]):
     ) -> None:
         self._items = {name: members for name, members in items.items() if members}
         self._weights = {name: weights.get(name, 1.0) for name in self._items}
-        self._per_step, self._seed = per_step, seed
+        self._per_step = per_step
+        self._seed = seed
         self._orders: dict[str, tuple[int, list[int]]] = {}
 
     def at(self, step: int) -> list[T]:
-        before, after = self._shares((step - 1) * self._per_step), self._shares(step * self._per_step)
+        before = self._shares((step - 1) * self._per_step)
+        after = self._shares(step * self._per_step)
         return [self._item(name, draw) for name in self._items for draw in range(before[name], after[name])]
 
     def _shares(self, draws: int) -> dict[str, int]:
         """How many of the first `draws` go to each source. No share ever shrinks as `draws` grows."""
-        shares, weight_left = {}, list(self._weights.values())
+        shares = {}
+        weight_left = list(self._weights.values())
         for name, weight in self._weights.items():
             shares[name] = math.floor(draws * (weight / sum(weight_left)) + 0.5)
-            draws, weight_left = draws - shares[name], weight_left[1:]
+            draws -= shares[name]
+            del weight_left[0]
         return shares
 
     def _item(self, name: str, draw: int) -> T:

@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,6 +31,13 @@ from erl.system.ranks import Ranks
 from erl.types import Sample
 
 
+class ServedChat(Protocol):
+    """What an exported model needs of the chat that it was trained through."""
+
+    tokenizer: Any
+    stop_ids: frozenset[int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Setup:
     zero_stage: int | None = None  # None: no DeepSpeed
@@ -44,14 +51,8 @@ class Learner:
 
     def __init__(self, path: str, config: Config, ranks: Ranks, setup: Setup, checkpoint: Path | None = None) -> None:
         self._path, self._config, self._ranks, self._setup = path, config, ranks, setup
-        dtype, algorithm = arithmetic_dtype(config.model, ranks.device), config.algorithm
-        self._settings = LossSettings(
-            algorithm.clip_low,
-            algorithm.clip_high,
-            algorithm.max_correction,
-            algorithm.ratio == "sequence",
-            algorithm.critic.clip,
-        )
+        dtype = arithmetic_dtype(config.model, ranks.device)
+        self._settings = LossSettings.of(config.algorithm)
         self.model = load_model(path, config.model)
         self.origin = _fingerprint(self.model)
         self._fast = enable_fast_path(self.model, "learner")
@@ -105,7 +106,7 @@ class Learner:
         steps = {role: optimizer.steps for role, optimizer in self.optimizers.items()}
         self._ranks.on_first(lambda: (folder / "optimizers.json").write_text(json.dumps(steps)))
 
-    def export_model(self, folder: Path, tokenizer: Any) -> None:
+    def export_model(self, folder: Path, chat: ServedChat) -> None:
         """A plain Hugging Face folder, in float32: bfloat16 would round small updates away."""
 
         def describe() -> None:
@@ -116,7 +117,7 @@ class Learner:
             self.model.config.save_pretrained(folder)
             # Not through save_pretrained, which refuses the sampling settings that some models are published with.
             self.model.generation_config.to_json_file(folder / "generation_config.json")
-            tokenizer.save_pretrained(folder)
+            chat.tokenizer.save_pretrained(folder)
 
         self._write(folder, "model", self.weights(checkpoint_format=True))
         self._ranks.on_first(describe)

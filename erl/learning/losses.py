@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import Batch
 from erl.types import Term
 
@@ -21,6 +22,16 @@ class LossSettings:
     max_correction: float = 2.0
     sequence_ratio: bool = False
     value_clip: float = 0.5
+
+    @classmethod
+    def of(cls, config: AlgorithmConfig) -> LossSettings:
+        return cls(
+            clip_low=config.clip_low,
+            clip_high=config.clip_high,
+            max_correction=config.max_correction,
+            sequence_ratio=config.ratio == "sequence",
+            value_clip=config.critic.clip,
+        )
 
 
 @dataclass(frozen=True)

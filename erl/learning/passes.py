@@ -14,6 +14,7 @@ from erl.learning.batch import Batch, make_batch
 from erl.learning.losses import Loss
 from erl.learning.optimizer import Optimizer
 from erl.learning.packing import Assignment, Packing, Row, assign_passes
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.types import Sample
 
@@ -39,7 +40,9 @@ class Passes:
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
         """The network's first output at each sample's targets."""
         own: dict[int, np.ndarray] = {}
-        for rows, batch, _ in self._own(assign_passes(samples, self.packing, self.budget, self.ranks.size), samples):
+        for rows, batch, _ in self._own(
+            "scoring", assign_passes(samples, self.packing, self.budget, self.ranks.size), samples
+        ):
             scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
             own.update(zip((row.index for row in rows), scores, strict=False))
         scored = {index: scores for part in self.ranks.gather(own) for index, scores in part.items()}
@@ -52,7 +55,7 @@ class Passes:
         assignment = assign_passes(samples, self.packing, self.budget, self.ranks.size)
         sums: Counter[str] = Counter()
         weights = np.zeros(len(samples))
-        for rows, batch, last in self._own(assignment, samples):
+        for rows, batch, last in self._own("updating", assignment, samples):
             loss = loss_of(batch, *optimizer.forward(batch))
             optimizer.backward(loss.total / tokens, last)
             if rows:
@@ -68,9 +71,12 @@ class Passes:
             norm, sums, np.sum([part for _, part in parts], 0), assignment.total_tokens, assignment.computed_tokens
         )
 
-    def _own(self, assignment: Assignment, samples: Sequence[Sample]) -> Iterator[tuple[list[Row], Batch, bool]]:
+    def _own(
+        self, phase: str, assignment: Assignment, samples: Sequence[Sample]
+    ) -> Iterator[tuple[list[Row], Batch, bool]]:
         own = assignment.passes[self.ranks.rank :: self.ranks.size]
         for number, rows in enumerate(own, 1):
+            report_progress(phase, number - 1, len(own))
             yield rows, make_batch(rows, samples, self.packing, self.ranks.device), number == len(own)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from erl.config.deepspeed import BUCKET_ELEMENTS, user_settings
-from erl.config.schema import Config
+from erl.config.schema import Config, TrainConfig
 from erl.credit.estimators import ESTIMATORS
 from erl.models.shape import Shape
 from erl.planning.hardware import Hardware
@@ -71,76 +70,159 @@ MEMORY_ADVICE = (
 
 def make_plan(config: Config, model_config: Mapping[str, Any], hardware: Hardware) -> Plan:
     """Settles what is `auto`: the lowest ZeRO stage that fits, without gradient checkpointing if that fits too."""
-    train = config.train
-    stage = user_settings(train)[0].get("zero_optimization", {}).get("stage", train.zero_stage)
-    stages: list[int | None]
-    if stage != "auto":
-        stages = [None if stage == "none" else stage]
-    elif hardware.ranks == 1 and not train.offload and not train.deepspeed_config:
-        stages = [None]
-    else:
-        stages = [1, 2, 3] if train.offload else [0, 1, 2, 3]
-    recompute = [False, True] if train.gradient_checkpointing == "auto" else [train.gradient_checkpointing]
     shape = Shape.of(model_config)
-    plans = [_estimate(config, shape, hardware, *choice) for choice in itertools.product(stages, recompute)]
+    checkpointing = config.train.gradient_checkpointing
+    plans = [
+        _Estimate(config, shape, hardware, stage, recompute).plan()
+        for stage in _zero_stages(config.train, hardware)
+        for recompute in ([False, True] if checkpointing == "auto" else [checkpointing])
+    ]
     return next((plan for plan in plans if plan.fits), plans[-1])
 
 
-def _estimate(config: Config, shape: Shape, hardware: Hardware, stage: int | None, recompute: bool) -> Plan:
-    narrow = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and (hardware.gpu or cpu_has_bfloat16()))
-    width = 2 if narrow else 4  # bytes of a number in the arithmetic
-    rl, rank = config.algorithm.name != "sft", config.model.lora_rank
-    reference, critic = rl and config.algorithm.kl > 0, rl and ESTIMATORS[config.algorithm.estimator].needs_critic
-    networks, trained = 1 + critic, shape.adapter_parameters(rank) if rank else shape.parameters
-    context = min(config.rollout.max_context_tokens, shape.positions or config.rollout.max_context_tokens)
-    tokens = max(config.train.micro_batch_tokens, context)
+def _zero_stages(train: TrainConfig, hardware: Hardware) -> list[int | None]:
+    """Those to try, in order. None is no DeepSpeed."""
+    deepspeed_settings, _ = user_settings(train)
+    stage = deepspeed_settings.get("zero_optimization", {}).get("stage", train.zero_stage)
+    if stage == "none":
+        return [None]
+    if stage != "auto":
+        return [stage]
+    if train.offload:
+        return [1, 2, 3]
+    if hardware.ranks == 1 and not train.deepspeed_config:
+        return [None]
+    return [0, 1, 2, 3]
 
-    def share(from_stage: int) -> float:
-        return 1 / hardware.ranks if (stage or 0) >= from_stage else 1
 
-    on_device = not (config.train.offload and hardware.gpu)
-    resident = {
-        "runtime": (2.0 if hardware.gpu else 0.55) * GB,
-        "weights": 4 * shape.parameters * networks * share(3),
+@dataclass(frozen=True)
+class _Estimate:
+    """The bytes of each part on one rank, for one ZeRO stage, with or without gradient checkpointing."""
+
+    config: Config
+    shape: Shape
+    hardware: Hardware
+    stage: int | None
+    recompute: bool
+
+    def plan(self) -> Plan:
+        resident = self._resident()
+        cache = self._cache(sum(resident.values()))
+        sampling = {"sampler": self._sampler(), "cache": cache} if self._samples_here else {}
+        if self._backend == "vllm" and not self.hardware.gpu:  # there it cannot sleep
+            resident |= sampling | {"runtime": 1.3 * GB}
+            sampling = {}
+        return Plan(
+            hardware=self.hardware,
+            parameters=self.shape.parameters,
+            context=self._context,
+            backend=self._backend,
+            cache_tokens=int(cache // self.shape.cache_bytes(self._width)),
+            zero_stage=self.stage,
+            gradient_checkpointing=self.recompute,
+            reference=self._has_reference,
+            critic=self._has_critic,
+            resident=resident,
+            updating=self._updating(),
+            sampling=sampling,
+            disk=self._disk(),
+        )
+
+    def _resident(self) -> dict[str, float]:
         # ZeRO keeps a copy of its part of the weights beside the two moments.
-        "optimiser": (12 if stage else 8) * trained * networks * share(1) * on_device,
-        "reference": shape.frozen_bytes(width) * (reference and not rank),
-    }
-    gradients = 4 * trained * share(2) + (4 * trained * share(1) * on_device if stage else 0)
-    updating = {
-        "gradients": gradients + (12 * min(trained, BUCKET_ELEMENTS) if stage is not None else 0),
-        "activations": shape.activation_bytes(tokens, width, recompute, hardware.gpu),
-    }
+        optimiser = (12 if self.stage else 8) * self._trained * self._networks * self._share(from_stage=1)
+        own_reference = self._has_reference and not self.config.model.lora_rank
+        return {
+            "runtime": (2.0 if self.hardware.gpu else 0.55) * GB,
+            "weights": 4 * self.shape.parameters * self._networks * self._share(from_stage=3),
+            "optimiser": 0 if self._offloads else optimiser,
+            "reference": self.shape.frozen_bytes(self._width) if own_reference else 0,
+        }
 
-    backend: str = "server" if config.sampler.url else config.sampler.backend
-    if backend == "auto":
-        backend = "vllm" if hardware.gpu else "transformers"
-    own_copy = backend == "vllm" or narrow or bool(rank) or stage == 3
-    packed_copy = backend == "transformers" and not narrow and not hardware.gpu
-    copy = width * shape.parameters * (own_copy + packed_copy)
-    cache, workspace = (config.sampler.cache_gb or 2) * GB, (4 if hardware.gpu else 0.2) * GB
-    if hardware.gpu and not config.sampler.cache_gb:
-        left = (config.sampler.gpu_share or 0) * hardware.memory or _SAMPLING * hardware.memory - sum(resident.values())
-        cache = max(left - copy - workspace, context * shape.cache_bytes(width))
-    sampling = (
-        {"sampler": copy + workspace, "cache": cache} if backend != "server" and (rl or config.eval.every) else {}
-    )
-    if backend == "vllm" and not hardware.gpu:  # there it cannot sleep
-        resident, sampling = resident | sampling | {"runtime": 1.3 * GB}, {}
+    def _updating(self) -> dict[str, float]:
+        gradients = 4 * self._trained * self._share(from_stage=2)
+        if self.stage and not self._offloads:
+            gradients += 4 * self._trained * self._share(from_stage=1)
+        if self.stage is not None:
+            gradients += 12 * min(self._trained, BUCKET_ELEMENTS)
+        tokens = max(self.config.train.micro_batch_tokens, self._context)
+        activations = self.shape.activation_bytes(tokens, self._width, self.recompute, self.hardware.gpu)
+        return {"gradients": gradients, "activations": activations}
 
-    checkpoints = (config.run.keep_checkpoints + 1) * 12 * trained * networks  # an old one goes after the new is whole
-    return Plan(
-        hardware,
-        shape.parameters,
-        context,
-        backend,
-        int(cache // shape.cache_bytes(width)),
-        stage,
-        recompute,
-        reference,
-        critic,
-        resident,
-        updating,
-        sampling,
-        disk=checkpoints + (4 + width * (backend == "server")) * shape.parameters,
-    )
+    def _sampler(self) -> float:
+        """Its copies of the weights, and its workspace."""
+        shares_learners_weights = (
+            self._backend != "vllm" and self._width == 4 and not self.config.model.lora_rank and self.stage != 3
+        )
+        copies = 0 if shares_learners_weights else 1
+        if self._backend == "transformers" and self._width == 4 and not self.hardware.gpu:
+            copies += 1  # packed for decoding
+        workspace = (4 if self.hardware.gpu else 0.2) * GB
+        return copies * self._width * self.shape.parameters + workspace
+
+    def _cache(self, resident: float) -> float:
+        sampler = self.config.sampler
+        if sampler.cache_gb or not self.hardware.gpu:
+            return (sampler.cache_gb or 2) * GB
+        if sampler.gpu_share:
+            for_sampling = sampler.gpu_share * self.hardware.memory
+        else:
+            for_sampling = _SAMPLING * self.hardware.memory - resident
+        return max(for_sampling - self._sampler(), self._context * self.shape.cache_bytes(self._width))
+
+    def _disk(self) -> float:
+        checkpoints = self.config.run.keep_checkpoints + 1  # an old one goes after the new is whole
+        models = 2 if self.config.run.keep_best else 1
+        for_server = self._width * self.shape.parameters if self._backend == "server" else 0
+        return checkpoints * 12 * self._trained * self._networks + models * 4 * self.shape.parameters + for_server
+
+    def _share(self, from_stage: int) -> float:
+        """A rank's share of what ZeRO shards from that stage on."""
+        return 1 / self.hardware.ranks if (self.stage or 0) >= from_stage else 1
+
+    @property
+    def _width(self) -> int:
+        """Bytes of a number in the arithmetic."""
+        dtype = self.config.model.dtype
+        if dtype == "auto":
+            return 2 if self.hardware.gpu or cpu_has_bfloat16() else 4
+        return 2 if dtype == "bfloat16" else 4
+
+    @property
+    def _context(self) -> int:
+        wanted = self.config.rollout.max_context_tokens
+        return min(wanted, self.shape.positions or wanted)
+
+    @property
+    def _trained(self) -> int:
+        rank = self.config.model.lora_rank
+        return self.shape.adapter_parameters(rank) if rank else self.shape.parameters
+
+    @property
+    def _has_reference(self) -> bool:
+        return not self.config.algorithm.supervised and self.config.algorithm.kl > 0
+
+    @property
+    def _has_critic(self) -> bool:
+        return not self.config.algorithm.supervised and ESTIMATORS[self.config.algorithm.estimator].needs_critic
+
+    @property
+    def _networks(self) -> int:
+        return 2 if self._has_critic else 1
+
+    @property
+    def _offloads(self) -> bool:
+        return self.config.train.offload and self.hardware.gpu
+
+    @property
+    def _backend(self) -> str:
+        if self.config.sampler.url:
+            return "server"
+        if self.config.sampler.backend == "auto":
+            return "vllm" if self.hardware.gpu else "transformers"
+        return self.config.sampler.backend
+
+    @property
+    def _samples_here(self) -> bool:
+        samples = not self.config.algorithm.supervised or self.config.eval.every > 0
+        return samples and self._backend != "server"

@@ -45,7 +45,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     check_config(config)
     for warning in (*config_warnings(config), *user_settings(config.train)[1]):
         log.warning(warning)
-    only_chats = config.algorithm.name == "sft" and config.sft.data is not None
+    only_chats = config.algorithm.supervised and config.sft.data is not None
     sources = load_sources(config.env, config.seed, train=not only_chats, evaluation=config.eval.every > 0)
     eval_tasks = _eval_tasks(config, sources)
     if config.eval.every and not eval_tasks:
@@ -69,7 +69,8 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
 def read_for_evaluation(config: Config) -> Inputs:
     check_config(config)
     sources = load_sources(config.env, config.seed, train=False)
-    if not (eval_tasks := _eval_tasks(config, sources)):
+    eval_tasks = _eval_tasks(config, sources)
+    if not eval_tasks:
         raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
     alone = dataclasses.replace(config, eval=dataclasses.replace(config.eval, every=1))  # so that a sampler is planned
     model, plan = _model_and_plan(alone, None)
@@ -126,7 +127,8 @@ def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Ta
 def _chats(config: Config) -> list[Demonstration]:
     if config.sft.data is None:
         return []
-    chats, wanted = read_chats(Path(config.sft.data)), config.sft.demonstrations
+    chats = read_chats(Path(config.sft.data))
+    wanted = config.sft.demonstrations
     if wanted is not None and wanted > len(chats):
         raise InputError(f"sft.demonstrations is {wanted}, but {config.sft.data} has {len(chats)} chats.")
     return chats if wanted is None else shuffled(chats, config.seed, "chats")[:wanted]
@@ -134,18 +136,31 @@ def _chats(config: Config) -> list[Demonstration]:
 
 def _split(config: Config, sources: dict[str, Source]) -> tuple[list[Task], dict[str, list[Task]]]:
     """The expert's tasks, and those of RL by source, within the budget."""
-    sft, only_sft = config.sft, config.algorithm.name == "sft"
-    if not (only_sft or sft.steps or sft.budget):
+    if not (config.algorithm.supervised or config.sft.steps or config.sft.budget):
         return [], {name: source.train for name, source in sources.items()}
     tasks = shuffled([task for source in sources.values() for task in source.train], config.seed, "split")
-    shown = 0 if sft.data or not (only_sft or sft.steps) else sft.demonstrations or len(tasks)
-    practised = (
-        0 if only_sft else sft.budget - sft.cost * (sft.demonstrations or 0) if sft.budget else len(tasks) - shown
-    )
-    if shown + max(practised, not only_sft) > len(tasks):
+    demonstrated = _expert_task_count(config, len(tasks))
+    practised = _rl_task_count(config, len(tasks) - demonstrated)
+    if demonstrated + practised > len(tasks):
         raise InputError(
-            f"sft.demonstrations and sft.budget ask for {shown} demonstrated tasks and {max(practised, not only_sft)} "
+            f"sft.demonstrations and sft.budget ask for {demonstrated} demonstrated tasks and {practised} "
             f"others for RL, but there are {len(tasks)} training tasks."
         )
-    rest = tasks[shown : shown + practised]
-    return tasks[:shown], {name: [task for task in rest if task.source == name] for name in sources}
+    rest = tasks[demonstrated : demonstrated + practised]
+    return tasks[:demonstrated], {name: [task for task in rest if task.source == name] for name in sources}
+
+
+def _expert_task_count(config: Config, available: int) -> int:
+    has_sft = config.algorithm.supervised or config.sft.steps
+    if config.sft.data or not has_sft:
+        return 0
+    return config.sft.demonstrations or available
+
+
+def _rl_task_count(config: Config, left: int) -> int:
+    sft = config.sft
+    if config.algorithm.supervised:
+        return 0
+    if sft.budget:
+        return sft.budget - sft.cost * (sft.demonstrations or 0)
+    return max(left, 1)

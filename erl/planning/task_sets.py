@@ -13,6 +13,7 @@ from pathlib import Path
 from erl.config.schema import Config
 from erl.envs.catalog import Source, load_sources, open_suites
 from erl.envs.hotpotqa.suite import HotpotSuite
+from erl.envs.protocol import succeeded
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.envs.suite import Split
 from erl.errors import InputError
@@ -97,6 +98,6 @@ async def _expert_wins(pool: EnvPool, task: Task, max_turns: int) -> bool | None
                 total += step.reward
                 if step.done:
                     break
-            return total >= 1 - 1e-9 if step.success is None else step.success
+            return succeeded(step, total)
     except EnvFault as fault:
         raise InputError(f"{getattr(task.data, 'where', task.id)}: the environment failed: {fault}") from fault

@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import jinja2
 
 from erl import __version__
+from erl.config.schema import is_supervised
 from erl.report.curves import charts_of, clock_of, drawn_keys, series_of
 from erl.report.excerpts import embedded, episodes_of, memory_of
 from erl.report.findings import Finding, findings
@@ -89,7 +91,7 @@ def _subtitle(runs: Sequence[Run]) -> str:
     mixed = dict.fromkeys(key.split(".")[2] for key in shared if key.startswith("env.mix."))
     parts = {
         "algorithm": algorithm,
-        "estimator": None if algorithm == "sft" else shared.get("algorithm.estimator"),
+        "estimator": None if is_supervised(algorithm) else shared.get("algorithm.estimator"),
         "environment": ", ".join(mixed) or shared.get("env.name", "").rpartition(":")[2],
         "model": Path(model).name if os.path.isabs(model) else model,
     }

@@ -1,1 +1,1 @@
-"""An environment and a sampler make an attempt. The only user of the chat template."""
+"""An agent and a sampler make an attempt. The only user of the chat template."""

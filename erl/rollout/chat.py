@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from erl.errors import InputError
-from erl.types import Ids, Message
+from erl.types import Completion, Cut, Ids, Message, Reply, Stop
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +70,12 @@ class Chat:
             return (*self._plain(text), end)
         return self._plain(text)
 
-    def text(self, ids: Ids) -> str:
-        return self._text(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+    def read(self, prompt_ids: Ids, completion: Completion) -> Reply:
+        """What the model said after this prompt."""
+        ids = completion.ids
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        return Reply(self._text(ids), cut=Cut.TEXT if completion.stop is Stop.LENGTH else None)
 
     def _encode_after_reply(self, observation: str) -> Ids:
         reply, answer = (

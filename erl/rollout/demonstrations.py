@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from erl.envs.protocol import succeeded
 from erl.errors import InputError
+from erl.rollout.calls import CallLog
 from erl.tasks.files import read_rows
-from erl.types import Attempt, Completion, End, Ids, Stop, Task, Turn
+from erl.types import Attempt, Completion, End, Reply, Stop, Task
 
 if TYPE_CHECKING:
     from erl.envs.runtime.pool import EnvPool
@@ -31,23 +32,22 @@ class Demonstration:
 
 
 def encode(demonstration: Demonstration, chat: Chat, context: int) -> Attempt:
-    """The attempt of a model that gave these replies. Its turns are the trained ones that fit the context."""
+    """The attempt of a model that gave these replies. Its calls are the trained ones that fit the context."""
     prompt_ids = chat.prompt(demonstration.system, demonstration.observation)
-    later_ids: Ids = ()
-    bridge: Ids = ()
-    turns, end = [], End.DONE
+    calls = CallLog()
+    end = End.DONE
     for number, exchange in enumerate(demonstration.exchanges, 1):
         last = number == len(demonstration.exchanges)
         ids = chat.demonstrated(exchange.reply, last=last)
-        if len(prompt_ids) + len(later_ids) + len(bridge) + len(ids) > context:
+        if len(prompt_ids) + len(ids) > context:
             end = End.CONTEXT
             break
         if exchange.trained:
-            completion = Completion(ids, (), Stop.EOS, version=0)
-            turns.append(Turn(completion, len(later_ids) + len(bridge), exchange.reply, exchange.observation, 0.0))
-        later_ids += bridge + ids
-        bridge = () if last else chat.bridge(ids, exchange.observation)
-    return Attempt(demonstration.system, demonstration.observation, prompt_ids, later_ids, tuple(turns), end, True, "")
+            index = calls.add(prompt_ids, Completion(ids, (), Stop.EOS, version=0), Reply(exchange.reply))
+            calls.answer(index, exchange.observation)
+        if not last:
+            prompt_ids += ids + chat.bridge(ids, exchange.observation)
+    return Attempt(demonstration.system, demonstration.observation, calls.calls, end, success=True, feedback="")
 
 
 async def from_expert(pool: EnvPool, task: Task) -> Demonstration | None:

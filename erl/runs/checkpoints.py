@@ -8,6 +8,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from erl.errors import InputError, RunError
 from erl.system.files import begin_folder, discard_folder, publish_folder
@@ -22,7 +23,7 @@ _STATE = "state.json"
 class Checkpoint:
     folder: Path
     step: int
-    memory: dict[str, str]
+    memory: Any  # the memory's state
 
 
 class Checkpoints:
@@ -58,7 +59,7 @@ class Checkpoints:
     def begin(self, step: int) -> Path:
         return begin_folder(self._root / f"step-{step:06d}")
 
-    def commit(self, partial: Path, step: int, memory: dict[str, str], keep: int) -> None:
+    def commit(self, partial: Path, step: int, memory: Any, keep: int) -> None:
         """Only once the new checkpoint is whole and on disk do old ones go."""
         files = {path.name: _checksum(path) for path in sorted(partial.iterdir())}
         state = {"format": FORMAT, "step": step, "memory": memory, "files": files}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from erl import __version__
-from erl.config.checks import changed_keys
+from erl.config.changes import changed_keys
 from erl.config.load import read_stored_config, to_yaml
 from erl.config.schema import Config
 from erl.errors import InputError

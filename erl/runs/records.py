@@ -3,68 +3,94 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from erl.types import Attempt, Episode, Sample, Term
+import numpy as np
+
+from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample, Term
+
+Record = dict[str, Any]
 
 
-def episode_records(episodes: Sequence[Episode], samples: Sequence[Sample], trained: Sequence[Sample]) -> list[Any]:
+def episode_records(episodes: Sequence[Episode], samples: Sequence[Sample], trained: Sequence[Sample]) -> list[Record]:
     """`samples` are all rows with their advantages; `trained` are those that entered the update."""
-    used = {(sample.episode, sample.term) for sample in trained}
-    means = {
-        (sample.episode, sample.term): float(sample.advantages.sum()) / len(sample.advantages)
-        for sample in samples
-        if sample.advantages is not None and len(sample.advantages)
-    }
-
-    def credit(index: int, term: Term) -> dict[str, Any]:
-        mean = means.get((index, term), math.nan)
-        return {"trained": (index, term) in used, "advantage": mean if math.isfinite(mean) else None}
-
-    records = []
-    for index, episode in enumerate(episodes):
-        reflection, second = episode.reflection, episode.second
-        records.append(
-            {
-                "task": episode.task.id,
-                "source": episode.task.source,
-                "slot": episode.slot,
-                "member": episode.member,
-                "first": _attempt(episode.first) | credit(index, Term.FIRST),
-                "reflection": reflection
-                and {
-                    "text": reflection.text,
-                    "token_ids": reflection.completion.ids,
-                    "stop": reflection.completion.stop,
-                    "lesson": reflection.lesson,
-                    "leaked": reflection.leaked,
-                    **credit(index, Term.REFLECTION),
-                },
-                "second": second and _attempt(second) | credit(index, Term.SECOND),
-                "distilled": (index, Term.DISTILL) in used,
-            }
-        )
-    return records
+    credit = _Credit(samples, trained)
+    return [_episode(episode, index, credit) for index, episode in enumerate(episodes)]
 
 
-def _attempt(attempt: Attempt) -> dict[str, Any]:
-    turns = [
-        {
-            "text": turn.text,
-            "token_ids": turn.completion.ids,
-            "stop": turn.completion.stop,
-            "observation": turn.observation,
-            "reward": turn.reward,
-        }
-        for turn in attempt.turns
-    ]
-    return {
+def attempt_record(attempt: Attempt) -> Record:
+    record = {
         "system": attempt.system,
         "observation": attempt.observation,
-        "turns": turns,
+        "turns": [_turn(call) for call in attempt.calls],
         "reward": attempt.reward,
         "success": attempt.success,
         "end": attempt.end,
         "feedback": attempt.feedback,
     }
+    return record | _if_any(history=attempt.history, metrics=dict(attempt.metrics))
+
+
+class _Credit:
+    """What became of each attempt and reflection, over all of its rows."""
+
+    def __init__(self, samples: Sequence[Sample], trained: Sequence[Sample]) -> None:
+        self._trained = {(sample.episode, sample.round, sample.term) for sample in trained}
+        self._advantages = defaultdict(list)
+        for sample in samples:
+            if sample.advantages is not None and len(sample.advantages):
+                self._advantages[sample.episode, sample.round, sample.term].append(sample.advantages)
+
+    def of(self, episode: int, round_: int, term: Term) -> Record:
+        rows = self._advantages.get((episode, round_, term))
+        mean = float(np.concatenate(rows).mean()) if rows else math.nan
+        return {"trained": (episode, round_, term) in self._trained, "advantage": mean if math.isfinite(mean) else None}
+
+
+def _episode(episode: Episode, index: int, credit: _Credit) -> Record:
+    """The first round's keys stand in the episode itself, as they have since the first release."""
+    rounds = [_round(round_, index, number, credit) for number, round_ in enumerate(episode.rounds)]
+    record = {
+        "task": episode.task.id,
+        "source": episode.task.source,
+        "slot": episode.slot,
+        "member": episode.member,
+        "first": attempt_record(episode.first) | credit.of(index, 0, Term.FIRST),
+        "lesson": None,
+        "reflection": None,
+        "second": None,
+        "distilled": False,
+    }
+    if rounds:
+        record |= rounds[0]
+    return record | _if_any(later_rounds=rounds[1:])
+
+
+def _round(round_: Round, episode: int, number: int, credit: _Credit) -> Record:
+    record: Record = {"lesson": round_.lesson, "reflection": None, "second": None}
+    if round_.reflection is not None:
+        record["reflection"] = _reflection(round_.reflection) | credit.of(episode, number, Term.REFLECTION)
+    if round_.retry is not None:
+        record["second"] = attempt_record(round_.retry) | credit.of(episode, number, Term.SECOND)
+    return record | {"distilled": credit.of(episode, number, Term.DISTILL)["trained"]}
+
+
+def _reflection(reflection: Reflection) -> Record:
+    return _reply(reflection.reply, reflection.completion) | {"lesson": reflection.lesson, "leaked": reflection.leaked}
+
+
+def _turn(call: Call) -> Record:
+    answer = {"observation": call.observation, "reward": call.reward}
+    return _reply(call.reply, call.completion) | answer | _if_any(row=call.row)
+
+
+def _reply(reply: Reply, completion: Completion) -> Record:
+    tool_calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
+    record = {"text": reply.text, "token_ids": completion.ids, "stop": completion.stop}
+    return record | _if_any(reasoning=reply.reasoning, tool_calls=tool_calls, cut=reply.cut)
+
+
+def _if_any(**values: Any) -> Record:
+    return {key: value for key, value in values.items() if value}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError
 from erl.experience.collect import Collector
 from erl.experience.loop import Experience
+from erl.experience.memory import Memory
 from erl.experience.schedule import Schedule
 from erl.rollout.chat import Chat
 from erl.rollout.demonstrations import Demonstration, encode, from_expert
@@ -25,7 +26,7 @@ class Feed(Protocol):
     def samples(self) -> bool:
         """Whether the episodes are drawn from the policy."""
 
-    def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
+    def episodes(self, step: int, memory: Memory) -> list[Episode]:
         """The same list on every rank."""
 
 
@@ -36,13 +37,10 @@ class ExperienceFeed:
     collector: Collector
     samples = True
 
-    def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
+    def episodes(self, step: int, memory: Memory) -> list[Episode]:
         members = range(self.experience.config.rollout.group_size)
         jobs = [
-            [
-                functools.partial(self.experience.episode, task, step, slot, n, memory.get(task.source, ""))
-                for n in members
-            ]
+            [functools.partial(self.experience.episode, task, step, slot, n, memory.recall(task)) for n in members]
             for slot, task in enumerate(self.schedule.at(step))
         ]
         return [episode for group in self.collector.run("collecting", jobs) for episode in group]
@@ -55,7 +53,7 @@ class DemonstrationFeed:
     context: int
     samples = False
 
-    def episodes(self, step: int, memory: Mapping[str, str]) -> list[Episode]:
+    def episodes(self, step: int, memory: Memory) -> list[Episode]:
         attempts = [encode(demonstration, self.chat, self.context) for demonstration in self.at(step)]
         return [Episode(Task(str(slot), "sft", {}), slot, 0, attempt) for slot, attempt in enumerate(attempts)]
 
@@ -84,9 +82,10 @@ def gather_demonstrations(tasks: Sequence[Task], pool: EnvPool, collector: Colle
 def check_lengths(demonstrations: Sequence[Demonstration], chat: Chat, context: int) -> None:
     """Say so if the context cuts demonstrations short, judging by up to 200 of them."""
     attempts = [encode(each, chat, context) for each in demonstrations[:: len(demonstrations) // 200 + 1]]
-    if not any(attempt.turns for attempt in attempts):
+    if not any(attempt.calls for attempt in attempts):
         raise InputError(f"rollout.max_context_tokens: no demonstration has a reply within {context} tokens.")
-    if cut := sum(attempt.end is End.CONTEXT for attempt in attempts):
+    cut = sum(attempt.end is End.CONTEXT for attempt in attempts)
+    if cut:
         log.warning(
             f"rollout.max_context_tokens drops the last replies of {cut / len(attempts):.0%} of the demonstrations."
         )

@@ -28,22 +28,20 @@ class Guards:
 
     def check_episodes(self, episodes: Sequence[Episode], version: int) -> None:
         for episode in episodes:
-            first, second = episode.first, episode.second
-            completions = [turn.completion for turn in (*first.turns, *(second.turns if second else ()))]
-            for completion in completions + ([episode.reflection.completion] if episode.reflection else []):
-                if completion.version != version:
-                    raise RunError(f"A reply came from weights of version {completion.version}, not {version}.")
-            if second is not None and second.end is not End.ERROR and second.observation != first.observation:
+            _check_versions(episode, version)
+            first = episode.first
+            retries = [retry for retry in episode.attempts[1:] if retry.end is not End.ERROR]
+            if any(retry.observation != first.observation for retry in retries):
                 self._warn(
                     "start",
                     f"Task {episode.task.id} began differently in its retry. The same task must give the same start; "
                     "retries that do not are not distilled.",
                 )
-            if first.end is End.CONTEXT and not first.turns:
+            if first.end is End.CONTEXT and not first.calls:
                 self._warn(
                     "prompt",
-                    f"The prompt of task {episode.task.id} has {len(first.prompt_ids)} tokens, which leaves no room "
-                    "for a reply. Such attempts earn 0. Raise rollout.max_context_tokens.",
+                    f"The prompt of task {episode.task.id} fills the context, which leaves no room for a reply. "
+                    "Such attempts earn 0. Raise rollout.max_context_tokens.",
                 )
 
     def check_mismatch(self, mismatch: float | None) -> None:
@@ -58,3 +56,11 @@ class Guards:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning(message)
+
+
+def _check_versions(episode: Episode, version: int) -> None:
+    replies = [call.completion for attempt in episode.attempts for call in attempt.calls]
+    reflections = [reflection.completion for reflection in episode.reflections]
+    for completion in replies + reflections:
+        if completion.version != version:
+            raise RunError(f"A reply came from weights of version {completion.version}, not {version}.")

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from erl.config.schema import RolloutConfig
+from erl.evaluation.scores import environment_metrics
 from erl.learning.passes import Update
 from erl.system.hardware import peak_resident_bytes
-from erl.types import Attempt, End, Episode, Sample, Stop, Term
+from erl.types import Attempt, Completion, End, Episode, Sample, Stop, Term
 
 Metrics = dict[str, Any]
 
@@ -40,35 +41,40 @@ def mean(values: Iterable[float]) -> float | None:
 
 
 def attempts_of(episodes: Sequence[Episode]) -> list[Attempt]:
-    return [attempt for episode in episodes for attempt in (episode.first, episode.second) if attempt is not None]
+    return [attempt for episode in episodes for attempt in episode.attempts]
 
 
 def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metrics:
     attempts = [attempt for attempt in attempts_of(episodes) if attempt.end is not End.ERROR]
     firsts = [episode.first for episode in episodes if episode.first.end is not End.ERROR]
-    retried = [episode for episode in episodes if episode.retry_reward is not None]
-    reflections = [episode.reflection for episode in episodes if episode.reflection is not None]
-    replies = [turn.completion for attempt in attempts for turn in attempt.turns]
-    fixed = rollout.ignore_eos or rollout.max_turn_tokens == 1
-    return {
+    last_rounds = [episode.rounds[-1] for episode in episodes if episode.rounds]
+    retried = [round_ for round_ in last_rounds if round_.reward is not None]
+    reflections = [reflection for episode in episodes for reflection in episode.reflections]
+    replies = [call.completion for attempt in attempts for call in attempt.calls]
+    reflected = [reflection.completion for reflection in reflections]
+    replies_are_fixed = rollout.ignore_eos or rollout.max_turn_tokens == 1
+    metrics = {
         "success/first": mean(first.success for first in firsts),
-        "success/retry": mean(episode.retry_succeeded for episode in retried),
+        "success/retry": mean(round_.succeeded for round_ in retried),
         "reward/first": mean(first.reward for first in firsts),
-        "reward/retry": mean(episode.retry_reward or 0.0 for episode in retried),
+        "reward/retry": mean(round_.reward or 0.0 for round_ in retried),
         "episodes/total": len(episodes),
         "episodes/retried": len(retried),
         "episodes/errors": len(attempts_of(episodes)) - len(attempts),
-        "episodes/turns": mean(len(first.turns) for first in firsts),
-        "truncated/replies": None if fixed else mean(reply.stop is Stop.LENGTH for reply in replies),
-        "truncated/reflections": None
-        if rollout.ignore_eos
-        else mean(r.completion.stop is Stop.LENGTH for r in reflections),
+        "episodes/turns": mean(len(first.calls) for first in firsts),
+        "truncated/replies": None if replies_are_fixed else _share_cut(replies),
+        "truncated/reflections": None if rollout.ignore_eos else _share_cut(reflected),
         "truncated/turns": mean(attempt.end is End.TURNS for attempt in attempts),
         "truncated/context": mean(attempt.end is End.CONTEXT for attempt in attempts),
         "reflection/malformed": sum(reflection.lesson is None for reflection in reflections),
         "reflection/leaked": sum(reflection.leaked for reflection in reflections),
-        "tokens/sampled": sum(len(each.ids) for each in [*replies, *(r.completion for r in reflections)]),
+        "tokens/sampled": sum(len(completion.ids) for completion in replies + reflected),
     }
+    return metrics | environment_metrics(firsts, "env")
+
+
+def _share_cut(completions: Sequence[Completion]) -> float | None:
+    return mean(completion.stop is Stop.LENGTH for completion in completions)
 
 
 def update_metrics(updates: Sequence[tuple[Update, int]]) -> Metrics:
@@ -104,12 +110,11 @@ def critic_metrics(updates: Sequence[tuple[Update, int]], samples: Sequence[Samp
         return {}
     pairs = [(each.returns, each.values) for each in samples if each.returns is not None and each.values is not None]
     returns, values = (np.concatenate(arrays) for arrays in zip(*pairs, strict=True))
+    explained = float(1 - (returns - values).var() / returns.var()) if returns.var() > 1e-12 else None
     return {
         "critic/loss": mean(update.sums["loss"] / tokens for update, tokens in updates),
         "critic/grad_norm": mean(update.grad_norm for update, _ in updates),
-        "critic/explained_variance": float(1 - (returns - values).var() / returns.var())
-        if returns.var() > 1e-12
-        else None,
+        "critic/explained_variance": explained,
     }
 
 

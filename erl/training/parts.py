@@ -1,54 +1,144 @@
-"""A model's tokenizer, sampler and environments, put together from a config."""
+"""The one place that builds a run's parts, for training, evaluating and checking."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from erl.config.schema import Config, ModelConfig
-from erl.models.loading import arithmetic_dtype, checkpoint_stop_ids, load_architecture, load_model, load_tokenizer
-from erl.planning.plan import Plan
+import torch
+
+from erl.envs.runtime.pool import EnvPool
+from erl.evaluation.scores import Played, play
+from erl.experience.collect import DEFAULT_CONCURRENCY, Collector
+from erl.experience.loop import Experience
+from erl.experience.memory import open_memory
+from erl.experience.schedule import Schedule
+from erl.learning.learner import Learner, Setup
+from erl.models.loading import arithmetic_dtype
+from erl.planning.preflight import Inputs
+from erl.rollout.actor import Actor
+from erl.rollout.agent import Agent
+from erl.rollout.agents import Agents
 from erl.rollout.chat import Chat
+from erl.rollout.loading import load_chat
+from erl.runs.checkpoints import Checkpoint
 from erl.sampling.protocol import Sampler
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
-from erl.system.text import read_text
+from erl.training.feeds import DemonstrationFeed, ExperienceFeed, Feed, check_lengths, gather_demonstrations
+from erl.training.guards import Guards
+from erl.training.samplers import open_sampler
+from erl.training.trainer import Trainer
 
 
-def load_chat(path: str, config: ModelConfig) -> Chat:
-    stop_ids = checkpoint_stop_ids(path, load_architecture(path, config))
-    tokenizer = load_tokenizer(path, config)
-    if config.chat_template is not None:
-        tokenizer.chat_template = read_text(Path(config.chat_template))
-    return Chat(tokenizer, stop_ids, config.template_options)
+@dataclass(frozen=True)
+class Parts:
+    """What plays tasks. A run of SFT that evaluates nothing has no sampler."""
+
+    inputs: Inputs
+    ranks: Ranks
+    should_stop: Callable[[], bool]  # whether a signal has asked for that
+    chat: Chat
+    pool: EnvPool
+    agent: Agent
+    sampler: Sampler | None
+
+    @property
+    def actor(self) -> Actor:
+        assert self.sampler is not None
+        return Actor.for_training(self.sampler, self.chat, self.inputs.plan.context, self.inputs.config.rollout)
+
+    @property
+    def collector(self) -> Collector:
+        sessions = [] if self.sampler is None else [self.sampler.session, self.agent.session]
+        concurrency = self.inputs.config.env.concurrency or DEFAULT_CONCURRENCY
+        return Collector(self.ranks, sessions, concurrency, self.should_stop)
+
+    @property
+    def experience(self) -> Experience:
+        return Experience(self.actor, self.agent, self.inputs.prompts, self.inputs.config)
+
+    def play_evaluation(self) -> Played:
+        """First attempts at every evaluation task, with the weights that the sampler has."""
+        return play(self.actor, self.agent, self.collector, self.inputs.eval_tasks, self.inputs.config)
 
 
 @contextlib.contextmanager
-def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks, *, training: bool) -> Iterator[Sampler]:
-    """For training it is asleep until it gets the learner's weights. Otherwise it has those at `path`."""
-    dtype = arithmetic_dtype(config.model, ranks.device)
-    sampler: Sampler
-    if plan.backend == "transformers":
-        from erl.sampling.transformers import TransformersSampler
+def open_parts(
+    inputs: Inputs,
+    ranks: Ranks,
+    *,
+    training: bool,
+    should_stop: Callable[[], bool] = lambda: False,
+    sampler: Sampler | None = None,
+) -> Iterator[Parts]:
+    """A `sampler` that is passed in is used, and left open."""
+    config = inputs.config
+    report_progress("loading the tokenizer")
+    chat = load_chat(inputs.model, config.model)
+    with contextlib.ExitStack() as stack:
+        report_progress("preparing the tasks")
+        pool = stack.enter_context(contextlib.closing(_open_pool(inputs)))
+        samples = bool(inputs.eval_tasks) or not config.algorithm.supervised
+        if sampler is None and samples:
+            report_progress("starting the sampler")
+            sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks, training=training))
+        yield Parts(inputs, ranks, should_stop, chat, pool, Agents.of(pool), sampler)
 
-        sampler = TransformersSampler(load_model(path, config.model), ranks.device, dtype, plan.cache_tokens)
-    elif plan.backend == "vllm":
-        from erl.sampling.vllm import VllmSampler, start_engine
 
-        engine = start_engine(path, config, ranks, dtype, plan.context, training=training, share=plan.sampler_share)
-        sampler = VllmSampler(engine)
-    else:
-        from erl.sampling.server import ServerSampler
-
-        sampler = ServerSampler(
-            config.sampler, Path(config.sampler.weights_dir or config.run.dir), ranks, dtype, plan.context
+@contextlib.contextmanager
+def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Trainer]:
+    """The trainer at the start of the run, or as `checkpoint` left it."""
+    inputs = parts.inputs
+    config = inputs.config
+    plan = inputs.plan
+    feed = _demonstration_feed(parts) if config.algorithm.supervised else _experience_feed(parts)
+    setup = Setup(plan.zero_stage, plan.gradient_checkpointing, plan.reference, plan.critic)
+    report_progress("loading the model")
+    learner = Learner(inputs.model, config, parts.ranks, setup, checkpoint.folder if checkpoint else None)
+    with contextlib.closing(learner):
+        yield Trainer(
+            config=config,
+            context=plan.context,
+            ranks=parts.ranks,
+            feed=feed,
+            learner=learner,
+            sampler=parts.sampler,
+            guards=Guards(float32=arithmetic_dtype(config.model, parts.ranks.device) == torch.float32),
+            memory=open_memory(config.algorithm, checkpoint.memory if checkpoint else None),
+            done=checkpoint.step if checkpoint else 0,
         )
-    with contextlib.closing(sampler):
-        if training:
-            sampler.sleep()
-        elif plan.backend == "server":  # which may be serving any weights
-            from erl.models.checkpoint_format import in_checkpoint_format
 
-            model = load_model(path, config.model)
-            sampler.load_weights(in_checkpoint_format(model, model.named_parameters()), version=0)
-        yield sampler
+
+def _open_pool(inputs: Inputs) -> EnvPool:
+    """The environments, ready for every task that the run may play."""
+    demonstrated = inputs.expert_tasks if inputs.config.algorithm.supervised else []
+    for name, source in inputs.sources.items():
+        tasks = [
+            *inputs.rl_tasks.get(name, ()),
+            *(task for task in demonstrated if task.source == name),
+            *inputs.eval_tasks.get(name, ()),
+        ]
+        source.suite.prepare(tasks)
+    suites = {name: source.suite for name, source in inputs.sources.items()}
+    return EnvPool(suites, serial=inputs.config.sampler.deterministic)
+
+
+def _experience_feed(parts: Parts) -> Feed:
+    config = parts.inputs.config
+    weights = {name: source.weight for name, source in config.env.sources.items()}
+    schedule = Schedule(parts.inputs.rl_tasks, weights, config.train.tasks_per_step, config.seed)
+    return ExperienceFeed(parts.experience, schedule, parts.collector)
+
+
+def _demonstration_feed(parts: Parts) -> Feed:
+    inputs = parts.inputs
+    demonstrations = inputs.chats
+    if not demonstrations:
+        without_sampler = dataclasses.replace(parts.collector, sessions=())
+        demonstrations = gather_demonstrations(inputs.expert_tasks, parts.pool, without_sampler)
+    check_lengths(demonstrations, parts.chat, inputs.plan.context)
+    schedule = Schedule({"sft": demonstrations}, {}, inputs.config.train.tasks_per_step, inputs.config.seed)
+    return DemonstrationFeed(schedule.at, parts.chat, inputs.plan.context)

@@ -17,31 +17,43 @@ _SAMPLED = {*_ACTIONS, Term.REFLECTION}
 
 
 def score(rows: Sequence[Sample], learner: Learner, config: Config) -> list[Sample]:
-    """With one update a batch, pi_old is that update's own forward pass, unless credit needs it sooner."""
-    algorithm, scored = config.algorithm, list(rows)
-    estimator = ESTIMATORS[algorithm.estimator]
+    algorithm = config.algorithm
     trained = {term for term in _SAMPLED if getattr(algorithm.weights, term)}
+    scored_early = _scored_before_the_update(trained, config)
+    taught_episodes = {row.episode for row in rows if row.term is Term.ON_POLICY}
 
-    def add(field: str, scorer: Callable[[list[Sample]], list[np.ndarray]], wanted: Callable[[Sample], bool]) -> None:
-        if indices := [index for index, row in enumerate(rows) if wanted(row)]:
-            for index, scores in zip(indices, scorer([rows[index] for index in indices]), strict=True):
-                scored[index] = dataclasses.replace(scored[index], **{field: scores})  # type: ignore[arg-type]
+    def needs_old_logprobs(row: Sample) -> bool:
+        is_taught = row.episode in taught_episodes and row.term in (Term.FIRST, Term.ON_POLICY)
+        return is_taught or row.term in scored_early
 
-    early = (
-        trained
-        if config.train.updates_per_step > 1
-        else trained & _ACTIONS
-        if algorithm.kl and estimator.kl_in_reward
-        else set()
-    )
-    taught = {row.episode for row in rows if row.term is Term.ON_POLICY}
-    add(
-        "old_logprobs",
-        learner.logprobs,
-        lambda row: row.term in early or (row.episode in taught and row.term in (Term.FIRST, Term.ON_POLICY)),
-    )
-    add("reference_logprobs", learner.reference_logprobs, lambda row: algorithm.kl > 0 and row.term in trained)
-    add("values", learner.values, lambda row: estimator.needs_critic and row.term in trained & _ACTIONS)
+    scored = _with_scores(rows, "old_logprobs", learner.logprobs, needs_old_logprobs)
+    if algorithm.kl:
+        scored = _with_scores(scored, "reference_logprobs", learner.reference_logprobs, lambda row: row.term in trained)
+    if ESTIMATORS[algorithm.estimator].needs_critic:
+        scored = _with_scores(scored, "values", learner.values, lambda row: row.term in trained & _ACTIONS)
+    return scored
+
+
+def _scored_before_the_update(trained: set[Term], config: Config) -> set[Term]:
+    """With one update a batch, pi_old is that update's own forward pass, unless credit needs it sooner."""
+    if config.train.updates_per_step > 1:
+        return trained
+    if config.algorithm.kl and ESTIMATORS[config.algorithm.estimator].kl_in_reward:
+        return trained & _ACTIONS
+    return set()
+
+
+def _with_scores(
+    rows: Sequence[Sample],
+    field: str,
+    scorer: Callable[[list[Sample]], list[np.ndarray]],
+    wanted: Callable[[Sample], bool],
+) -> list[Sample]:
+    scored = list(rows)
+    indices = [index for index, row in enumerate(rows) if wanted(row)]
+    if indices:
+        for index, scores in zip(indices, scorer([rows[index] for index in indices]), strict=True):
+            scored[index] = dataclasses.replace(rows[index], **{field: scores})  # type: ignore[arg-type]
     return scored
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from erl.config.schema import Config
 from erl.credit.rows import make_rows
 from erl.credit.terms import assign_credit, no_signal
 from erl.experience.faults import count_faults
-from erl.experience.memory import lessons_to_remember
+from erl.experience.memory import Memory, NoMemory, Remembered
 from erl.learning.learner import Learner
 from erl.sampling.protocol import Sampler
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.training.feeds import Feed
 from erl.training.guards import Guards
@@ -27,7 +27,7 @@ class StepResult:
     episodes: list[Episode]
     samples: list[Sample]
     trained: list[Sample]
-    remembered: dict[str, str]  # the changes to memory
+    remembered: list[Remembered]
 
 
 @dataclass
@@ -39,13 +39,14 @@ class Trainer:
     learner: Learner
     sampler: Sampler | None
     guards: Guards
+    memory: Memory = field(default_factory=NoMemory)
     done: int = 0  # steps, which is also the version of the learner's weights
-    memory: dict[str, str] = field(default_factory=dict)
-    on_phase: Callable[[str], None] = lambda phase: None
     _synced: bool = False
 
     def step(self) -> StepResult:
-        config, step, clock = self.config, self.done + 1, Stopwatch(self.ranks.device)
+        config = self.config
+        step = self.done + 1
+        clock = Stopwatch(self.ranks.device)
         metrics: Metrics = {"step": step, "tokens/sampled": 0}
         with clock("step"):
             with clock("sync"):
@@ -59,27 +60,25 @@ class Trainer:
                     metrics |= episode_metrics(episodes, config.rollout)
             with clock("sync"):
                 self._rest_sampler()
-            self.on_phase("updating")
             with clock("score"):
                 rows = score(make_rows(episodes, config, self.context), self.learner, config)
             with clock("credit"):
                 samples = assign_credit(episodes, rows, config.algorithm)
-                lessons = lessons_to_remember(episodes, config.algorithm)
             with clock("update"):
                 update_metrics, trained = update(self.learner, episodes, rows, samples, config, step)
             self.guards.check_mismatch(update_metrics["sampler/mismatch"])
             metrics |= update_metrics | no_signal(episodes, samples)
-        remembered = {source: lesson for source, lesson in lessons.items() if self.memory.get(source) != lesson}
-        self.done, self.memory = step, self.memory | remembered
+            remembered = self.memory.update(episodes)
+        self.done = step
         metrics |= clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}
         return StepResult(metrics, episodes, samples, trained, remembered)
 
     def sync(self) -> None:
         """Wake the sampler with the learner's weights, unless it has them."""
         if self.sampler is not None and not self._synced:
-            self.sampler.load_weights(
-                self.learner.weights(checkpoint_format=self.sampler.reads_checkpoint_format), self.done
-            )
+            report_progress("sending weights to the sampler")
+            weights = self.learner.weights(checkpoint_format=self.sampler.reads_checkpoint_format)
+            self.sampler.load_weights(weights, self.done)
             self._synced = True
 
     def _rest_sampler(self) -> None:

@@ -15,8 +15,8 @@ from erl.planning.preflight import Inputs
 from erl.runs.reading import read_metrics
 from erl.system.ranks import Ranks
 from erl.training.metrics import peak_memory_gb
-from erl.training.parts import open_sampler
 from erl.training.run import run
+from erl.training.samplers import open_sampler
 
 _PACKAGES = ("erl", "torch", "transformers", "accelerate", "vllm", "deepspeed", "peft")
 
@@ -46,7 +46,8 @@ def trial(inputs: Inputs, ranks: Ranks) -> str:
         "none" if step["sampler/mismatch"] is None else f"{step['sampler/mismatch']:.2g}" for step in metrics
     )
     updates = sum(step["updates/done"] for step in metrics)
-    plan, peak = inputs.plan, max(ranks.gather(peak_memory_gb(ranks.device)))
+    plan = inputs.plan
+    peak = max(ranks.gather(peak_memory_gb(ranks.device)))
     return "\n".join(
         [
             f"Versions     {', '.join(filter(None, map(_version, _PACKAGES)))}",

@@ -10,6 +10,7 @@ from erl.credit.rows import first_attempt_tokens
 from erl.credit.terms import group_of, has_gradient
 from erl.learning.learner import Learner
 from erl.training.metrics import Metrics, critic_metrics, mean, update_metrics
+from erl.training.rates import learning_rates
 from erl.training.scoring import spot_mismatch
 from erl.types import Episode, Sample, Term
 
@@ -23,30 +24,44 @@ def update(
     step: int,
 ) -> tuple[Metrics, list[Sample]]:
     """Returns the metrics, and the samples that the policy was trained on."""
-    train, critic = config.train, config.algorithm.critic
-    waiting = critic.warmup_steps if "critic" in learner.optimizers else 0  # steps in which the policy stands still
-    rate = train.learning_rate * min(1.0, max(0, step - waiting) / max(train.warmup_steps, 1))
-    critic_rate = critic.learning_rate or min(10 * train.learning_rate, 1e-3)
-    trained = [sample for sample in samples if rate and has_gradient(sample)]
-    spot = None if any(sample.sampler_logprobs is not None for sample in trained) else spot_mismatch(rows, learner)
+    rates = learning_rates(config, step, has_critic="critic" in learner.optimizers)
+    trained = _with_gradient(samples, rates.policy)
+    measures_mismatch = any(sample.sampler_logprobs is not None for sample in trained)
+    spot = None if measures_mismatch else spot_mismatch(rows, learner)
 
-    policy_updates, critic_updates, drifts = [], [], []
-    parts = _minibatches(episodes, samples, train.minibatches)
-    for number in range(train.updates_per_step):
-        part, tokens = parts[number % len(parts)]
-        if valued := [sample for sample in part if sample.returns is not None and len(sample.positions)]:
-            critic_updates.append((learner.update_critic(valued, tokens, critic_rate), tokens))
+    policy_updates = []
+    critic_updates = []
+    drifts = []
+    minibatches = _minibatches(episodes, samples, config.train.minibatches)
+    for number in range(config.train.updates_per_step):
+        minibatch, tokens = minibatches[number % len(minibatches)]
+        valued = [sample for sample in minibatch if sample.returns is not None and len(sample.positions)]
+        if valued:
+            critic_updates.append((learner.update_critic(valued, tokens, rates.critic), tokens))
         if config.algorithm.repair != "none" and number:
-            firsts = [sample for sample in part if sample.term is Term.FIRST]
-            others = [sample for sample in part if sample.term is not Term.FIRST]
-            part = repair(episodes, firsts, learner.logprobs(firsts), config.algorithm) + others
-        if part := [sample for sample in part if rate and has_gradient(sample)]:
-            policy_updates.append((result := learner.update(part, tokens, rate), tokens))
-            drifts.append(shared_token_drift(episodes, part, result.first_weights))
+            minibatch = _repaired(learner, episodes, minibatch, config)
+        minibatch = _with_gradient(minibatch, rates.policy)
+        if minibatch:
+            result = learner.update(minibatch, tokens, rates.policy)
+            policy_updates.append((result, tokens))
+            drifts.append(shared_token_drift(episodes, minibatch, result.first_weights))
 
     metrics = update_metrics(policy_updates) | critic_metrics(critic_updates, samples)
-    metrics |= {"learning_rate": rate, "shared_token_drift": mean(drift for drift in drifts if drift is not None)}
-    return metrics | ({} if spot is None else {"sampler/mismatch": spot}), trained
+    metrics["learning_rate"] = rates.policy
+    metrics["shared_token_drift"] = mean(drift for drift in drifts if drift is not None)
+    if spot is not None:
+        metrics["sampler/mismatch"] = spot
+    return metrics, trained
+
+
+def _with_gradient(samples: Sequence[Sample], rate: float) -> list[Sample]:
+    return [sample for sample in samples if rate and has_gradient(sample)]
+
+
+def _repaired(learner: Learner, episodes: Sequence[Episode], samples: Sequence[Sample], config: Config) -> list[Sample]:
+    firsts = [sample for sample in samples if sample.term is Term.FIRST]
+    others = [sample for sample in samples if sample.term is not Term.FIRST]
+    return repair(episodes, firsts, learner.logprobs(firsts), config.algorithm) + others
 
 
 def _minibatches(episodes: Sequence[Episode], samples: Sequence[Sample], count: int) -> list[tuple[list[Sample], int]]:

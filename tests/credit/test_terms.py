@@ -32,7 +32,7 @@ def test_each_term_has_its_own_group_and_weight():
 
 
 def test_the_distilled_row_is_the_first_prompt_and_the_retrys_own_ids():
-    second = attempt(0, 1, replies=[(5, 6, 2), (7, 2)], prompt=(1, 9, 9, 3))
+    second = attempt(0, 1, replies=[(5, 6, 2), (7, 2)], prompt=(1, 9, 9, 3), lessonless=(1, 3))
     (row,) = [each for each in credit([episode(0, second)], "algorithm.kl=0.1") if each.term is Term.DISTILL]
     assert row.ids == (1, 3, 5, 6, 2, 4, 4, 7, 2)
     assert row.positions.tolist() == [2, 3, 4, 7, 8]
@@ -148,6 +148,12 @@ def test_a_leaked_answer_is_distilled_only_if_the_retry_found_it(guard, seen, di
 
 def test_a_retry_that_began_otherwise_is_not_distilled():
     assert not advantages(credit([episode(0, dataclasses.replace(attempt(1), observation="another"))]), Term.DISTILL)
+
+
+def test_only_a_successful_retry_is_distilled_on_request():
+    episodes = [episode(0, 1), episode(0, 0.2)]
+    assert advantages(credit(episodes), Term.DISTILL) == [1, 0.2]
+    assert advantages(credit(episodes, "algorithm.distill_when=succeeded"), Term.DISTILL) == [1]
 
 
 def test_demonstrations_are_cross_entropy_at_temperature_one():

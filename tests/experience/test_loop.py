@@ -18,8 +18,9 @@ from erl.errors import InputError
 from erl.experience.collect import Collector
 from erl.experience.loop import Experience
 from erl.experience.prompts import Prompts
-from erl.rollout.agent import Agent
+from erl.rollout.actor import Actor
 from erl.rollout.chat import Chat
+from erl.rollout.env_agent import EnvAgent
 from erl.system.seeds import stable_seed
 from erl.types import Completion, End, Stop, Task, Term
 from tests import made
@@ -75,7 +76,10 @@ def play(chat):
         config, sampler = made.config(*overrides), Scripted(chat.tokenizer, replies)
         pool = EnvPool({"lock": LockSuite("lock", SourceConfig(max_turns=turns), "env", 0)})
         experience = Experience(
-            Agent.for_training(sampler, chat, pool, context, config.rollout), Prompts(config.algorithm), config
+            Actor.for_training(sampler, chat, context, config.rollout),
+            EnvAgent(pool),
+            Prompts(config.algorithm),
+            config,
         )
         return asyncio.run(experience.episode(task, 1, 0, 0, memory)), sampler
 
@@ -105,7 +109,7 @@ def test_the_reflector_sees_the_transcript_feedback_and_memory_and_the_retry_see
     assert "knock" not in retry
     assert episode.second.system.startswith("Open the lock.")
     assert episode.second.system.endswith("Speak, friend.")
-    assert (episode.retry_reward, episode.reflection.leaked) == (1, False)
+    assert (episode.rounds[0].reward, episode.reflection.leaked) == (1, False)
     rows = make_rows([episode], made.config("rollout.reflection_temperature=0.3"), 2000)
     assert (
         [row.temperature for row in rows]
@@ -126,7 +130,7 @@ def test_a_lesson_in_tags_can_replace_the_system_prompt(play):
 )
 def test_a_malformed_reflection_is_a_failed_retry(play, text, mode):
     episode, _ = play(["knock", text, "open sesame"], f"algorithm.lesson={mode}")
-    assert (episode.reflection.lesson, episode.second, episode.retry_reward) == (None, None, 0)
+    assert (episode.reflection.lesson, episode.second, episode.rounds[0].reward) == (None, None, 0)
 
 
 def test_the_ablations_retry_with_the_transcript_or_with_nothing(play):
@@ -157,7 +161,7 @@ def test_a_word_split_in_an_unusual_way_is_trained_as_it_was_sampled(play, chat)
 def test_running_out_of_context_is_a_truncation(play, chat, room, turns):
     context = len(chat.prompt("Open the lock.", "A door.")) + room
     episode, _ = play(["a long reply that cannot fit"], turns=5, context=context)
-    assert (episode.first.end, len(episode.first.turns), len(episode.first.later_ids)) == (End.CONTEXT, turns, room)
+    assert (episode.first.end, len(episode.first.calls), episode.first.sampled_tokens) == (End.CONTEXT, turns, room)
     assert episode.reflection is None
 
 
@@ -177,7 +181,7 @@ def test_a_long_transcript_is_shortened_in_the_middle(play, mode):
     episode, sampler = play(
         [*replies, "x"], "rollout.max_reflection_tokens=330", f"algorithm.reflection={mode}", turns=20, context=700
     )
-    assert len(episode.first.turns) == 20
+    assert len(episode.first.calls) == 20
     shown = sampler.prompt(20)
     assert len(sampler.requests[20].prompt_ids) <= 370
     assert all(part in shown for part in ("Open the lock.", "A door.", "number 0 ", "[...]", "number 19 "))
@@ -224,12 +228,12 @@ def test_a_stuck_episode_holds_up_no_other_episodes_retry(chat):
     config, sampler = made.config(), Scripted(chat.tokenizer, ["x"])
     pool = EnvPool({"lock": LockSuite("lock", SourceConfig(max_turns=1, run_in="thread"), "env", 0)})
     experience = Experience(
-        Agent.for_training(sampler, chat, pool, 2000, config.rollout), Prompts(config.algorithm), config
+        Actor.for_training(sampler, chat, 2000, config.rollout), EnvAgent(pool), Prompts(config.algorithm), config
     )
     tasks = [
         Task("t", "lock", {"code": "", "on_step": step}) for step in (lambda: waited.append(retried.wait(30)), quick)
     ]
-    Collector(sampler, made.ALONE).run(
+    Collector(made.ALONE, [sampler.session]).run(
         "test", [[lambda task=task: experience.episode(task, 1, 0, 0, "")] for task in tasks]
     )
     pool.close()

@@ -5,9 +5,15 @@ from hypothesis import strategies as st
 
 from erl.config.schema import AlgorithmConfig
 from erl.credit.leaks import holds_answer
-from erl.experience.memory import lessons_to_remember
+from erl.experience.memory import Remembered, open_memory
 from erl.experience.schedule import Schedule
 from tests.made import episode, reflection
+
+
+def after(episodes, **settings):
+    memory = open_memory(AlgorithmConfig(**settings))
+    memory.update(episodes)
+    return memory
 
 
 def test_memory_is_the_best_successful_lesson_of_each_source():
@@ -18,9 +24,16 @@ def test_memory_is_the_best_successful_lesson_of_each_source():
         episode(0, 0.9, thought=reflection("failed"), source="other"),
         episode(0, 1, thought=reflection("third"), source="third"),
     ]
-    assert lessons_to_remember(episodes, AlgorithmConfig()) == {"env": "best", "third": "third"}
-    assert lessons_to_remember(episodes, AlgorithmConfig(leak_guard=True))["env"] == "good"
-    assert lessons_to_remember(episodes, AlgorithmConfig(memory=False)) == {}
+    assert after(episodes).state() == {"env": "best", "third": "third"}
+    assert after(episodes, leak_guard=True).recall(episodes[0].task) == "good"
+    assert after(episodes, memory=False).recall(episodes[0].task) == ""
+
+
+def test_a_memory_opened_from_its_state_recalls_the_same_and_reports_only_what_is_new():
+    known, new = episode(0, 1, thought=reflection("known")), episode(0, 1, thought=reflection("new"), source="other")
+    memory = open_memory(AlgorithmConfig(), after([known]).state())
+    assert memory.recall(known.task) == "known"
+    assert memory.update([known, new]) == [Remembered("other", "new")]
 
 
 def test_yes_and_no_give_nothing_away():

@@ -3,6 +3,7 @@ import pytest
 import torch
 from pytest import approx
 
+from erl.rollout.chat import Chat
 from tests import made, naive, tiny
 
 
@@ -20,7 +21,7 @@ def test_the_merged_model_and_the_adapter_both_give_the_policy(kind, tmp_path):
     assert np.concatenate(learner.reference_logprobs(samples)) == approx(start, abs=1e-6)
     for name in ("model", "adapter"):
         (tmp_path / name).mkdir()
-    learner.export_model(tmp_path / "model", tiny.tokenizer())
+    learner.export_model(tmp_path / "model", Chat(tiny.tokenizer()))
     learner.export_adapter(tmp_path / "adapter")
     for loaded in (
         naive.load(tmp_path / "model"),

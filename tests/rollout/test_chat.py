@@ -73,10 +73,10 @@ def test_a_demonstration_trains_its_replies_and_their_ends_only(smol):
     exchanges = (Exchange("Up", "No."), Exchange("Oops", "No.", trained=False), Exchange("Left", "unread"))
     attempt = encode(Demonstration("Play.", "Go.", exchanges), smol, 1000)
     whole = rendered(smol, "Play.", "Go.", "Up", "No.", "Oops", "No.", "Left", open_reply=False)
-    assert attempt.prompt_ids + attempt.later_ids == whole[:-1]  # without the newline after the last end of turn
-    spans = [attempt.later_ids[turn.offset :][: len(turn.completion.ids)] for turn in attempt.turns]
-    assert [smol.tokenizer.decode(span) for span in spans] == ["Up<|im_end|>", "Left<|im_end|>"]
-    assert len(encode(Demonstration("Play.", "Go.", exchanges), smol, len(whole) - 2).turns) == 1
+    ids = sum((call.added_ids + call.completion.ids for call in attempt.calls), ())
+    assert ids == whole[:-1]  # without the newline after the last end of turn
+    assert [smol.tokenizer.decode(call.completion.ids) for call in attempt.calls] == ["Up<|im_end|>", "Left<|im_end|>"]
+    assert len(encode(Demonstration("Play.", "Go.", exchanges), smol, len(whole) - 2).calls) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pytest import approx
 from erl.config.schema import ModelConfig
 from erl.errors import InputError
 from erl.models.loading import load_model
+from erl.rollout.chat import Chat
 from erl.sampling.draw import draw
 from erl.sampling.protocol import Request
 from erl.sampling.transformers import TransformersSampler
@@ -96,7 +97,7 @@ def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lor
     learner.update(made.varied_samples(), 1, 0.05)
     sampler.load_weights(learner.weights(checkpoint_format=False), version=1)
     after = converse(sampler, prompts())
-    learner.export_model(tmp_path, tiny.tokenizer())
+    learner.export_model(tmp_path, Chat(tiny.tokenizer()))
     assert_drawn_from(tmp_path, after)
     assert {completion.version for _, completion in after} == {1}
     assert [completion.ids for _, completion in after] != [completion.ids for _, completion in before]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from erl.rollout.chat import Chat
 from erl.sampling.vllm import VllmSampler, start_engine
 from erl.system.ranks import join_ranks
 from tests import made, tiny
@@ -23,7 +24,7 @@ with tempfile.TemporaryDirectory() as scratch:
         learner.update(made.varied_samples(), 1, 0.02)
         sampler.load_weights(learner.weights(checkpoint_format=True), version)
         (folder := Path(scratch) / str(version)).mkdir()
-        learner.export_model(folder, tiny.tokenizer())
+        learner.export_model(folder, Chat(tiny.tokenizer()))
         seen.append(converse(sampler, long_prompts))
         assert_drawn_from(folder, seen[-1])
         assert converse(sampler, long_prompts) == seen[-1]

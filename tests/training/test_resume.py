@@ -107,7 +107,7 @@ def test_changed_tasks_or_base_weights_are_refused(train, tmp_path):
 
 def test_a_finished_run_is_left_as_it_is(train, monkeypatch):
     before = tiny.outcome(train())
-    monkeypatch.delattr("erl.training.run.Learner")
+    monkeypatch.delattr("erl.training.parts.Learner")
     assert tiny.outcome(train()) == before
 
 

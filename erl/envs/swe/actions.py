@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from erl.envs.replies import without_thoughts
 from erl.envs.swe.options import SweOptions
 from erl.envs.swe.sandbox import Outcome, Refusal, Sandbox
+from erl.system.text import cut_middle
 
 SYSTEM = """\
 Fix the issue in the repository at /testbed. There is no network and no git history. Hidden tests judge your \
@@ -61,8 +62,7 @@ def shorten(text: str, limit: int) -> str:
     """At most `limit` characters that a tokenizer can encode, from the text's two ends."""
     if len(text) > limit:
         gap = "\n[... cut ...]\n"
-        half = (limit - len(gap)) // 2
-        text = text[:half] + gap + text[-half:]
+        text = cut_middle(text, limit - len(gap), gap)
     return text.encode(errors="replace").decode()
 
 

@@ -1,0 +1,34 @@
+"""The agent for each of a run's environments."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+
+from erl.envs.runtime.pool import EnvPool
+from erl.rollout.actor import Actor, Key
+from erl.rollout.agent import Agent, Lesson
+from erl.rollout.env_agent import EnvAgent
+from erl.types import Attempt, Task
+
+
+@dataclass(frozen=True)
+class Agents:
+    """An agent that hands every task to the agent of its source."""
+
+    by_source: Mapping[str, Agent]
+
+    @classmethod
+    def of(cls, pool: EnvPool) -> Agents:
+        return cls({name: EnvAgent(pool) for name in pool.suites})
+
+    @contextlib.asynccontextmanager
+    async def session(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for agent in self.by_source.values():
+                await stack.enter_async_context(agent.session())
+            yield
+
+    async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
+        return await self.by_source[task.source].attempt(actor, task, key, lesson)

@@ -1,0 +1,52 @@
+"""The sampler that a plan names. Each backend is imported only when it is used."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from erl.config.schema import Config
+from erl.models.checkpoint_format import in_checkpoint_format
+from erl.models.loading import arithmetic_dtype, load_model
+from erl.planning.plan import Plan
+from erl.sampling.protocol import Sampler
+from erl.system.ranks import Ranks
+
+
+@contextlib.contextmanager
+def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks, *, training: bool) -> Iterator[Sampler]:
+    """For training it is asleep until it gets the learner's weights. Otherwise it has those at `path`."""
+    with contextlib.closing(_BACKENDS[plan.backend](path, config, plan, ranks, training)) as sampler:
+        if training:
+            sampler.sleep()
+        elif plan.backend == "server":  # which may be serving any weights
+            model = load_model(path, config.model)
+            sampler.load_weights(in_checkpoint_format(model, model.named_parameters()), version=0)
+        yield sampler
+
+
+def _transformers(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
+    from erl.sampling.transformers import TransformersSampler
+
+    dtype = arithmetic_dtype(config.model, ranks.device)
+    return TransformersSampler(load_model(path, config.model), ranks.device, dtype, plan.cache_tokens)
+
+
+def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
+    from erl.sampling.vllm import VllmSampler, start_engine
+
+    dtype = arithmetic_dtype(config.model, ranks.device)
+    engine = start_engine(path, config, ranks, dtype, plan.context, training=training, share=plan.sampler_share)
+    return VllmSampler(engine)
+
+
+def _server(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
+    from erl.sampling.server import ServerSampler
+
+    dtype = arithmetic_dtype(config.model, ranks.device)
+    weights_dir = Path(config.sampler.weights_dir or config.run.dir)
+    return ServerSampler(config.sampler, weights_dir, ranks, dtype, plan.context)
+
+
+_BACKENDS = {"transformers": _transformers, "vllm": _vllm, "server": _server}
