@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 import functools
+import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jinja2
 
 from erl.errors import InputError
-from erl.types import Completion, Cut, Ids, Message, Reply, Stop
+from erl.rollout.plain_tools import with_plain_tools
+from erl.types import Completion, Cut, Ids, Message, Reply, Stop, ToolCall
 
 log = logging.getLogger(__name__)
 
 _SYSTEM, _USER, _REPLY = "ErlSystemMarker", "ErlUserMarker", "ErlReplyMarker"
 _OPENING = [Message(role="user", content=_USER)]
 _ESCAPE = "\U000f0e71"  # a private-use character, put inside special tokens that are to stay text
+_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+Tools = Sequence[Mapping[str, Any]]  # OpenAI's schemas: {"type": "function", "function": {...}}
+
+
+def reply_message(reply: Reply, call_ids: Sequence[str] = ()) -> Message:
+    """A reply as a message of a history. Calls that are given no id are numbered."""
+    message = Message(role="assistant", content=reply.text)
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if reply.tool_calls:
+        ids = [*call_ids, *(f"call{number:05}" for number in range(len(call_ids), len(reply.tool_calls)))]
+        message["tool_calls"] = [
+            {"id": id_, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for id_, call in zip(ids, reply.tool_calls, strict=False)
+        ]
+    return message
 
 
 class Chat:
@@ -51,17 +70,59 @@ class Chat:
 
     def _prompt(self, system: str, user: str) -> Ids:
         """The ids that come before the first reply."""
-        if system and not self._has_system_role:
-            system, user = "", f"{system}\n\n{user}"
-        messages = [Message(role="system", content=self._escape(system))] if system else []
-        return self._encode(self._render([*messages, Message(role="user", content=self._escape(user))], True))
+        return self.render([Message(role="system", content=system), Message(role="user", content=user)])
+
+    def render(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+        """A whole history, with the next reply opened."""
+        return self._encode(self._written(messages, tools))
+
+    def continuation(self, reply_ids: Ids, reply: Reply, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+        """The ids between a reply and the next: whatever the reply lacks of its turn's end, and `messages`."""
+        call_ids = [message["tool_call_id"] for message in messages if "tool_call_id" in message]
+        calls = tuple(ToolCall(call.name, {"marker": _REPLY}) for call in reply.tool_calls)
+        probe = reply_message(Reply(_REPLY, tool_calls=calls), call_ids)
+        ids = self._encode(self._written([*_OPENING, probe, *messages], tools).rpartition(_REPLY)[2])
+        if calls and self._end_of_turn in ids:
+            ids = ids[ids.index(self._end_of_turn) :]
+        return self._rest(reply_ids, ids)
 
     def bridge(self, reply: Ids, observation: str) -> Ids:
-        """The ids between a reply and the next: whatever the reply lacks of its turn's end, and the observation."""
-        ids = self._after_reply(observation)
+        """`continuation`, for a reply that calls no tool and one user message."""
+        return self._rest(reply, self._after_reply(observation))
+
+    def _rest(self, reply: Ids, ids: Ids) -> Ids:
         if reply and reply[-1] in self.stop_ids and reply[-1] in ids[:2]:  # some templates put a space before it
             return ids[ids.index(reply[-1]) + 1 :]
         return ids
+
+    def _written(self, messages: Sequence[Message], tools: Tools) -> str:
+        messages = [message for message in messages if message["role"] != "system" or message["content"]]
+        uses_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        if uses_tools and not self._has_tools:
+            messages = with_plain_tools(messages, tools)
+            tools = ()
+        if messages[0]["role"] == "system" and not self._has_system_role:
+            system, first, *rest = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return self._render(self._escaped(messages), True, self._escaped(tools))
+
+    @functools.cached_property
+    def _has_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        tool = {"type": "function", "function": {"name": _SYSTEM, "description": "A tool.", "parameters": parameters}}
+        if _SYSTEM in self._render(_OPENING, True, [tool]):
+            return True
+        log.warning("This chat template has no tools, so their schemas, calls and results are written as plain text.")
+        return False
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._escape(value)
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escaped(each) for each in value]
+        return value
 
     def demonstrated(self, text: str, *, last: bool) -> Ids:
         """The ids that a model would sample to give this reply and stop."""
@@ -70,12 +131,16 @@ class Chat:
             return (*self._plain(text), end)
         return self._plain(text)
 
-    def read(self, prompt_ids: Ids, completion: Completion) -> Reply:
+    def read(self, prompt_ids: Ids, completion: Completion, tools: Tools = ()) -> Reply:
         """What the model said after this prompt."""
         ids = completion.ids
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        return Reply(self._text(ids), cut=Cut.TEXT if completion.stop is Stop.LENGTH else None)
+        text = self._text(ids)
+        cut = Cut.TEXT if completion.stop is Stop.LENGTH else None
+        if not tools or not _CALL.search(text):
+            return Reply(text, cut=cut)
+        return Reply(_CALL.sub("", text).strip(), tool_calls=tuple(map(_read_call, _CALL.findall(text))), cut=cut)
 
     def _encode_after_reply(self, observation: str) -> Ids:
         reply, answer = (
@@ -84,10 +149,9 @@ class Chat:
         )
         return self._encode(self._tail(self._render([*_OPENING, reply, answer], True)))
 
-    def _render(self, messages: list[Message], open_reply: bool) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=open_reply, **self._options
-        )
+    def _render(self, messages: list[Message], open_reply: bool, tools: Tools = ()) -> str:
+        options = self._options | {"tools": tools} if tools else self._options
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply, **options)
 
     def _tail(self, rendered: str) -> str:
         if _REPLY not in rendered:
@@ -126,3 +190,12 @@ class Chat:
 def _encodable(text: str) -> str:
     """Without lone surrogates, which tokenizers refuse."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _read_call(text: str) -> ToolCall:
+    try:
+        call = json.loads(text)
+        return ToolCall(str(call["name"]), dict(call.get("arguments", {})))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        name = re.search(r'"name":\s*"([^"]*)"', text)
+        return ToolCall(name[1] if name else "", text.strip())

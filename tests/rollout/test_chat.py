@@ -2,9 +2,11 @@ import pytest
 import transformers
 
 from erl.errors import InputError
-from erl.rollout.chat import Chat
+from erl.rollout.chat import Chat, reply_message
 from erl.rollout.demonstrations import Demonstration, Exchange, encode, read_chats
+from erl.types import Completion, Reply, Stop, ToolCall
 from tests import tiny
+from tests.rollout import tool_words
 
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + tiny.CHATML
 FORGETFUL = tiny.CHATML.replace("m['content']", "m['content'].split('</think>')[-1]")
@@ -93,3 +95,20 @@ def test_a_bad_chat_is_named_by_file_and_line(row, problem, tmp_path):
     (tmp_path / "chats.jsonl").write_text(f"{good}\n{row}\n")
     with pytest.raises(InputError, match=f"chats.jsonl, line 2.*{problem}"):
         read_chats(tmp_path / "chats.jsonl")
+
+
+LOOK = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}}
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["in the template", "as plain text"])
+def test_a_call_and_its_result_continue_the_ids_as_the_whole_history_renders(native, smol):
+    chat = Chat(tool_words.tokenizer(["sun", "hot"], [("look", {"at": "sun"})])) if native else smol
+    history = [{"role": "user", "content": "sun"}]
+    prompt = chat.render(history, [LOOK])
+    assert "look" in chat.tokenizer.decode(prompt)
+    ids = (*chat.tokenizer.encode(tool_words.call_token("look", {"at": "sun"})), chat.tokenizer.eos_token_id)
+    reply = chat.read(prompt, Completion(ids, (), Stop.EOS, 0), [LOOK])
+    assert reply == Reply("", tool_calls=(ToolCall("look", {"at": "sun"}),))
+    results = [{"role": "tool", "content": "hot", "name": "look"}]
+    grown = prompt + ids + chat.continuation(ids, reply, results, [LOOK])
+    assert grown == chat.render([*history, reply_message(reply), *results], [LOOK])
