@@ -24,3 +24,13 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+@contextlib.contextmanager
+def progress_hidden() -> Iterator[None]:
+    """Show nothing while a person types, or while another process shows its own progress."""
+    report_progress("")
+    try:
+        yield
+    finally:
+        report_progress("working")
