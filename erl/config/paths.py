@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
 from erl.config.fields import build
@@ -72,7 +73,7 @@ def _command(words: Any) -> Any:
     return [_file(word) if {".", "/"} & set(str(word)) and os.path.isfile(str(word)) else word for word in words]
 
 
-_OPTIONS = {
+_OPTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "agent": {"function": _code, "command": _command},
     "gymnasium": {"id": _code},
     "hotpotqa": {"corpus": _file},
