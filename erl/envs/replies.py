@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from erl.types import Reply
+
 _MAX_CHARACTERS = 20_000  # of a reply's end; it bounds the time that the patterns take
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _VERB = r"(?P<verb>search(?:[ _]query)?|(?:final[ _])?answer|finish)"
@@ -29,6 +31,17 @@ _IMAGINED_RESULT = re.compile(r"<information>|<tool_response>|^(?:observation ?\
 class Action(NamedTuple):
     verb: Literal["search", "answer"]
     text: str
+
+
+class CutOff(str):
+    """The text of a reply that the length limit ended. Only what is complete in it counts as an action."""
+
+    __slots__ = ()
+
+
+def text_of(reply: Reply) -> str:
+    """What an environment is given."""
+    return reply.text if reply.cut is None else CutOff(reply.text)
 
 
 def without_thoughts(reply: str) -> str:

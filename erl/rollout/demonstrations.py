@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,6 +70,11 @@ async def from_expert(pool: EnvPool, task: Task) -> Demonstration | None:
 def read_chats(path: Path) -> list[Demonstration]:
     """Rows of `{"messages": [{"role": ..., "content": ...}, ...]}`. A reply with `"weight": 0` is not trained."""
     return [_parse_chat(row.values.get("messages"), row.where) for row in read_rows(path)]
+
+
+def fingerprint(chats: Sequence[Demonstration]) -> str:
+    """Stored with a run, so that it resumes only with the chats that it began with."""
+    return hashlib.sha256(ascii(list(chats)).encode()).hexdigest()
 
 
 def _parse_chat(messages: Any, where: str) -> Demonstration:
