@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from erl.report.alerts import Alerts
 from erl.report.display import Display
 from erl.report.page import write_report
 from erl.runs.reading import episodes_path, read_episodes
+from erl.system.progress import report_progress
 from tests.report.folders import attempt, episode, steps, write_run
 
 STEPS = 2000
@@ -42,13 +44,15 @@ def measure_display() -> None:
     records = steps(STEPS)
 
     def watch() -> None:
+        alerts = Alerts(Path("benchmark"), {}, [])
         with contextlib.redirect_stdout(io.StringIO()), Display(STEPS, 1, "benchmark") as display:
             for metrics in records:
                 for done in range(32):
-                    display.phase("collect", done, 32)
+                    report_progress("collecting", done, 32)
                 display.step(metrics, f"lesson {metrics['step']}")
+                alerts.step(metrics)
 
-    print(f"display, as plain lines: {seconds(watch) / STEPS * 1e6:.0f} microseconds a step")
+    print(f"plain lines and the check for warnings: {seconds(watch) / STEPS * 1e6:.0f} microseconds a step")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from erl.report.runs import Run
 from erl.report.wording import percent
 
 _RECENT = 10  # steps
+_ENOUGH_EPISODES = 256  # for a mean over fewer steps than that to be worth saying while a run goes on
+_CALM_DOWN = "Try a lower train.learning_rate or a higher algorithm.kl."
 
 _TRUNCATIONS = [
     ("truncated/replies", 0.2, "of replies were cut at their token limit", "rollout.max_turn_tokens"),
@@ -18,27 +20,60 @@ _TRUNCATIONS = [
     ("truncated/context", 0.2, "of attempts ran out of context", "rollout.max_context_tokens"),
     ("truncated/turns", 0.9, "of attempts ran out of turns", "env.max_turns"),
 ]
+_MISHAPS = [
+    (
+        "updates/non_finite",
+        "Gradients that were not finite",
+        "Updates dropped",
+        "Look for huge rewards, and then try a lower train.learning_rate or model.dtype=float32.",
+    ),
+    (
+        "episodes/errors",
+        "Faults",
+        "Attempts ended by a fault of the machinery, and left out",
+        "Each one's cause is its feedback in the run's episodes/. If they ran out of time, raise env.timeout.",
+    ),
+    (
+        "eval/errors",
+        "Faults in evaluation",
+        "Evaluation attempts ended by a fault, so that the score leaves them out and may be biased",
+        "Each one's cause is its feedback in the run's evaluations/. If they ran out of time, raise env.timeout.",
+    ),
+]
 
 
 @dataclass(frozen=True)
 class Finding:
     title: str
-    text: str
-    warning: bool = True  # otherwise only worth knowing
+    fact: str
+    remedy: str = ""  # with none it is no warning, and only worth knowing
+
+    @property
+    def warning(self) -> bool:
+        return bool(self.remedy)
+
+    @property
+    def text(self) -> str:
+        return f"{self.fact} {self.remedy}".strip()
 
 
-def findings(run: Run) -> list[Finding]:
-    checks = (_collapse, _entropy_collapse, _no_signal, _truncation, _mismatch, _malformed, _faults)
+def findings(run: Run, *, patient: bool = False) -> list[Finding]:
+    """With `patient`, shares that rest on only a few episodes are not judged yet."""
+    checks = [_collapse, _entropy_collapse, _mismatch, _mishaps]
+    enough = np.count_nonzero(run.steps) >= _RECENT or run.measured("episodes/total")[1].sum() >= _ENOUGH_EPISODES
+    if enough or not patient:
+        checks += [_no_signal, _truncation, _malformed]
     return [finding for check in checks for finding in check(run)]
 
 
 def _collapse(run: Run) -> Iterator[Finding]:
     """Success is under half of its best, by more than chance would explain."""
-    advice = "Try a lower train.learning_rate or a higher algorithm.kl."
     steps, success = run.measured("success/first")
-    if (window := min(_RECENT, len(success) // 2)) >= 2:
+    window = min(_RECENT, len(success) // 2)
+    if window >= 2:
         means = np.convolve(success, np.ones(window) / window, mode="valid")
-        best, now = int(means.argmax()), means[-1]
+        best = int(means.argmax())
+        now = means[-1]
         # Episodes of one task are alike, so a task counts as one draw.
         draws = window * (run.settings.get("train.tasks_per_step") or 1)
         error = np.sqrt(max(means[best] * (1 - means[best]) + now * (1 - now), 0) / draws)
@@ -46,30 +81,36 @@ def _collapse(run: Run) -> Iterator[Finding]:
             yield Finding(
                 "Collapse",
                 f"First-attempt success fell from {percent(means[best])} in {_span(steps[best : best + window])} "
-                f"to {percent(now)} in {_span(steps[-window:])}. {advice}",
+                f"to {percent(now)} in {_span(steps[-window:])}.",
+                _CALM_DOWN,
             )
             return
     steps, success = run.measured("eval/success")
-    lows, highs = run.measured("eval/success_low")[1], run.measured("eval/success_high")[1]
+    _, lows = run.measured("eval/success_low")
+    _, highs = run.measured("eval/success_high")
     if len(success) > 1 and len(lows) == len(highs) == len(success):
         best = int(success.argmax())
         if success[-1] < success[best] / 2 and highs[-1] < lows[best]:
             yield Finding(
                 "Collapse",
                 f"Evaluation success fell from {percent(success[best])} at step {steps[best]} "
-                f"to {percent(success[-1])} at step {steps[-1]}. {advice}",
+                f"to {percent(success[-1])} at step {steps[-1]}.",
+                _CALM_DOWN,
             )
 
 
 def _entropy_collapse(run: Run) -> Iterator[Finding]:
-    entropy, success = run.measured("entropy")[1], _recent(run, "success/first")
+    _, entropy = run.measured("entropy")
+    success = _recent(run, "success/first")
     if len(entropy) >= 2 * _RECENT and success is not None and success < 0.5:
-        before, now = entropy[:_RECENT].mean(), entropy[-_RECENT:].mean()
+        before = entropy[:_RECENT].mean()
+        now = entropy[-_RECENT:].mean()
         if now < before / 10:
             yield Finding(
                 "Entropy collapse",
                 f"Entropy fell from {before:.2g} to {now:.2g} nats while first-attempt success is {percent(success)}: "
-                "the policy has stopped exploring. Try a lower train.learning_rate or a higher algorithm.kl.",
+                "the policy has stopped exploring.",
+                _CALM_DOWN,
             )
 
 
@@ -81,20 +122,22 @@ def _no_signal(run: Run) -> Iterator[Finding]:
         f"In {_recent_span(run, 'no_signal/first')}, {percent(share)} of the groups of first attempts had no signal: "
         "every advantage in them was 0."
     )
+    retry = _recent(run, "success/retry")
     if (_recent(run, "success/first") or 0) >= 0.8:
-        yield Finding("Little left to learn", f"{fact} Most tasks are solved every time.", warning=False)
-    elif (retry := _recent(run, "success/retry") or 0) >= 0.02:
-        yield Finding("Learning from retries", f"{fact} Retries succeed {percent(retry)} of the time.", warning=False)
+        yield Finding("Little left to learn", f"{fact} Most tasks are solved every time.")
+    elif retry:
+        yield Finding("Learning from retries", f"{fact} Retries succeed {percent(retry)} of the time.")
     else:
         advice = "Try a larger rollout.group_size, a denser reward, easier tasks, or SFT first (sft.steps)."
-        yield Finding("Groups with no signal", f"{fact} {advice}")
+        yield Finding("Groups with no signal", fact, advice)
 
 
 def _truncation(run: Run) -> Iterator[Finding]:
     for key, limit, what, setting in _TRUNCATIONS:
-        if (share := _recent(run, key)) is not None and share > limit:
-            text = f"In {_recent_span(run, key)}, {percent(share)} {what}. Read some episodes, or raise {setting}."
-            yield Finding("Heavy truncation", text)
+        share = _recent(run, key)
+        if share is not None and share > limit:
+            fact = f"In {_recent_span(run, key)}, {percent(share)} {what}."
+            yield Finding("Heavy truncation", fact, f"Read some episodes, or raise {setting}.")
 
 
 def _mismatch(run: Run) -> Iterator[Finding]:
@@ -105,28 +148,29 @@ def _mismatch(run: Run) -> Iterator[Finding]:
             "Sampler mismatch",
             f"The sampler's and the learner's log-probabilities were more than {limit:g} apart in "
             f"{(gaps > limit).sum()} of {len(gaps)} steps, and {gaps.max():.2g} apart at step {steps[gaps.argmax()]}. "
-            "What is trained is not quite what was sampled. Check that the sampler has the same weights and dtype.",
+            "What is trained is not quite what was sampled.",
+            "Check that the sampler has the same weights and dtype.",
         )
 
 
 def _malformed(run: Run) -> Iterator[Finding]:
-    malformed, retried = _recent(run, "reflection/malformed"), _recent(run, "episodes/retried")
+    malformed = _recent(run, "reflection/malformed")
+    retried = _recent(run, "episodes/retried")
     if malformed and retried and malformed > retried / 2:
         yield Finding(
             "Malformed reflections",
             f"In {_recent_span(run, 'reflection/malformed')}, {percent(min(malformed / retried, 1))} of reflections "
-            "had no usable lesson. With algorithm.lesson=append, any text that is not empty is a lesson.",
+            "had no usable lesson.",
+            "Read some, and raise rollout.max_reflection_tokens if they are cut. "
+            "With algorithm.lesson=append, any text that is not empty is a lesson.",
         )
 
 
-def _faults(run: Run) -> Iterator[Finding]:
-    for key, title, what in [
-        ("updates/non_finite", "Gradients that were not finite", "Updates dropped"),
-        ("episodes/errors", "Faults", "Attempts ended by a fault of the machinery, and left out"),
-    ]:
+def _mishaps(run: Run) -> Iterator[Finding]:
+    for key, title, what, remedy in _MISHAPS:
         steps, counts = run.measured(key)
         if counts.any():
-            yield Finding(title, f"{what}: {counts.sum():,.0f}, the last at step {steps[counts != 0][-1]}.")
+            yield Finding(title, f"{what}: {counts.sum():,.0f}, the last at step {steps[counts != 0][-1]}.", remedy)
 
 
 def _recent(run: Run, key: str) -> float | None:

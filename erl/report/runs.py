@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,31 @@ class Run:
             if key in self.columns:
                 total += np.nan_to_num(self.columns[key], posinf=0, neginf=0)
         return total.cumsum()
+
+
+class History:
+    """A run's metrics by column, to which a step is added cheaply."""
+
+    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
+        self._steps = array("q")
+        self._columns: dict[str, array[float]] = {}
+        by_step = {record["step"]: record for record in records}
+        for step in sorted(by_step):
+            self.add(by_step[step])
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        """The record of a later step than any so far."""
+        numbers = {key: value for key, value in record.items() if _is_number(value) and key != "step"}
+        for key in numbers:
+            if key not in self._columns:
+                self._columns[key] = array("d", [math.nan]) * len(self._steps)
+        for key, column in self._columns.items():
+            column.append(numbers.get(key, math.nan))
+        self._steps.append(record["step"])
+
+    def as_run(self, folder: Path, name: str, settings: dict[str, Any]) -> Run:
+        columns = {key: np.array(column) for key, column in self._columns.items()}
+        return Run(folder, name, settings, np.array(self._steps), columns)
 
 
 @dataclass(frozen=True)
@@ -100,16 +126,10 @@ def _label(runs: Sequence[Run], keys: Sequence[str]) -> str:
     return label if len(keys) <= _LABELLED_KEYS else f"{label} … (as {runs[0].name})"
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def _load(folder: Path, name: str) -> Run:
-    by_step = {record["step"]: record for record in read_metrics(folder)}
-    steps = sorted(by_step)
-    columns: dict[str, list[float]] = {}
-    for index, step in enumerate(steps):
-        for key, value in by_step[step].items():
-            if type(value) in (int, float) and key != "step":
-                if key not in columns:
-                    columns[key] = [math.nan] * len(steps)
-                columns[key][index] = value
-    settings = shareable_settings(read_yaml(folder / "config.yaml"))
-    arrays = {key: np.array(values, dtype=float) for key, values in columns.items()}
-    return Run(folder, name, settings, np.array(steps, dtype=int), arrays)
+    history = History(read_metrics(folder))
+    return history.as_run(folder, name, shareable_settings(read_yaml(folder / "config.yaml")))

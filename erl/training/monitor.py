@@ -12,10 +12,14 @@ from pathlib import Path
 from erl.config.schema import Config
 from erl.config.secrets import without_secrets
 from erl.errors import InputError
+from erl.report.alerts import Alerts
 from erl.report.display import Display
+from erl.report.pace import Goal
 from erl.report.page import write_report
+from erl.report.screen import open_screen
+from erl.runs.reading import read_metrics, shareable_settings
 from erl.runs.trackers import Trackers
-from erl.system.progress import listening
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.training.metrics import Metrics
 from erl.training.trainer import StepResult
@@ -31,34 +35,43 @@ class Monitor:
         self._ranks = ranks
         self._path = Path(config.run.dir)
         self._reported = time.monotonic()
-        self._display: Display | None = None
-        self._trackers: Trackers | None = None
+        self._display: Display
+        self._trackers: Trackers
+        self._alerts: Alerts
 
     @contextlib.contextmanager
     def showing(self, first_step: int) -> Iterator[None]:
-        config = self._config
+        """Within this, a closed pipe or a dropped terminal makes no print fail."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(open_screen())
             if self._ranks.rank == 0:
-                self._trackers = Trackers(config.run.trackers, self._path, without_secrets(dataclasses.asdict(config)))
-                stack.callback(self._trackers.close)
-                stack.callback(self._report)
-                title = f"{config.algorithm.name} on {', '.join(config.env.sources)}"
-                self._display = stack.enter_context(Display(config.train.steps, first_step, title))
-                stack.enter_context(listening(self._display.phase))
+                self._open(stack, first_step)
             yield
 
     def step(self, metrics: Metrics, result: StepResult | None) -> None:
         self._ranks.on_first(lambda: self._show(metrics, result))
 
+    def _open(self, stack: contextlib.ExitStack, first_step: int) -> None:
+        config = self._config
+        settings = dataclasses.asdict(config)
+        self._trackers = Trackers(config.run.trackers, self._path, without_secrets(settings))
+        stack.callback(self._trackers.close)
+        stack.callback(self._report)
+        earlier = read_metrics(self._path)
+        title = f"{config.algorithm.name} on {', '.join(config.env.sources)}"
+        self._display = stack.enter_context(Display(config.train.steps, first_step, title, _goal(config), earlier))
+        self._alerts = Alerts(self._path, shareable_settings(settings), earlier)
+        stack.callback(self._alerts.finish)
+
     def _show(self, metrics: Metrics, result: StepResult | None) -> None:
-        assert self._trackers is not None
-        assert self._display is not None
         self._trackers.log(metrics)
         self._display.step(metrics, None if result is None else _lesson_to_show(result))
+        self._alerts.step(metrics)
         if time.monotonic() - self._reported > _REPORT_EVERY:
             self._report()
 
     def _report(self) -> None:
+        report_progress("writing the report")
         try:
             write_report([self._path], self._path / "report.html")
         except (OSError, InputError) as error:
@@ -66,7 +79,13 @@ class Monitor:
         self._reported = time.monotonic()
 
 
+def _goal(config: Config) -> Goal | None:
+    if config.eval.stop_at is None or not config.eval.every:
+        return None
+    return Goal(config.eval.stop_at, config.eval.every)
+
+
 def _lesson_to_show(result: StepResult) -> str | None:
     remembered = [each.lesson for each in result.remembered]
-    written = [reflection.lesson for episode in result.episodes for reflection in episode.reflections]
-    return next(filter(None, [*remembered, *written]), None)
+    read = [round_.lesson for episode in result.episodes for round_ in episode.rounds]
+    return next(filter(None, [*remembered, *read]), None)

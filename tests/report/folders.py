@@ -105,3 +105,28 @@ def episode(slot=0, **changes):
 def hostile_episode():
     both = attempt(HOSTILE, system=HOSTILE, observation=HOSTILE, feedback=HOSTILE)
     return episode(task=HOSTILE, source=HOSTILE, first=both, reflection=reflection(HOSTILE), second=both)
+
+
+def wide_episode(slot=0):
+    """With every key that the first release lacked: earlier turns, thoughts, tools, two rows and two rounds."""
+    turn = {"text": "", "token_ids": [5, 2], "stop": "eos", "observation": "", "reward": 0.0}
+    opening = {"reasoning": "Perhaps the drawer.", "tool_calls": [{"name": "open", "arguments": {"what": "drawer"}}]}
+    looking = {"type": "function", "function": {"name": "look", "arguments": {"room": 1}}}
+    first = attempt(metrics={"tidy": 0.5}) | {
+        "history": [
+            {"role": "user", "content": "Where is the key?"},
+            {"role": "assistant", "content": "", "tool_calls": [looking]},
+        ],
+        "turns": [
+            turn | opening | {"observation": "It is empty."},
+            turn | {"reasoning": "Or else the", "stop": "length", "cut": "thought", "row": 1},
+        ],
+    }
+    last = {
+        "lesson": "Try the vase.",
+        "reflection": reflection("So: Try the vase.", lesson="Try the vase."),
+        "second": attempt("Vase", success=True, trained=False, advantage=None),
+        "distilled": True,
+    }
+    early = {"lesson": "The transcript, as it was.", "reflection": None, "second": attempt("Mat"), "distilled": False}
+    return episode(slot, first=first, later_rounds=[last], **early)

@@ -1,76 +1,29 @@
 import contextlib
 import io
-import os
-import pty
-import re
-import subprocess
-import sys
+import itertools
+import types
 
 import pytest
 
 from erl.report import display
-from erl.report.display import Display, show_episode
-from tests import needs
-from tests.report.folders import HOSTILE, attempt, episode, hostile_episode, reflection, steps
-
-LIVE = """
-import logging, time
-from erl.cli.command import run_command
 from erl.report.display import Display
-from tests.report.folders import HOSTILE, steps
-
-def train():
-    with Display(4, 1, "a [title]") as display:
-        display.step({"step": 0, "eval/success": 0.125}, None)
-        display.phase("collect", 3, 8)
-        logging.getLogger("erl").warning("mind [/this] \\x1b[31m")
-        time.sleep(0.6)
-        for metrics in steps(2):
-            display.step(metrics, HOSTILE[-80:] if metrics["step"] == 1 else None)
-        raise KeyboardInterrupt
-
-run_command(train)
-"""
+from erl.report.pace import Goal
+from tests.report.folders import steps
 
 
-def on_a_terminal(code, stderr=None):
-    ours, theirs = pty.openpty()
-    environment = {"TERM": "xterm", "COLUMNS": "160", "PYTHONUTF8": "1"}
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=theirs, stderr=stderr or theirs, env=environment, cwd=needs.ROOT
-    ):
-        os.close(theirs)
-        output = b""
-        with contextlib.suppress(OSError):  # how a terminal says that its last writer has gone
-            while chunk := os.read(ours, 65536):
-                output += chunk
-    os.close(ours)
-    return output.decode()
+@pytest.fixture
+def clock(monkeypatch):
+    """Sets the times at which the display is made and its steps end."""
+
+    def tell(times):
+        monkeypatch.setattr(display, "time", types.SimpleNamespace(monotonic=iter(times).__next__))
+
+    return tell
 
 
-def test_a_terminal_gets_the_live_display_with_warnings_and_lessons_as_text():
-    raw = on_a_terminal(LIVE)
-    shown = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", raw)
-    assert re.search(r"collect .* 3/8", shown)
-    assert re.search(r"\rwarning: mind \[/this\] \\x1b\[31m\r\n", shown)
-    last_frame = shown.rpartition("a [title]")[2]
-    for pattern in ("step 2/4", r"first attempts .* 50%", r"retries .* 25%", r"12% at step 0", "50 tokens/s"):
-        assert re.search(pattern, last_frame)
-    assert r"[bold red]loud[/] [/nothing] :smile: \x1b[31mred\x1b]0;title\x07" in last_frame
-    assert "\x1b]" not in raw
-    assert raw.rindex("\x1b[?25h") > raw.rindex("\x1b[?25l")  # the cursor is back after an interrupt
-
-
-def test_warnings_stay_on_a_redirected_standard_error(tmp_path):
-    with (tmp_path / "log").open("w") as log:
-        assert "warning" not in on_a_terminal(LIVE, stderr=log)
-    assert "warning: mind [/this]" in (tmp_path / "log").read_text()
-
-
-def test_plain_lines_take_time_left_from_the_steps_of_this_start(capsys, monkeypatch):
-    monkeypatch.setattr(display.time, "monotonic", iter([0, 10, 30]).__next__)
+def test_plain_lines_take_time_left_from_the_steps_of_this_start(capsys, clock):
+    clock([0, 10, 30])
     with Display(20, 11, "resumed") as shown:
-        shown.phase("collect", 1, 2)
         shown.step(steps(11)[-1], "Go\nright.")
         shown.step(steps(12, {"success/retry": None, "eval/success": 0.75})[-1], "Go\nright.")
     assert capsys.readouterr().out.splitlines() == [
@@ -80,8 +33,8 @@ def test_plain_lines_take_time_left_from_the_steps_of_this_start(capsys, monkeyp
     ]
 
 
-def test_the_evaluation_before_training_does_not_count_towards_time_left(capsys, monkeypatch):
-    monkeypatch.setattr(display.time, "monotonic", iter([0, 500, 502]).__next__)
+def test_the_evaluation_before_training_does_not_count_towards_time_left(capsys, clock):
+    clock([0, 500, 502])
     with Display(3, 1, "sft") as shown:
         shown.step({"step": 0, "eval/success": 0.0}, None)
         shown.step({"step": 1, "loss": 2.5, "tokens/trained": 4000, "time/step": 2.0}, None)
@@ -98,22 +51,25 @@ def test_a_lesson_that_the_output_cannot_encode_does_not_end_the_run():
     assert stream.buffer.getvalue().endswith(b"lesson: go \\u2192\\x1b[2J\n")
 
 
-def test_an_episode_is_shown_in_the_order_that_it_happened(capsys):
-    show_episode(episode(first=attempt(turns=30)))
-    out = capsys.readouterr().out
-    assert re.search(r"failed.*> Left.*22 more turns.*You fell.*Go right.*succeeded.*> Right", out, re.DOTALL)
-    assert len(out.splitlines()) < 20
+@pytest.mark.parametrize(
+    ("successes", "left"),
+    [
+        ([0.5], "at most 16:29 left"),
+        ([0.5, 0.5, 0.25], "at most 16:09 left"),
+        ([0.0, 0.125, 0.25, 0.375], "about 0:39 left"),  # 87.5% would be the fourth evaluation from here
+        ([0.0, 0.001, 0.002], "at most 16:09 left"),  # at that rate the last step comes first
+    ],
+)
+def test_time_left_allows_for_the_goal(capsys, clock, successes, left):
+    clock(itertools.count())
+    earlier = [{"step": 10 * number, "eval/success": success} for number, success in enumerate(successes, 1)]
+    step = earlier[-1]["step"] + 1
+    with Display(1000, step, "run", Goal(0.8, every=10), earlier) as shown:
+        shown.step({"step": step}, None)
+    assert capsys.readouterr().out.splitlines()[-1] == f"step {step}/1000  {left}"
 
 
-@pytest.mark.parametrize(("written", "last"), [(None, "feedback"), (reflection("Hm", lesson=None), "no lesson in")])
-def test_an_episode_may_stop_short_of_a_retry(capsys, written, last):
-    show_episode(episode(reflection=written, second=None))
-    assert capsys.readouterr().out.splitlines()[-1].startswith(last)
-
-
-def test_markup_and_escapes_in_an_episode_show_as_text(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", str(2 * len(HOSTILE)))
-    show_episode(hostile_episode())
-    out = capsys.readouterr().out
-    assert "\x1b" not in out
-    assert r"{{ 7*7 }} {% raw %} ${x} [bold red]loud[/] [/nothing] :smile: \x1b[31mred" in out
+def test_no_time_is_left_once_the_goal_is_reached(capsys):
+    with Display(1000, 1, "run", Goal(0.8, every=1)) as shown:
+        shown.step({"step": 1, "eval/success": 0.8}, None)
+    assert capsys.readouterr().out.splitlines()[-1] == "step 1/1000  eval 80%"

@@ -39,6 +39,7 @@ def until(last, before, after):
         ({"reflection/malformed": 8}, "Malformed reflections", "80% of reflections"),
         ({"updates/non_finite": until(3, 1, 0)}, "Gradients that were not finite", "3, the last at step 3"),
         ({"episodes/errors": until(2, 4, 0)}, "Faults", "8, the last at step 2"),
+        ({"eval/errors": until(2, 1, 0)}, "Faults in evaluation", "2, the last at step 2"),
     ],
 )
 def test_each_trouble_is_warned_of_in_words(tmp_path, changes, title, words):
