@@ -10,8 +10,8 @@ from pathlib import Path
 from erl import __version__
 from erl.cli.command import config_parser, parse_config_arguments, run_command
 from erl.errors import InputError
-from erl.planning import downloads
 from erl.system.text import printable
+from erl.tasks import downloads
 
 _ACTIONS = {
     "download": "Fetch a data set from its makers.",
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _download(words: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="erl-data download", description=_ACTIONS["download"], allow_abbrev=False)
-    parser.add_argument("name", choices=downloads.ADDRESSES)
+    parser.add_argument("name", choices=downloads.DATA_SETS)
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="by default the cache, where the recipes look")
     parser.add_argument("--mirror", metavar="URL", help="an address that serves the same file names")
     arguments = parser.parse_args(words)
@@ -62,7 +62,9 @@ def _on_config(action: str, words: list[str]) -> None:
     config = load_config(arguments.recipe, arguments.overrides)
     if action == "generate":
         lines = task_sets.generate(config, arguments.out and arguments.out.expanduser())
+    elif action == "check":
+        lines = task_sets.check(config, arguments.play)
     else:
-        lines = task_sets.check(config, arguments.play) if action == "check" else task_sets.index(config)
+        lines = task_sets.index(config)
     for line in lines:
         print(printable(line), flush=True)

@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from erl.errors import InputError
+from erl.system.nesting import deeper_than
 from erl.tasks.files import Row
+from erl.tasks.json_rows import MAX_DEPTH
 
 _COLUMNS = ("answer", "answers", "golden_answers", "ground_truth", "target", "reward_model")
 MIN_F1 = 0.3
@@ -29,7 +31,8 @@ def exact_match(answer: str, gold: str) -> bool:
 
 
 def f1_score(answer: str, gold: str) -> float:
-    answer, gold = normalize(answer), normalize(gold)
+    answer = normalize(answer)
+    gold = normalize(gold)
     if answer != gold and {answer, gold} & {"yes", "no", "noanswer"}:
         return 0.0
     shared = (Counter(answer.split()) & Counter(gold.split())).total()
@@ -45,7 +48,8 @@ def answer_reward(answer: str, golds: Sequence[str]) -> float:
 def gold_answers(row: Row, *, required: bool = True) -> list[str]:
     """Every answer that the row accepts."""
     value = row.need(*_COLUMNS) if required else row.find(*_COLUMNS)
-    if not (answers := _texts(value)) and required:
+    answers = _texts(value)
+    if required and not answers:
         raise InputError(f"{row.where}: the answer must be text, a number or a list of them, not {value!r:.60}.")
     return answers
 
@@ -54,12 +58,15 @@ def nested(value: Any) -> Any:
     """The list or mapping that a CSV cell spells as JSON; any other value as it is."""
     if isinstance(value, str) and re.match(r'\[\s*[\[{"\]]|\{\s*"', value):
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+            spelled = json.loads(value)
+            if not deeper_than(spelled, MAX_DEPTH):
+                return spelled
     return value
 
 
 def _texts(value: Any) -> list[str]:
-    if isinstance(inner := nested(value), list):
+    inner = nested(value)
+    if isinstance(inner, list):
         return [text for item in inner for text in _texts(item)]
     if isinstance(value, dict):  # SQuAD's {"text": [...]}, and verl's {"ground_truth": {"target": [...]}}
         return next((_texts(value[key]) for key in ("text", "ground_truth", "target") if key in value), [])

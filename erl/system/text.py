@@ -1,6 +1,5 @@
 """Reading the text files that users supply, and showing text that nobody vouches for."""
 
-import codecs
 import contextlib
 import functools
 import gzip
@@ -13,11 +12,20 @@ from pathlib import Path
 from typing import IO, Any
 
 from erl.errors import InputError
+from erl.system.progress import report_progress
 
 log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 16 << 20
 _BLOCK = 1 << 20
+_QUICK_BYTES = 32 << 20  # read too soon for a word on progress
+_ASCII = bytes(range(1, 128))  # without NUL, which UTF-16 is full of
+# What editors and spreadsheets save. Among all that chardet knows, a rare one can win on a few accented letters.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "cp866", "koi8-r"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
+)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -32,7 +40,7 @@ def open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
     """The file as text, whatever its encoding and line ends. A name that ends in .gz is unpacked."""
     try:
         with _open_bytes(path, max_bytes) as raw:
-            encoding = _encoding(path, raw, max_bytes)
+            encoding = _encoding(path, _sample(path, raw, max_bytes))
             raw.seek(0)
             with io.TextIOWrapper(raw, encoding=encoding) as text:
                 yield text
@@ -76,47 +84,31 @@ def _open_bytes(path: Path, max_bytes: int) -> Any:
     return io.BytesIO(content)
 
 
-def _encoding(path: Path, raw: IO[bytes], max_bytes: int) -> str:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    utf8_above = False
+def _sample(path: Path, raw: IO[bytes], max_bytes: int) -> bytes:
+    """The stretch where the file leaves ASCII, which may be far down. On the way, its unpacked size is checked."""
+    sample = b""
     while block := raw.read(_BLOCK):
         check_size(path, raw.tell(), max_bytes)
-        if b"\0" in block:  # UTF-16 without a byte-order mark can pass for UTF-8
-            return _other_encoding(path, block)
-        try:
-            utf8_above |= not decoder.decode(block, final=len(block) < _BLOCK).isascii()
-        except UnicodeDecodeError as error:
-            if not utf8_above and error.object[: error.start].rpartition(b"\n")[0].isascii():
-                return _other_encoding(path, block)
-            raw.seek(0)
-            line = next(
-                number for number, content in enumerate(raw, 1) if content.decode(errors="ignore").encode() != content
-            )
-            raise InputError(
-                f"{path}, line {line}: this line is not UTF-8, but lines above it are. Save it all as UTF-8."
-            ) from error
-    return "utf-8-sig"
+        if raw.tell() > _QUICK_BYTES:
+            report_progress(f"opening {path.name} (MB)", raw.tell() >> 20)
+        if sample:
+            sample += block[: _BLOCK - len(sample)]
+        elif b"\0" in block or not block.isascii():
+            plain = len(block) - len(block.lstrip(_ASCII))
+            sample = block[plain - plain % 4 :]  # a character of UTF-32 is not split
+    return sample
 
 
-def _other_encoding(path: Path, sample: bytes) -> str:
-    import charset_normalizer
+def _encoding(path: Path, sample: bytes) -> str:
+    import chardet
 
-    wide = None if b"\0" in sample else ["utf_16_be", "utf_16_le"]  # any even number of bytes can pass for these
-    matches = charset_normalizer.from_bytes(sample, cp_exclusion=wide, preemptive_behaviour=False)
-    best = matches.best()
-    if best is None or "\0" in str(best):
-        cause = "holds NUL bytes, so it is damaged or not text" if wide is None else "is in no known encoding"
-        raise InputError(f"{path} {cause}. Save it as UTF-8 text.")
-    if best.encoding.startswith("utf"):
-        return best.encoding
-    # A few accented letters fit many code pages equally well, and Windows' western one is by far the commonest.
-    western = [match for match in matches if "cp1252" in match.could_be_from_charset]
-    encoding = "cp1252" if western else best.encoding
-    if encoding == "cp1252" and not sample.decode(errors="ignore").isascii():  # it holds UTF-8 as well
-        raise UnicodeError
-    words = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", sample.decode(encoding))
-    warn_once(
-        f"{path} is not UTF-8. It is read as {encoding}, which gives {' '.join(words[:3])!r}. "
-        "If that is wrong, save it as UTF-8."
-    )
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} holds NUL or control bytes, so it is damaged or not text. Save it as UTF-8 text.")
+    if not encoding.startswith("utf"):
+        words = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", sample[:4096].decode(encoding, errors="replace"))
+        warn_once(
+            f"{path} is not UTF-8. It is read as {encoding}, which gives {' '.join(words[:3])!r}. "
+            "If that is wrong, save it as UTF-8."
+        )
     return encoding

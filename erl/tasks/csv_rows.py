@@ -18,6 +18,7 @@ _DELIMITERS = ",;\t|"
 _SUM = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _SAMPLE_LINES = 200
 _MAX_CELL = 16 << 20
+_MAX_LINE = 64 << 20
 
 
 class _Record(NamedTuple):
@@ -28,18 +29,23 @@ class _Record(NamedTuple):
     @property
     def width(self) -> int:
         """Cells up to the last one that is not empty."""
-        return max(index for index, cell in enumerate(self.cells, 1) if cell)
+        width = len(self.cells)
+        while not self.cells[width - 1]:
+            width -= 1
+        return width
 
 
 def csv_rows(file: IO[str], path: Path, is_column: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, str]]]:
     """(place, row) for each record below the header."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    sample = list(itertools.islice(file, _SAMPLE_LINES))
+    lines = _lines(file, path)
+    sample = _first_lines(lines)
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?\n', sample[0])):  # Excel's hint
-        delimiter, sample[0] = declared[1], "\n"
+        delimiter = declared[1]
+        sample[0] = "\n"
     else:
         delimiter = max(_DELIMITERS, key=lambda mark: _fit(_sample_records(sample, mark, path), is_column))
-    records = _records(itertools.chain(sample, file), delimiter, path)
+    records = _records(itertools.chain(sample, lines), delimiter, path)
     opening = list(itertools.islice(records, 50))
     if not opening:
         return
@@ -51,7 +57,7 @@ def csv_rows(file: IO[str], path: Path, is_column: Callable[[str], bool]) -> Ite
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, line {header.line}: the header has the column {repeated[0]!r} twice.")
     for record in itertools.chain(opening[start + 1 :], records):
-        if record.cells == header.cells or all(not cell.strip("-") for cell in record.cells):  # joined files; a rule
+        if record.cells == header.cells or not "".join(record.cells).strip("-"):  # joined files; a rule
             continue
         if _SUM.fullmatch(record.cells[0]):
             warn_once(
@@ -66,16 +72,42 @@ def csv_rows(file: IO[str], path: Path, is_column: Callable[[str], bool]) -> Ite
         yield f"line {record.line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    """The csv module wants whole lines, so it would hold a huge cell before it refused it."""
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE + 1), ""), 1):
+        if len(line) > _MAX_LINE:
+            raise InputError(
+                f"{path}, line {number} is too long. The limits are {_MAX_CELL >> 20} MiB a cell "
+                f"and {_MAX_LINE >> 20} MiB a line."
+            )
+        if "\0" in line:
+            raise InputError(f"{path}, line {number} holds NUL bytes, so the file is damaged. Save it again.")
+        yield line
+
+
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    sample = []
+    size = 0
+    for line in lines:
+        sample.append(line)
+        size += len(line)
+        if len(sample) == _SAMPLE_LINES or size > _MAX_CELL:
+            break
+    return sample
+
+
 def _records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[_Record]:
     tidy = (line.lstrip("\ufeff").rstrip("\x1a") for line in lines)
     reader = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line, after_blank = 1, False
+    line = 1
+    after_blank = False
     try:
         for raw in reader:
             cells = [cell if "\n" in cell else cell.strip() for cell in raw]  # a drawn board keeps its indentation
             if any(cells):
                 yield _Record(line, cells, after_blank)
-            line, after_blank = reader.line_num + 1, not any(cells)
+            line = reader.line_num + 1
+            after_blank = not any(cells)
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: {error}. A quoted value must end with a quote, and a quote inside it is doubled."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import itertools
 import re
@@ -11,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError
+from erl.system.progress import report_progress
 from erl.system.text import check_size, open_text
 from erl.tasks.csv_rows import csv_rows
 from erl.tasks.json_rows import json_rows
 
 MAX_BYTES = 2 << 30
 MAX_ROWS = 2_000_000
+_COUNT_AHEAD_AT = 50_000  # rows; a caller that keeps them holds little so far
+_ROWS_PER_REPORT = 1000
 _FORMATS = "JSON, JSON Lines, CSV, TSV or parquet"
 
 
@@ -37,7 +41,8 @@ class Row:
         return None
 
     def need(self, *names: str) -> Any:
-        if (value := self.find(*names)) is None:
+        value = self.find(*names)
+        if value is None:
             others = f" (or {', '.join(names[1:])})" if names[1:] else ""
             raise InputError(f"{self.where}: no value for {names[0]}{others}. Its columns: {', '.join(self.values)}.")
         return value
@@ -56,17 +61,13 @@ def stream_rows(
     path: Path, expect: Collection[str] = (), *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
 ) -> Iterator[Row]:
     """Like `read_rows`, holding one row at a time."""
+    files = matching_files(path)
     number = 0
-    for file in matching_files(path):
-        for place, values in _file_rows(file, expect, max_bytes, max_rows):
-            if not isinstance(values, dict):
-                raise InputError(f'{file}, {place}: a row must be an object, {{"key": ...}}, not {values!r:.60}.')
-            if all(value is None or value == "" for value in values.values()):
-                continue
-            if number == max_rows:
-                raise _too_many(path, max_rows)
-            yield Row(values, f"{file}, {place}", number)
-            number += 1
+    for where, values in _filled_rows(files, expect, max_bytes, max_rows):
+        if number == max_rows or (number == _COUNT_AHEAD_AT and _exceed(files, expect, max_bytes, max_rows)):
+            raise _too_many(path, max_rows)
+        yield Row(values, where, number)
+        number += 1
     if not number:
         raise InputError(f"{path} has no rows.")
 
@@ -83,44 +84,95 @@ def matching_files(path: Path) -> list[Path]:
     return files
 
 
+def _filled_rows(
+    files: list[Path], expect: Collection[str], max_bytes: int, max_rows: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    for file in files:
+        name = str(file)
+        try:
+            for count, (place, values) in enumerate(_file_rows(file, expect, max_bytes, max_rows), 1):
+                if not isinstance(values, dict):
+                    raise InputError(f'{name}, {place}: a row must be an object, {{"key": ...}}, not {values!r:.60}.')
+                if count % _ROWS_PER_REPORT == 0:
+                    report_progress(f"reading {file.name}", count)
+                if any(value is not None and value != "" for value in values.values()):
+                    yield f"{name}, {place}", values
+        except MemoryError:
+            raise InputError(f"{name} does not fit in memory. Save it as JSON Lines, or use a part of it.") from None
+
+
+def _exceed(files: list[Path], expect: Collection[str], max_bytes: int, max_rows: int) -> bool:
+    """Whether there are too many rows, found without keeping any."""
+    if sum(_most_rows(file, max_bytes) for file in files) <= max_rows:
+        return False
+    beyond = itertools.islice(_filled_rows(files, expect, max_bytes, max_rows), max_rows, None)
+    return next(beyond, None) is not None
+
+
+def _most_rows(path: Path, max_bytes: int) -> int:
+    """A quick bound: a row of text takes a line, or opens a brace."""
+    if _is_parquet(path):
+        with _parquet_file(path) as table:
+            return int(table.metadata.num_rows)
+    with open_text(path, max_bytes) as file:
+        return sum(max(block.count("\n"), block.count("{")) + 1 for block in iter(lambda: file.read(1 << 20), ""))
+
+
 def _file_rows(path: Path, expect: Collection[str], max_bytes: int, max_rows: int) -> Iterator[tuple[str, Any]]:
-    try:
-        with path.open("rb") as raw:
-            magic = raw.read(64)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from error
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    magic = _first_bytes(path)
     if magic.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a spreadsheet or an archive. Save it as {_FORMATS}.")
-    if suffix == ".parquet" or magic.startswith(b"PAR1\x15"):
+    if _is_parquet(path):
         yield from _parquet_rows(path, max_bytes, max_rows)
         return
     with open_text(path, max_bytes) as file:
         opening = file.read(4096).lstrip()
         file.seek(0)
-        if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"|\[\s*\{', opening):
+        if _suffix(path) in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"|\[\s*\{', opening):
             yield from json_rows(file, path)
         else:
             names = set(expect)
             yield from csv_rows(file, path, lambda cell: column_name(cell) in names)
 
 
+def _first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as raw:
+            return raw.read(64)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_parquet(path: Path) -> bool:
+    return _suffix(path) == ".parquet" or _first_bytes(path).startswith(b"PAR1\x15")
+
+
 def _parquet_rows(path: Path, max_bytes: int, max_rows: int) -> Iterator[tuple[str, Any]]:
+    with _parquet_file(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_size(path, sum(group.total_byte_size for group in groups), max_bytes)
+        if file.metadata.num_rows > max_rows:
+            raise _too_many(path, max_rows)
+        batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024, use_threads=False))
+        for number, values in enumerate(itertools.chain.from_iterable(batches), 1):
+            values.pop("__index_level_0__", None)  # pandas' row labels
+            yield f"row {number}", values
+
+
+@contextlib.contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_size(path, sum(group.total_byte_size for group in groups), max_bytes)
-            if file.metadata.num_rows > max_rows:
-                raise _too_many(path, max_rows)
-            batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024, use_threads=False))
-            for number, values in enumerate(itertools.chain.from_iterable(batches), 1):
-                values.pop("__index_level_0__", None)  # pandas' row labels
-                yield f"row {number}", values
+            yield file
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a whole parquet file: {error}") from error
 

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from erl.errors import InputError
+from erl.system.nesting import deeper_than
 
+MAX_DEPTH = 200
 _BLOCK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # joined files leave byte-order marks inside, and DOS an end-of-file mark
 _WRAPPERS = ("data", "rows", "tasks", "examples", "instances", "records", "items", "questions")
@@ -68,9 +70,12 @@ class _Scanner:
     """Decodes one value after another and keeps count of lines, which `json.load` cannot do."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
         self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-        self._text, self._position, self._line = "", 0, 1
+        self._text = ""
+        self._position = 0
+        self._line = 1
 
     def values(self) -> Iterator[tuple[str, Any]]:
         while self.peek():
@@ -115,11 +120,17 @@ class _Scanner:
                 problem = error.msg.removesuffix(" at").removesuffix(" starting")
                 raise InputError(f"{self._path}, {place}: not valid JSON. {problem}{below}, near {near!r}.") from error
             except RecursionError as error:
-                raise InputError(f"{self._path}, {place}: the row is nested too deeply.") from error
+                raise self._too_deep(place) from error
             except ValueError as error:
                 raise InputError(f"{self._path}, {place}: {error}.") from error
+            brackets = self._text.count("[", self._position, end) + self._text.count("{", self._position, end)
+            if brackets > MAX_DEPTH and deeper_than(value, MAX_DEPTH):
+                raise self._too_deep(place)
             self._advance(end)
             return value
+
+    def _too_deep(self, place: str) -> InputError:
+        return InputError(f"{self._path}, {place}: the row is nested too deeply. The limit is {MAX_DEPTH} levels.")
 
     def _advance(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)
@@ -128,5 +139,6 @@ class _Scanner:
     def _read_more(self) -> bool:
         # Doubling keeps the time linear when one value is the whole file.
         if more := self._file.read(max(_BLOCK, len(self._text) - self._position)):
-            self._text, self._position = self._text[self._position :] + more, 0
+            self._text = self._text[self._position :] + more
+            self._position = 0
         return bool(more)

@@ -1,14 +1,19 @@
 import bz2
+import dataclasses
+import hashlib
 import io
 import json
 import stat
 import tarfile
 import zipfile
 
+import huggingface_hub.constants
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from erl.cli.data import main
-from erl.planning import downloads
+from erl.tasks import downloads, unpacking
 from tests.envs.playing import serving, write_lines
 
 QUESTION = {
@@ -64,6 +69,56 @@ def test_a_failed_wrong_or_cut_download_leaves_nothing(cache, capsys, answer):
     assert not list((cache / "hotpotqa").iterdir())
 
 
+def hub_shard():
+    columns = {
+        "supporting_facts": {"title": ["Orlo"], "sent_id": [0]},
+        "context": {"title": ["Orlo"], "sentences": [["A town."]]},
+    }
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"id": "5a", **QUESTION, **columns}]), content)
+    return content.getvalue()
+
+
+def download_from_hub(monkeypatch, answer):
+    with serving(answer) as url:
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        return main(["download", "hotpotqa"])
+
+
+def test_the_hubs_shards_become_the_makers_files(cache, monkeypatch):
+    shard = hub_shard()
+    checksum = hashlib.sha256(shard).hexdigest()
+    parts = downloads.DATA_SETS["hotpotqa"]
+    expecting = [dataclasses.replace(part, checksums=dict.fromkeys(part.checksums, checksum)) for part in parts]
+    monkeypatch.setitem(downloads.DATA_SETS, "hotpotqa", expecting)
+    asked = []
+    assert download_from_hub(monkeypatch, lambda path, _: asked.append(path) or (200, shard)) == 0
+    assert [path.startswith("/datasets/hotpotqa/hotpot_qa/resolve/") for path in asked] == [True] * 3
+    assert files_in(cache / "hotpotqa") == ["hotpot_dev_distractor_v1.json", "hotpot_train_v1.1.json"]
+    assert json.loads((cache / "hotpotqa/hotpot_train_v1.1.json").read_text()) == [{"_id": "5a", **QUESTION}] * 2
+
+
+def test_a_file_with_another_checksum_is_refused(cache, capsys, monkeypatch):
+    assert download_from_hub(monkeypatch, lambda *_: (200, hub_shard())) == 1
+    assert "does not have the checksum 76d3bb30" in capsys.readouterr().err
+    assert files_in(cache) == []
+
+
+def test_a_download_past_the_limit_is_stopped_and_a_password_is_not_shown(cache, capsys, monkeypatch):
+    monkeypatch.setattr(unpacking, "MAX_BYTES", 100)
+    with serving(lambda *_: (200, QUESTIONS)) as url:
+        assert main(["download", "hotpotqa", "--mirror", url.replace("//", "//me:hunter2@")]) == 1
+    said = capsys.readouterr().err
+    assert "over 100 bytes" in said
+    assert "hunter2" not in said
+
+
+@pytest.mark.parametrize("mirror", ["files", "http://", "http://[", "http://127.0.0.1:port"])
+def test_a_mirror_must_be_an_address(capsys, mirror):
+    assert main(["download", "hotpotqa", "--mirror", mirror]) == 2
+    assert "--mirror must look like" in capsys.readouterr().err
+
+
 def test_alfworld_archives_are_merged_into_alfworld_data_and_keep_existing_files(tmp_path, monkeypatch):
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path / "alfworld"))
     games = tmp_path / "alfworld" / "json_2.1.1"
@@ -79,7 +134,7 @@ def test_alfworld_archives_are_merged_into_alfworld_data_and_keep_existing_files
 
 @pytest.mark.parametrize("kind", ["parent", "absolute", "link", "huge"])
 def test_an_unsafe_archive_is_refused_whole(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(downloads, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(unpacking, "MAX_BYTES", 10_000)
     link = zipfile.ZipInfo("link")
     link.external_attr = stat.S_IFLNK << 16
     member = {

@@ -34,9 +34,26 @@ def test_a_character_across_two_blocks_is_still_utf8(tmp_path):
     assert read(tmp_path, long.encode()) == long
 
 
-def test_a_file_that_mixes_encodings_is_refused(tmp_path):
-    with pytest.raises(InputError, match="line 4: this line is not UTF-8"):
-        read(tmp_path, WESTERN.encode() + "café,thé\n".encode("cp1252"))
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_file_may_leave_ascii_far_down(tmp_path, encoding):
+    long = "plain,words\n" * 200_000 + WESTERN
+    assert read(tmp_path, long.encode(encoding)) == long
+
+
+@pytest.mark.parametrize(
+    "words", ["BMI,âge\n", "MZ,x\n", "1+AGE-2,+AOk-\n", "\x1b[31mred\n", "a,b\n\x1a", '<meta charset="latin1">é', ""]
+)
+def test_utf8_is_not_taken_for_something_that_it_resembles(tmp_path, caplog, words):
+    assert read(tmp_path, words.encode()) == words
+    assert not caplog.text
+
+
+def test_a_file_that_mixes_encodings_does_not_pass_in_silence(tmp_path, caplog):
+    foreign = "café,thé\n".encode("cp1252")
+    read(tmp_path, WESTERN.encode() + foreign)
+    assert "is not UTF-8" in caplog.text
+    with pytest.raises(InputError, match="mixes encodings"):
+        read(tmp_path, WESTERN.encode() * 5000 + foreign)
 
 
 def test_binary_and_missing_files_are_refused(tmp_path):

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from erl.errors import InputError
+from erl.system.progress import listening
+from erl.tasks import csv_rows, json_rows
 from erl.tasks import files as task_files
-from erl.tasks import json_rows
 from erl.tasks.files import read_rows, stream_rows
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "1,5"}, {"prompt": 'Say "hi"', "answer": "007"}]
@@ -103,6 +104,8 @@ def test_lines_are_counted_through_blank_rows_and_quoted_line_breaks(tmp_path):
         ("a.jsonl", LINES + "3\n", "line 3: a row must be an object"),
         ("a.jsonl", '{"a": 1, "a": 2}', "'a' is given twice"),
         ("a.jsonl", '{"a": ' + "[" * 100_000, "nested too deeply"),
+        ("a.jsonl", '{"a": ' + "[" * 201 + "]" * 201 + "}", "line 1: the row is nested too deeply"),
+        ("a.csv", CSV + "x,y" * 100 + "\0\n", "NUL"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
         ("a.json", "[]", "no rows"),
@@ -140,6 +143,36 @@ def test_a_file_past_a_limit_is_refused(tmp_path):
     assert len(list(stream_rows(tmp_path / "a.jsonl", max_rows=2))) == 2
     with pytest.raises(InputError, match="more than 1 rows"):
         list(stream_rows(tmp_path / "a.jsonl", max_rows=1))
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "blank-rows.csv", "lines.jsonl", "list-named.jsonl", "a.parquet"])
+def test_too_many_rows_are_refused_before_most_are_handed_out(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(task_files, "_COUNT_AHEAD_AT", 2)
+    for shard in range(10):
+        if name in SAVED:
+            (tmp_path / f"{shard}-{name}").write_text(SAVED[name])
+        else:
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / f"{shard}-{name}")
+    assert len(list(stream_rows(tmp_path / "*", max_rows=20))) == 20
+    kept = []
+    with pytest.raises(InputError, match="more than 19 rows"):
+        kept.extend(stream_rows(tmp_path / "*", max_rows=19))
+    assert len(kept) == 2
+
+
+def test_an_endless_line_is_refused_before_it_is_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_rows, "_MAX_LINE", 1000)
+    file = io.StringIO("prompt,answer\n" + "a" * 100_000)
+    with pytest.raises(InputError, match="line 2 is too long"):
+        list(csv_rows.csv_rows(file, tmp_path, bool))
+    assert file.tell() < 2000
+
+
+def test_a_long_read_reports_its_progress(tmp_path):
+    said = []
+    with listening(lambda *report: said.append(report)):
+        read(tmp_path, "a.jsonl", LINES * 1000)
+    assert said[-1] == ("reading a.jsonl", 2000, 0)
 
 
 @pytest.mark.parametrize("block", [1, 2, 7, 50])

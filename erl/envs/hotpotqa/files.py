@@ -10,14 +10,14 @@ from typing import Any
 from erl.envs.answers import gold_answers, nested
 from erl.envs.search.passages import Passage, make_passage
 from erl.errors import InputError
+from erl.tasks.downloads import DOWNLOADED as DOWNLOADED
 from erl.tasks.files import Row, stream_rows
-
-DOWNLOADED = {"train": "hotpot_train_v1.1.json", "eval": "hotpot_dev_distractor_v1.json"}
 
 
 def question_rows(path: Path) -> Iterator[Row]:
     for row in stream_rows(path, ("question", "query")):
-        if isinstance(metadata := row.values.get("metadata"), dict):  # FlashRAG
+        metadata = row.values.get("metadata")
+        if isinstance(metadata, dict):  # FlashRAG
             row = Row(metadata | row.values, row.where, row.number)
         yield row
 
@@ -34,7 +34,8 @@ def paragraphs(row: Row) -> list[Sequence[Any]]:
     """(title, text or sentences) for each paragraph of the row."""
     context = nested(row.find("context")) or []
     if isinstance(context, dict):  # Hugging Face: a list for each field
-        titles, texts = context.get("title"), context.get("sentences", context.get("content"))
+        titles = context.get("title")
+        texts = context.get("sentences", context.get("content"))
         if isinstance(titles, list) and isinstance(texts, list) and len(titles) == len(texts):
             return list(zip(titles, texts, strict=True))
     elif isinstance(context, list):

@@ -12,16 +12,23 @@ import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 
 from erl.envs.search.passages import Passage, PassageStore, Search
+from erl.system.progress import report_progress
 
 _STOPWORDS = frozenset(STOPWORDS_EN)
+_PASSAGES_PER_REPORT = 1000
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 
 def build_bm25(folder: Path, store: PassageStore) -> None:
     vocabulary: dict[str, int] = collections.defaultdict(lambda: len(vocabulary))
     vocabulary[""] = 0  # bm25s wants it, and cannot add it to an empty vocabulary
-    # The title counts twice: it says what a passage is about, where the text also mentions other things.
-    documents = [[vocabulary[word] for word in _words(f"{title} {title} {text}")] or [0] for title, text in store]
+    documents = []
+    for title, text in store:
+        # The title counts twice: it says what a passage is about, where the text also mentions other things.
+        documents.append([vocabulary[word] for word in _words(f"{title} {title} {text}")] or [0])
+        if len(documents) % _PASSAGES_PER_REPORT == 0:
+            report_progress("splitting passages into words", len(documents), len(store))
+    report_progress("indexing the passages")
     index = bm25s.BM25()
     index.index(bm25s.tokenization.Tokenized(ids=documents, vocab=dict(vocabulary)), show_progress=False)
     index.save(folder, show_progress=False)

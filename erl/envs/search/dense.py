@@ -14,6 +14,7 @@ import numpy as np
 
 from erl.envs.search.passages import Passage, PassageStore, Search
 from erl.errors import InputError
+from erl.system.progress import report_progress
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Encoder:
         import torch
         import transformers
 
+        report_progress("loading the search encoder")
         transformers.logging.disable_progress_bar()
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -71,9 +73,11 @@ def build_dense(folder: Path, store: PassageStore, encoder_name: str) -> None:
         clusters = math.isqrt(len(store))
         index = faiss.index_factory(encoder.width, f"IVF{clusters},SQ8", faiss.METRIC_INNER_PRODUCT)
         sample = np.random.default_rng(0).choice(len(store), min(len(store), 50 * clusters), replace=False)
+        report_progress("clustering the passages")
         index.train(embed(sample.tolist()))
     reported = time.monotonic()
     for start in range(0, len(store), _CHUNK):
+        report_progress("encoding the passages", start, len(store))
         index.add(embed(range(start, min(start + _CHUNK, len(store)))))
         if time.monotonic() - reported > 30:
             log.info(f"Encoded {index.ntotal:,} of {len(store):,} passages.")

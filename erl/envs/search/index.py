@@ -12,6 +12,7 @@ from pathlib import Path
 from erl.envs.search.passages import Passage, PassageStore, Search
 from erl.errors import InputError
 from erl.system.cache import build_once, cache_folder
+from erl.system.progress import report_progress
 
 log = logging.getLogger(__name__)
 
@@ -65,5 +66,6 @@ def _digest(path: Path) -> bytes:
 
 @functools.cache
 def _content_digest(path: Path, size: int, changed: int) -> bytes:
+    report_progress(f"looking for an index of {path.name}")
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

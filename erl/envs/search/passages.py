@@ -45,10 +45,14 @@ def make_passage(title: object, text: object) -> Passage:
 
 def row_passage(row: Row) -> Passage:
     """From `title` and `text`, or from Search-R1's `contents`, whose first line is the title."""
-    title, text = row.find("title"), row.find("text", "passage", "sentences")
-    if text is None and isinstance(contents := row.find("contents"), str):
-        first, newline, rest = contents.partition("\n")
-        title, text = (re.sub(r'^"(.*)"$', r"\1", first), rest) if newline else (title, contents)
+    title = row.find("title")
+    text = row.find("text", "passage", "sentences")
+    contents = row.find("contents") if text is None else None
+    if isinstance(contents, str):
+        text = contents
+        if "\n" in contents:
+            first_line, _, text = contents.partition("\n")
+            title = re.sub(r'^"(.*)"$', r"\1", first_line)
     if text is None and not set(_TEXT_COLUMNS) & row.values.keys():  # real dumps hold a few empty pages
         row.need(*_TEXT_COLUMNS)
     return make_passage("" if title is None else title, "" if text is None else text)

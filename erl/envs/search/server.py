@@ -9,6 +9,7 @@ import httpx
 
 from erl.envs.search.passages import Passage, Search, row_passage
 from erl.errors import InputError, RunError
+from erl.system.addresses import is_local
 from erl.tasks.files import Row
 
 FIRST_PAUSE = 0.5  # seconds before the first retry; each later pause is twice as long
@@ -24,8 +25,8 @@ class ServerSearch(Search):
         address = urlsplit(url)
         self._url = url if address.path.strip("/") else f"{url.rstrip('/')}/retrieve"
         self._retries = retries
-        local = address.hostname in ("localhost", "127.0.0.1", "::1")  # a proxy cannot reach these
-        self._client = httpx.Client(timeout=timeout, trust_env=not local, limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None)
+        self._client = httpx.Client(timeout=timeout, trust_env=not is_local(url), limits=limits)
 
     def check(self) -> None:
         """Raise RunError unless the server answers a plain query."""

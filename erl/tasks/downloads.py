@@ -1,0 +1,176 @@
+"""Fetches data sets, with pooch. A file gets its final name only once it is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from erl.errors import InputError, RunError
+from erl.system.addresses import is_local
+from erl.system.cache import cache_folder
+from erl.system.progress import report_progress
+from erl.tasks import unpacking
+
+log = logging.getLogger(__name__)
+
+DOWNLOADED = {"train": "hotpot_train_v1.1.json", "eval": "hotpot_dev_distractor_v1.json"}
+WIKIPEDIA = "wikipedia.jsonl"
+
+_ABSTRACTS = "enwiki-20171001-pages-meta-current-withlinks-abstracts.tar.bz2"
+_HOTPOTQA = "{hub}/datasets/hotpotqa/hotpot_qa/resolve/1908d6afbbead072334abe2965f91bd2709910ab/distractor"
+_ALFWORLD = "https://github.com/alfworld/alfworld/releases/download"
+_TIMEOUT = 60.0  # seconds without a byte
+_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True)
+class Part:
+    """What is fetched, or skipped, as one."""
+
+    name: str  # of the file that a mirror serves
+    checksums: dict[str, str]  # by address
+    result: str  # the file whose presence means done
+    finish: Callable[[list[Path], Path], None]  # makes the result from the downloads
+
+
+def _questions(split: str, shards: dict[str, str]) -> Part:
+    checksums = {f"{_HOTPOTQA}/{shard}.parquet": checksum for shard, checksum in shards.items()}
+    return Part(DOWNLOADED[split], checksums, DOWNLOADED[split], unpacking.gather_questions)
+
+
+def _games(release: str, name: str, checksum: str) -> Part:
+    return Part(name, {f"{_ALFWORLD}/{release}/{name}": checksum}, f".{name}.unpacked", unpacking.unzip)
+
+
+DATA_SETS = {
+    "hotpotqa": [
+        _questions(
+            "train",
+            {
+                "train-00000-of-00002": "76d3bb3048a7cc73c1958107c0c5872a00d7e7d00c105b81e92f6769e7822e68",
+                "train-00001-of-00002": "713661628434fbb19fff7392e2e321e4ed107e3c7c7784d0690946e5f722763f",
+            },
+        ),
+        _questions(
+            "eval", {"validation-00000-of-00001": "c20b638ca82b21d04fe12e14ff417ad05153d4d215a65de54497fca4e972f7c6"}
+        ),
+    ],
+    "hotpotqa-wikipedia": [
+        Part(
+            _ABSTRACTS,
+            {f"https://nlp.stanford.edu/projects/hotpotqa/{_ABSTRACTS}": "md5:01edf64cd120ecc03a2745352779514c"},
+            WIKIPEDIA,
+            unpacking.gather_abstracts,
+        )
+    ],
+    "alfworld": [
+        _games("0.2.2", "json_2.1.1_json.zip", "25171f16e20ad7b048c47275c45b0babf3aa1cbab29cec97387922350a9844bc"),
+        _games("0.2.2", "json_2.1.1_pddl.zip", "913942ebed06659ea0da2f8122512d98bc6add30d84961ca803132d8fbcad585"),
+        _games("0.4.0", "json_2.1.2_tw-pddl.zip", "eea90499df27b9cb3147d1d1927264146d38194b575e25f70a82875545742dcb"),
+    ],
+}
+
+
+def default_folder(name: str) -> Path:
+    if name == "alfworld":
+        return Path(os.environ.get("ALFWORLD_DATA") or cache_folder() / "alfworld").expanduser()
+    return cache_folder() / "hotpotqa"
+
+
+def download(name: str, folder: Path, mirror: str | None = None) -> None:
+    """Put a data set in `folder`, skipping what is there. A `mirror` serves each part's file from one address."""
+    if mirror is not None:
+        _check_mirror(mirror)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for part in DATA_SETS[name]:
+            if (folder / part.result).exists():
+                log.info(f"{part.name} is already in {folder}.")
+                continue
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+                fetched = [_fetch(url, checksum, Path(scratch)) for url, checksum in _sources(part, mirror).items()]
+                with _as_damage(part.name):
+                    part.finish(fetched, folder / part.result)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror or error}. Name another folder.") from error
+
+
+def _check_mirror(mirror: str) -> None:
+    try:
+        address = urlsplit(mirror)
+        valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InputError("--mirror must look like https://HOST/FOLDER.")
+
+
+def _sources(part: Part, mirror: str | None) -> dict[str, str | None]:
+    """Checksums by address. A mirror's file may be a subset or packed anew, so only its form is checked."""
+    if mirror is not None:
+        return {f"{mirror.rstrip('/')}/{part.name}": None}
+    from huggingface_hub.constants import ENDPOINT
+
+    return {url.format(hub=ENDPOINT): checksum for url, checksum in part.checksums.items()}
+
+
+def _fetch(url: str, checksum: str | None, folder: Path) -> Path:
+    import pooch
+    import requests
+
+    name = url.rpartition("/")[2]
+    host = urlsplit(url).hostname
+    log.info(f"Downloading {name} from {host}")
+    pooch.get_logger().setLevel(logging.WARNING)  # it would print the address, with any password in it
+    proxies = {"no_proxy": host} if is_local(url) else {}
+    downloader = pooch.HTTPDownloader(_Meter(name), chunk_size=_CHUNK, timeout=_TIMEOUT, proxies=proxies)
+    try:
+        return Path(pooch.retrieve(url, checksum, name, folder, downloader=downloader))
+    except requests.HTTPError as error:
+        raise _unavailable(name, f"status {error.response.status_code}") from error
+    except requests.RequestException as error:
+        raise _unavailable(name, f"{type(error).__name__} from {host}") from error
+    except ValueError as error:
+        raise _unavailable(name, f"what came does not have the checksum {checksum}") from error
+
+
+class _Meter:
+    """A progress bar as pooch drives one. It also stops a download that has no end."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._done = 0
+        self.total = 0
+
+    def update(self, size: int) -> None:
+        self._done += size
+        report_progress(f"downloading {self._name} (MB)", self._done >> 20, self.total >> 20)
+        if max(self._done - _CHUNK, self.total) > unpacking.MAX_BYTES:  # the last chunk is counted as a full one
+            raise _unavailable(self._name, f"it is over {unpacking.MAX_BYTES:,} bytes")
+
+    def reset(self) -> None:
+        self._done = 0
+
+    def close(self) -> None:
+        pass
+
+
+def _unavailable(file_name: str, reason: str) -> RunError:
+    return RunError(f"Cannot download {file_name} ({reason}). Try again, or name another source with --mirror.")
+
+
+@contextlib.contextmanager
+def _as_damage(file_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, ValueError, KeyError) as error:
+        raise _unavailable(file_name, f"what came is not that file: {error}") from error
