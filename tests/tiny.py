@@ -1,5 +1,6 @@
 """Tiny random models, and short runs of them."""
 
+import copy
 import itertools
 import json
 import os
@@ -50,7 +51,24 @@ SIZES = {
     "pad_token_id": None,
 }
 WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-KINDS = {
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+KINDS = {  # transformers' model types
     "llama": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
     "olmo3": WINDOWED,
@@ -59,8 +77,72 @@ KINDS = {
     "granite": {"logits_scaling": 3.0},
     "cohere": {"logit_scale": 0.5},
     "gpt2": {},
-    "qwen3_moe": {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 4, **EXPERTS},
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # its convolutions ignore masks
+}
+RECENT = {  # recurrent layers, experts, attention sinks, stored buffers
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": {**DELTA_NET, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 32},
+    "gemma3_text": {**WINDOWED, "head_dim": 32, "query_pre_attn_scalar": 32},
+    "gemma4_text": {
+        **WINDOWED,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": len(WORDS),
+        "final_logit_softcapping": 3.0,
+        "pad_token_id": 0,
+    },
+    "gpt_oss": {
+        **WINDOWED,
+        "head_dim": 32,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+        },
+    },
+    "glm4_moe": {"head_dim": 32, "n_routed_experts": 4, "first_k_dense_replace": 1, **EXPERTS},
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "head_dim": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 32,
+        **EXPERTS,
+    },
+    "phi3": {},
+    "phi": {},
+}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+PATCHES = {"image_size": 28, "patch_size": 14}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 1,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 4,
+}
+MULTIMODAL = {  # as their makers publish them: the kind of the language model, and the rest of the config
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_VISION}),
+    "gemma3": ("gemma3_text", {"vision_config": VISION | PATCHES, "mm_tokens_per_image": 4}),
+    "gemma4": (
+        "gemma4_text",
+        {"vision_config": VISION | {"num_key_value_heads": 1, "head_dim": 32, "position_embedding_size": 4}},
+    ),
+    "mistral3": ("mistral", {"vision_config": VISION | PATCHES | {"model_type": "pixtral", "head_dim": 32}}),
 }
 
 
@@ -73,18 +155,39 @@ def tokenizer(template=CHATML):
     return wrapped
 
 
-def save(folder, kind="llama", seed=0, **sizes):
-    from erl.models.checkpoint_format import in_checkpoint_format
-
-    config = transformers.AutoConfig.for_model(kind, **{**SIZES, **KINDS[kind], **sizes})
+def network(kind="llama", seed=0, **sizes):
+    """A random model of one of KINDS, RECENT or MULTIMODAL."""
+    if kind in MULTIMODAL:
+        text_kind, rest = MULTIMODAL[kind]
+        text = transformers.AutoConfig.for_model(text_kind, **{**SIZES, **(KINDS | RECENT)[text_kind], **sizes})
+        config = transformers.AutoConfig.for_model(kind, text_config=text.to_dict(), **copy.deepcopy(rest))
+        auto = transformers.AutoModelForImageTextToText
+    else:
+        config = transformers.AutoConfig.for_model(kind, **copy.deepcopy({**SIZES, **(KINDS | RECENT)[kind], **sizes}))
+        auto = transformers.AutoModelForCausalLM
     torch.manual_seed(seed)
-    network = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in network.parameters():
-        if parameter.ndim == 1 and parameter.eq(1).all():  # or a norm's weight could be left out unnoticed
+    model = auto.from_config(config)
+    # Away from their starting values, or a norm's weight or a stored buffer could be left out unnoticed.
+    for parameter in model.parameters():
+        if parameter.ndim == 1 and parameter.eq(1).all():
             torch.nn.init.uniform_(parameter, 0.8, 1.2)
-    config.architectures = [type(network).__name__]
-    config.save_pretrained(folder)
-    write_tensors(Path(folder), "model", in_checkpoint_format(network, network.named_parameters()))
+    stored = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point():
+            buffer.uniform_(0.6, 0.9)
+    return model.eval()
+
+
+def save(folder, kind="llama", seed=0, **sizes):
+    """As `save_pretrained` would, which spends seconds on importing DeepSpeed."""
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    model = network(kind, seed, **sizes)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    stored = revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
+    write_tensors(Path(folder), "model", stored.items())
     tokenizer().save_pretrained(folder)
     return str(folder)
 
