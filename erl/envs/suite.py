@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from erl.config.fields import build
 from erl.config.schema import SourceConfig
 from erl.envs.protocol import Env
+from erl.tasks.hub import local_path
 from erl.types import Task
 
 Split = Literal["train", "eval"]
@@ -25,7 +26,7 @@ class Suite(Generic[OptionsT]):
     """Supplies the tasks and the `Env` instances of one source. It is pickled to reach worker processes."""
 
     options_type: ClassVar[type] = NoOptions  # a frozen dataclass of `setting`s, filled from `env.options`
-    run_in: ClassVar[Literal["inline", "thread", "process"]] = "inline"
+    run_in: Literal["inline", "thread", "process"] = "inline"
     shares_loads: ClassVar[bool] = False  # attempts at one task go to one worker process, which loads it once
 
     def __init__(self, name: str, source: SourceConfig, key: str, seed: int) -> None:
@@ -40,7 +41,7 @@ class Suite(Generic[OptionsT]):
 
     def path(self, split: Split) -> Path | None:
         given = self.source.train if split == "train" else self.source.eval
-        return None if given is None else Path(given)
+        return None if given is None else local_path(given)
 
     def tasks(self, split: Split) -> list[Task]:
         """The split's tasks, checked, the same on every call. Quick, for `--dry-run`. Empty if there are none."""

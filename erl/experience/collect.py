@@ -8,21 +8,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from erl.errors import InputError, RunError
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
-from erl.system.waiting import run_to_end
+from erl.system.waiting import Stopped, raise_if_stopped, run_to_end, stopping_when
+
+__all__ = ["DEFAULT_CONCURRENCY", "Collector", "Job", "Stopped"]
 
 T = TypeVar("T")
 Job = Callable[[], Awaitable[T]]
 
 Session = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
-DEFAULT_CONCURRENCY = 512  # jobs a rank; each may hold a thread or a game
+DEFAULT_CONCURRENCY = 512  # jobs a rank; each may hold a thread or an environment
 _POLL = 0.1  # seconds
-
-
-class Stopped(Exception):
-    """A signal ended collection early, on every rank."""
+_SHARED = (Stopped, InputError, RunError)
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,22 @@ class Collector:
     should_stop: Callable[[], bool] = lambda: False
 
     def run(self, phase: str, groups: Sequence[Sequence[Job[T]]]) -> list[list[T]]:
-        """The results of all jobs, in their order, on every rank. A group runs on one rank, to share its prefix."""
+        """The results of all jobs, in their order, on every rank. A group runs on one rank, to share its prefix.
+
+        Stopped, InputError or RunError on one rank is raised on all, so that they can save together.
+        """
         size = self.ranks.size
+        own: list[list[T]] = []
+        failure = None
         try:
-            own = run_to_end(self._run_own(phase, groups[self.ranks.rank :: size]))
-        except Stopped:
-            own = None
-        shares = [share for share in self.ranks.gather(own) if share is not None]
-        if len(shares) < size:
-            raise Stopped
+            with stopping_when(self.should_stop):
+                own = run_to_end(self._run_own(phase, groups[self.ranks.rank :: size]))
+        except _SHARED as error:
+            failure = error
+        shares, failures = zip(*self.ranks.gather((own, _portable(failure))), strict=True)
+        for raised in (failure, *failures):
+            if raised is not None:
+                raise raised
         return [shares[index % size][index // size] for index in range(len(groups))]
 
     async def _run_own(self, phase: str, groups: Sequence[Sequence[Job[T]]]) -> list[list[T]]:
@@ -52,23 +59,29 @@ class Collector:
         async def run(job: Job[T]) -> T:
             nonlocal done
             async with slots:
+                raise_if_stopped()  # jobs that block the loop would keep `watch` waiting until all had begun
                 result = await job()
             done += 1
-            if done == total:
-                watcher.cancel()
+            report_progress(phase, done, total)
             return result
 
         async def watch() -> None:
-            while total:
-                if self.should_stop():
-                    raise Stopped
+            while done < total:
+                raise_if_stopped()
                 report_progress(phase, done, total)
                 await asyncio.sleep(_POLL)
 
         async with contextlib.AsyncExitStack() as stack:
             for session in self.sessions:
                 await stack.enter_async_context(session())
-            async with asyncio.TaskGroup() as tasks:
-                watcher = tasks.create_task(watch())
-                started = [[tasks.create_task(run(job)) for job in group] for group in groups]
+            async with asyncio.TaskGroup() as background:
+                watcher = background.create_task(watch())
+                async with asyncio.TaskGroup() as tasks:
+                    started = [[tasks.create_task(run(job)) for job in group] for group in groups]
+                watcher.cancel()
         return [[task.result() for task in group] for group in started]
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    """As its base class, which any rank can unpickle."""
+    return next((kind(str(error)) for kind in _SHARED if isinstance(error, kind)), None)

@@ -1,18 +1,24 @@
-"""The agent that drives an `erl.Env`: the model writes, the environment answers."""
+"""The agent that drives an `erl.Env`: the model writes, and the environment or its tools answer."""
 
 from __future__ import annotations
 
 import contextlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from erl.envs.protocol import Step, succeeded
-from erl.envs.runtime.pool import EnvFault, EnvPool, Game
+from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, shortened
+from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
+from erl.envs.runtime.turns import Answer, Outcome
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Lesson
 from erl.rollout.calls import CallLog
-from erl.types import Attempt, End, Task
+from erl.rollout.chat import Chat
+from erl.types import Attempt, End, Ids, Message, Reply, Task
 
-_LONGEST_TOKEN = 256  # characters; text beyond this many for each free token is not worth encoding
+_KEPT_CHARACTERS = 32  # for each token of the context, of a text that the model never read: all that a reflector can
+_FIRST_TRY = 8  # characters for each free token; most texts have about four
+_SLACK = 64  # tokens by which a text's beginning may encode longer than it does within the whole
 
 
 @dataclass(frozen=True)
@@ -25,33 +31,105 @@ class EnvAgent:
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         max_turns = self.pool.suites[task.source].source.max_turns
         try:
-            async with self.pool.open(task) as game:
-                return await _play(actor, game, max_turns, key, lesson)
+            async with self.pool.open(task) as env:
+                return await _play(actor, env, max_turns, key, lesson)
         except EnvFault as fault:
             return Attempt.fault(str(fault))
 
 
-async def _play(actor: Actor, game: Game, max_turns: int, key: Key, lesson: Lesson | None) -> Attempt:
-    start = await game.reset()
+async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: Lesson | None) -> Attempt:
+    chat = actor.chat
+    start = await env.reset()
     system = start.system if lesson is None else lesson.added_to(start.system)
-    prompt_ids = actor.chat.prompt(system, start.observation)
-    lessonless_ids = actor.chat.prompt(start.system, start.observation)
+    prompt_ids = _first_prompt(actor, system, start)
+    if prompt_ids is None:
+        return _never_begun(actor, system, start)
+    lessonless_ids = prompt_ids if lesson is None else _rendered(chat, start.system, start)
     calls = CallLog()
-    step = Step()
-    end = End.CONTEXT
-    while len(prompt_ids) < actor.context:
+    outcome = Outcome()
+    end = None
+    while end is None:
         completion = await actor.complete(prompt_ids, (*key, len(calls)))
-        reply = actor.chat.read(prompt_ids, completion)
+        reply = chat.read(prompt_ids, completion, start.tools)
         index = calls.add(prompt_ids, completion, reply, lessonless_ids)
-        step = await game.step(reply.text)
-        calls.answer(index, step.observation, step.reward)
-        if step.done or len(calls) == max_turns:
-            end = End.DONE if step.done else End.TURNS
-            break
-        if len(step.observation) > (actor.context - len(prompt_ids)) * _LONGEST_TOKEN:
-            break
-        later_ids = completion.ids + actor.chat.bridge(completion.ids, step.observation)
-        prompt_ids += later_ids
-        lessonless_ids += later_ids
-    success = succeeded(step, sum(call.reward for call in calls.calls))
-    return Attempt(system, start.observation, calls.calls, end, success, step.feedback, start.gold)
+        answer = await env.answer(reply)
+        outcome.add(answer)
+        room = actor.context - len(prompt_ids) - len(completion.ids)
+        if answer.done:
+            end = End.DONE
+        elif len(calls) == max_turns:
+            end = End.TURNS
+        elif (answer_ids := _answer_ids(chat, completion.ids, reply, answer, start, room)) is None:
+            end = End.CONTEXT
+        else:
+            prompt_ids += completion.ids + answer_ids
+            lessonless_ids += completion.ids + answer_ids
+        observation = answer.observation if end is None else _unread(actor, answer.observation)
+        calls.answer(index, observation, answer.reward)
+    return Attempt(
+        system,
+        start.observation,
+        calls.calls,
+        end,
+        outcome.success,
+        _unread(actor, outcome.feedback),
+        start.gold,
+        start.messages,
+        outcome.metrics,
+    )
+
+
+def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> Ids | None:
+    """None if it leaves no room for a reply."""
+    if _overflows(actor.chat, [system, *map(_message_text, start.messages), start.observation], actor.context):
+        return None
+    ids = _rendered(actor.chat, system, start)
+    return ids if len(ids) < actor.context else None
+
+
+def _rendered(chat: Chat, system: str, start: CheckedStart) -> Ids:
+    if not start.messages and not start.tools:
+        return chat.prompt(system, start.observation)  # which is cached
+    opening = Message(role="system", content=system)
+    question = Message(role="user", content=start.observation)
+    return chat.render([opening, *start.messages, question], start.tools)
+
+
+def _answer_ids(chat: Chat, reply_ids: Ids, reply: Reply, answer: Answer, start: CheckedStart, room: int) -> Ids | None:
+    """The ids between a reply and the next. None if they fill `room`."""
+    if _overflows(chat, answer.texts, room):
+        return None
+    if start.tools:
+        ids = chat.continuation(reply_ids, reply, answer.messages(reply), start.tools)
+    else:
+        ids = chat.bridge(reply_ids, answer.observation)
+    return ids if len(ids) < room else None
+
+
+def _overflows(chat: Chat, texts: Sequence[str], room: int) -> bool:
+    """Whether the texts surely exceed `room` tokens, found by encoding little more of them than would fit."""
+    characters = sum(map(len, texts))
+    if characters > room * LONGEST_TOKEN:
+        return True
+    size = (room + _SLACK) * _FIRST_TRY
+    while size < characters:
+        beginning = "".join(text.strip() for text in texts)[:size].encode(errors="replace").decode()
+        if len(chat.tokenizer.encode(beginning, add_special_tokens=False, verbose=False)) > room + _SLACK:
+            return True
+        size *= 4
+    return False
+
+
+def _message_text(message: Message) -> str:
+    calls = message.get("tool_calls", ())
+    return message["content"] + "".join(json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
+
+
+def _never_begun(actor: Actor, system: str, start: CheckedStart) -> Attempt:
+    """The earlier turns are not kept, as there may be any number of them."""
+    observation = _unread(actor, start.observation)
+    return Attempt(_unread(actor, system), observation, (), End.CONTEXT, success=False, feedback="", gold=start.gold)
+
+
+def _unread(actor: Actor, text: str) -> str:
+    return shortened(text, actor.context * _KEPT_CHARACTERS)

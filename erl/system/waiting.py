@@ -1,22 +1,57 @@
-"""Running coroutines from ordinary code."""
+"""Running coroutines from ordinary code, and stopping them where they block."""
 
 import asyncio
-from collections.abc import Coroutine
+import contextlib
+import contextvars
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_should_stop: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar("should_stop", default=lambda: False)
+
+
+class Stopped(Exception):
+    """A signal ended the work early."""
+
 
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but also inside a notebook's loop. Of a group of exceptions it raises the first."""
-    outer = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
     try:
-        return asyncio.run(coroutine)
+        with _outside_any_loop():
+            return asyncio.run(coroutine)
     except BaseExceptionGroup as group:
         first: BaseException = group
         while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
         raise first from first.__cause__
+
+
+@contextlib.contextmanager
+def stopping_when(should_stop: Callable[[], bool]) -> Iterator[None]:
+    """What `raise_if_stopped` asks, here and in the tasks that are started from here."""
+    token = _should_stop.set(should_stop)
+    try:
+        yield
+    finally:
+        _should_stop.reset(token)
+
+
+def raise_if_stopped() -> None:
+    """For code that blocks its event loop, and so cannot be cancelled."""
+    if _should_stop.get()():
+        raise Stopped
+
+
+@contextlib.contextmanager
+def _outside_any_loop() -> Iterator[None]:
+    """Our only use of asyncio's private names: nothing public lets a loop run on a thread that is inside another.
+
+    A second thread would not do, as signals and the accelerator's settings belong to this one.
+    """
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
     finally:
         asyncio._set_running_loop(outer)

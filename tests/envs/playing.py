@@ -22,8 +22,9 @@ def play(source, *replies, task=0):
     """The start and then each step."""
 
     async def attempt(pool):
-        async with pool.open(source.train[task]) as game:
-            return [await game.reset(), *[await game.step(reply) for reply in replies]]
+        async with pool.open(source.train[task]) as env:
+            start = erl.Start(**vars(await env.reset()))
+            return [start, *[await env.step(reply) for reply in replies]]
 
     with contextlib.closing(EnvPool({source.suite.name: source.suite})) as pool:
         return asyncio.run(attempt(pool))

@@ -24,7 +24,8 @@ class CustomSuite(Suite[dict[str, Any]]):
     run_in = "thread"
 
     def read_options(self) -> dict[str, Any]:
-        env_class, options = self._env_class(), dict(self.source.options)
+        env_class = self._env_class()
+        options = dict(self.source.options)
         parameters = inspect.signature(env_class).parameters.values()
         named = [item for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
         prefix = f"{self.key}.options."
@@ -53,8 +54,6 @@ class CustomSuite(Suite[dict[str, Any]]):
         for method in ("reset", "step"):
             if getattr(found, method) is getattr(Env, method):
                 raise InputError(f"{self.key}.name: {found.__name__} has no {method} method.")
-            if inspect.iscoroutinefunction(getattr(found, method)):
-                raise InputError(f"{self.key}.name: {found.__name__}.{method} must be a plain method, not async.")
         return found
 
 

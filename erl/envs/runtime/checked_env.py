@@ -2,119 +2,134 @@
 
 from __future__ import annotations
 
-import copy
-import math
+import dataclasses
 import os
-import traceback
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NoReturn
 
-from erl.envs.protocol import Env, Start, Step
+from erl.envs.protocol import Env, Step
+from erl.envs.runtime.checks import (
+    CheckedStart,
+    EnvFault,
+    WrongType,
+    checked_plan,
+    checked_start,
+    checked_step,
+    copied_task,
+    described,
+    shortened,
+)
+from erl.envs.runtime.tools import BadCall, Toolbox, result_text
+from erl.envs.runtime.turns import Answer
 from erl.envs.suite import Suite
 from erl.errors import InputError, RunError
+from erl.system.signal_use import refusing_signals
+from erl.system.user_loop import Overdue, resolve
+from erl.types import ToolCall
 
-_IMMUTABLE = (str, int, float, type(None))
-
-
-class EnvFault(Exception):
-    """The machinery failed in one attempt: an exception, a time-out, a dead worker or a reward that is no number."""
-
-
-class _WrongType(Exception):
-    """What a method must return, and what it did."""
-
-    def __init__(self, wanted: str, got: object) -> None:
-        super().__init__(f"must return {wanted}, not {type(got).__name__} ({repr(got)[:60]})")
+Method = Literal["reset", "step", "tools", "expert", "close"]
 
 
 class CheckedEnv:
-    """Its answers hold plain Python values only, and it raises only EnvFault, InputError and RunError."""
+    """Its answers hold plain Python values only, and it raises only EnvFault, InputError and RunError.
 
-    def __init__(self, suite: Suite[Any], data: Mapping[str, Any]) -> None:
+    No text in them is much longer than `max_characters`.
+    """
+
+    def __init__(self, suite: Suite[Any], data: Mapping[str, Any], max_characters: int | None) -> None:
         self._suite = suite
         self._data = data
+        self._max_characters = max_characters
         self._env: Env | None = None
+        self._toolbox = Toolbox()
 
-    def call(self, method: str, text: str = "") -> Any:
-        """`method` is reset, step, expert or close. Only step takes `text`."""
+    def call(self, method: Method, argument: Any = None) -> Any:
+        """The argument of `step` is the reply's text, and that of `tools` its calls."""
         try:
-            if method == "close":
-                env, self._env = self._env, None
-                if env is not None:
-                    env.close()
-                return None
-            if self._env is None:
-                self._env = self._suite.make()
-            if method == "step":
-                return _checked_step(self._env.step(text))
-            if method == "reset":
-                return _checked_start(self._env.reset(_copy(self._data)))
-            return _checked_plan(self._env.expert())
-        except _WrongType as error:
-            raise InputError(f"{self._suite.key}.name: {type(self._env).__name__}.{method} {error}.") from None
-        except (InputError, RunError, EnvFault):
+            with refusing_signals():
+                return self._answer(method, argument)
+        except WrongType as error:
+            culprit = "a tool" if method == "tools" else f"{type(self._env).__name__}.{method}"
+            raise InputError(f"{self._suite.key}.name: {culprit} {error}.") from None
+        except Overdue:
+            raise timed_out(self._suite, method) from None
+        except (InputError, RunError, EnvFault, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
-            raise EnvFault(f"{type(error).__name__}: {error} ({where})") from error
+        except BaseException as error:  # also SystemExit and CancelledError, which are not meant for the trainer
+            raise EnvFault.of(error) from error
+
+    def _answer(self, method: Method, argument: Any) -> Any:
+        if method == "close":
+            return self._close()
+        if self._env is None:
+            self._env = self._run(self._suite.make)
+        if method == "reset":
+            return self._start(self._run(self._env.reset, copied_task(self._data)))
+        if method == "step":
+            step = checked_step(self._run(self._env.step, argument), self._max_characters)
+            return Answer((step.observation,), (step,))
+        if method == "tools":
+            return self._use_tools(argument)
+        return checked_plan(self._run(self._env.expert), self._max_characters)
+
+    def _start(self, start: Any) -> CheckedStart:
+        checked = checked_start(start, self._max_characters)
+        self._toolbox = Toolbox(start.tools)
+        return dataclasses.replace(checked, tools=self._toolbox.schemas)
+
+    def _use_tools(self, calls: Sequence[ToolCall]) -> Answer:
+        """One after another, until one ends the attempt."""
+        texts = []
+        steps = []
+        for call in calls:
+            result = self._use_tool(call)
+            if not isinstance(result, Step):
+                texts.append(shortened(result_text(result), self._max_characters))
+                continue
+            step = checked_step(result, self._max_characters)
+            texts.append(step.observation)
+            steps.append(step)
+            if step.done:
+                break
+        return Answer(tuple(texts), tuple(steps))
+
+    def _use_tool(self, call: ToolCall) -> object:
+        """A failure is the model's to read. Left out as a fault, a bad call would never be penalised."""
+        try:
+            return self._run(self._toolbox.bound(call))
+        except BadCall as mistake:
+            return f"Error: {mistake}"
+        except (InputError, RunError, EnvFault, Overdue, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            return described(error, self._max_characters)
+
+    def _close(self) -> None:
+        env = self._env
+        self._env = None
+        if env is not None:
+            self._run(env.close)
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Every call of the user's code goes through here."""
+        process = os.getpid()
+        try:
+            result = function(*arguments)
+        finally:
+            if os.getpid() != process:
+                _end_forked_child(sys.exception())
+        return resolve(result, self._suite.source.timeout)
 
 
-def _copy(data: Mapping[str, Any]) -> dict[str, Any]:
-    copied = copy.copy(data) if isinstance(data, dict) else dict(data)  # a row keeps its file and line
-    copied.update((key, copy.deepcopy(value)) for key, value in data.items() if not isinstance(value, _IMMUTABLE))
-    return copied
+def timed_out(suite: Suite[Any], method: Method) -> EnvFault:
+    culprit = "A tool" if method == "tools" else method
+    return EnvFault(f"{culprit} timed out after {suite.source.timeout:g} s ({suite.key}.timeout).")
 
 
-def _checked_start(start: object) -> Start:
-    if not isinstance(start, Start):
-        raise _WrongType("an erl.Start", start)
-    gold = start.gold if isinstance(start.gold, list | tuple | set) else [] if start.gold is None else [start.gold]
-    return Start(_text(start.system, "system"), _text(start.observation, "observation"), tuple(map(str, gold)))
-
-
-def _checked_step(step: object) -> Step:
-    if not isinstance(step, Step):
-        raise _WrongType("an erl.Step", step)
-    if not (
-        type(step) is Step
-        and type(step.observation) is type(step.feedback) is str
-        and type(step.reward) is float
-        and type(step.done) is bool
-        and (step.success is None or type(step.success) is bool)
-    ):
-        step = Step(
-            _text(step.observation, "observation"),
-            _number(step.reward),
-            _flag(step.done, "done"),
-            None if step.success is None else _flag(step.success, "success"),
-            _text(step.feedback, "feedback"),
-        )
-    if not math.isfinite(step.reward):
-        raise EnvFault(f"The reward is {step.reward}.")
-    return step
-
-
-def _checked_plan(plan: object) -> list[str] | None:
-    if plan is not None and not (isinstance(plan, list | tuple) and all(isinstance(text, str) for text in plan)):
-        raise _WrongType("a list of replies, or None", plan)
-    return None if plan is None else [str(text) for text in plan]
-
-
-def _text(value: object, field: str) -> str:
-    if not isinstance(value, str):
-        raise _WrongType(f"text as its {field}", value)
-    return str(value)
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
-        raise _WrongType("a number as its reward", value)
-    return float(value)
-
-
-def _flag(value: Any, field: str) -> bool:
-    dimensions = getattr(value, "ndim", 0)
-    if dimensions or value not in (True, False):
-        raise _WrongType(f"True or False as its {field}", value)
-    return bool(value)
+def _end_forked_child(error: BaseException | None) -> NoReturn:
+    """A child of `os.fork` that leaves the user's code must not go on as a second trainer."""
+    status = error.code if isinstance(error, SystemExit) else error
+    if status is None or isinstance(status, int):
+        os._exit(status or 0)
+    os._exit(1)

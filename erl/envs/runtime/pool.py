@@ -2,116 +2,35 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import os
 import time
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from erl.envs.protocol import Start, Step
 from erl.envs.runtime.call_thread import CallThread
-from erl.envs.runtime.checked_env import CheckedEnv, EnvFault
-from erl.envs.runtime.worker import Record, Worker, timed_out
+from erl.envs.runtime.checked_env import CheckedEnv
+from erl.envs.runtime.checks import LONGEST_TOKEN, EnvFault
+from erl.envs.runtime.handle import EnvHandle
+from erl.envs.runtime.runners import InlineRunner, ProcessRunner, Runner, ThreadRunner
+from erl.envs.runtime.worker import Record, Worker
 from erl.envs.suite import Suite
+from erl.errors import InputError
+from erl.system.signal_use import SignalUse
+from erl.system.waiting import Stopped
 from erl.types import Task
 
-__all__ = ["EnvFault", "EnvPool", "Game"]
+__all__ = ["EnvFault", "EnvHandle", "EnvPool"]
 
 log = logging.getLogger(__name__)
 
 _MAX_DEFAULT_WORKERS = 16
 _REMEMBERED_TASKS = 256
 _CLOSE_SECONDS = 3.0
-
-
-class Game:
-    """One attempt's environment. Its calls raise EnvFault, or InputError or RunError if the environment did."""
-
-    async def reset(self) -> Start:
-        return await self._call("reset")
-
-    async def step(self, text: str) -> Step:
-        return await self._call("step", text)
-
-    async def expert(self) -> Sequence[str] | None:
-        return await self._call("expert")
-
-    async def _call(self, method: str, text: str = "") -> Any:
-        raise NotImplementedError
-
-    async def _close(self, cancelled: bool) -> None:
-        """Never suspends when `cancelled`."""
-        raise NotImplementedError
-
-
-class _InlineGame(Game):
-    def __init__(self, suite: Suite[Any], task: Task) -> None:
-        self._env = CheckedEnv(suite, task.data)
-
-    async def _call(self, method: str, text: str = "") -> Any:
-        return self._env.call(method, text)
-
-    async def _close(self, cancelled: bool) -> None:
-        self._env.call("close")
-
-
-class _ThreadGame(Game):
-    """Has a thread to itself, so any number of waiting environments overlap."""
-
-    def __init__(self, suite: Suite[Any], task: Task, thread: CallThread, serial: bool) -> None:
-        self._suite = suite
-        self._env = CheckedEnv(suite, task.data)
-        self._thread = thread
-        self._serial = serial
-        self._hung = False
-
-    async def _call(self, method: str, text: str = "") -> Any:
-        future = self._thread.submit(self._env.call, method, text)
-        return await self._wait(future, method)
-
-    async def _close(self, cancelled: bool) -> None:
-        future = self._thread.submit(self._env.call, "close")
-        self._thread.submit(self._env.call, "close")  # in case a cancelled wait withdraws the first
-        self._thread.finish()
-        if not (cancelled or self._hung):
-            await self._wait(future, "close")
-
-    async def _wait(self, future: Future[Any], method: str) -> Any:
-        seconds = self._suite.source.timeout
-        try:
-            if self._serial:
-                return future.result(seconds)
-            async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(future)
-        except TimeoutError:
-            if future.done() and not future.cancelled():  # it was the event loop that was late
-                return future.result()
-            self._hung = True
-            raise timed_out(self._suite, method) from None
-
-
-class _ProcessGame(Game):
-    def __init__(self, worker: Worker, record: Record, serial: bool) -> None:
-        self._worker = worker
-        self._record = record
-        self._serial = serial
-        worker.load += 1
-
-    async def _call(self, method: str, text: str = "") -> Any:
-        future = self._worker.thread.submit(self._worker.call, self._record, method, text)
-        return future.result() if self._serial else await asyncio.wrap_future(future)
-
-    async def _close(self, cancelled: bool) -> None:
-        self._worker.load -= 1
-        # Not awaited: the reflection need not wait behind other attempts' steps.
-        future = self._worker.thread.submit(self._worker.release, self._record)
-        if self._serial and not cancelled:
-            future.result()
 
 
 class _Workers:
@@ -135,29 +54,31 @@ class EnvPool:
     """Lives as long as a run, through many event loops.
 
     With `serial`, every call blocks until it is answered, so the order of events does not depend on timing.
+    With `context`, in tokens, a text that could never fit is shortened where the environment runs.
     """
 
-    def __init__(self, suites: Mapping[str, Suite[Any]], *, serial: bool = False) -> None:
+    def __init__(self, suites: Mapping[str, Suite[Any]], *, serial: bool = False, context: int | None = None) -> None:
         self.suites = suites
-        self._serial = serial
+        self.serial = serial
+        self._max_characters = None if context is None else context * LONGEST_TOKEN
         self._numbers = itertools.count()
+        self._using_signals: set[str] = set()  # sources that were moved to worker processes for that
         self._workers: dict[str, _Workers] = {}
-        self._threads: weakref.WeakSet[CallThread] = weakref.WeakSet()  # a thread's thread holds it while it runs
-        weakref.finalize(self, _dismiss, self._workers)
+        self._threads: weakref.WeakSet[CallThread] = weakref.WeakSet()  # each is held by its thread while that runs
+        weakref.finalize(self, _dismiss_if_ours, os.getpid(), self._workers)
 
     @contextlib.asynccontextmanager
-    async def open(self, task: Task) -> AsyncIterator[Game]:
-        game, cancelled = self._place(task), False
+    async def open(self, task: Task) -> AsyncIterator[EnvHandle]:
+        record = Record(next(self._numbers), task, self._max_characters)
+        handle = EnvHandle(record, self._runner(record), functools.partial(self._move_to_process, record))
+        wait = True
         try:
-            yield game
+            yield handle
         except BaseException as error:
-            cancelled = not isinstance(error, Exception)
+            wait = isinstance(error, Exception) and not isinstance(error, Stopped)
             raise
         finally:
-            try:
-                await game._close(cancelled)
-            except EnvFault as fault:  # the attempt itself is whole, and keeps its reward
-                log.warning(f"Closing an attempt of {task.source} failed: {fault}")
+            await handle.close(wait)
 
     def close(self) -> None:
         _dismiss(self._workers)
@@ -167,24 +88,46 @@ class EnvPool:
         for suite in self.suites.values():
             suite.close()
 
-    def _place(self, task: Task) -> Game:
-        suite = self.suites[task.source]
+    def _runner(self, record: Record) -> Runner:
+        source = record.task.source
+        suite = self.suites[source]
         place = suite.run_in if suite.source.run_in == "auto" else suite.source.run_in
+        if place == "process" or source in self._using_signals:
+            if source not in self._workers:
+                self._workers[source] = _Workers(suite)
+            return ProcessRunner(self._workers[source].choose(record.task), record, self.serial)
+        env = CheckedEnv(suite, record.task.data, record.max_characters)
         if place == "inline":
-            return _InlineGame(suite, task)
-        if place == "thread":
-            self._threads.add(thread := CallThread())
-            return _ThreadGame(suite, task, thread, self._serial)
-        if task.source not in self._workers:
-            self._workers[task.source] = _Workers(suite)
-        return _ProcessGame(
-            self._workers[task.source].choose(task), Record(next(self._numbers), task.data), self._serial
-        )
+            return InlineRunner(env)
+        thread = CallThread()
+        self._threads.add(thread)
+        return ThreadRunner(suite, env, thread, self.serial)
+
+    def _move_to_process(self, record: Record, unfit: Runner, use: SignalUse) -> Runner:
+        """A worker calls its environments on its main thread."""
+        source = record.task.source
+        suite = self.suites[source]
+        if isinstance(unfit, ProcessRunner) or suite.source.run_in != "auto":
+            raise InputError(
+                f"{suite.key}: {use}. Call it from a plain function, not an async one, with {suite.key}.run_in=process."
+            )
+        if source not in self._using_signals:
+            self._using_signals.add(source)
+            log.warning(
+                f"{suite.key}: {use}, so its attempts move to worker processes. "
+                f"Set {suite.key}.run_in=process to begin there, or inline to stay in this process."
+            )
+        return self._runner(record)
 
 
-def _dismiss(crews: dict[str, _Workers]) -> None:
-    workers = [worker for crew in crews.values() for worker in crew.workers]
-    crews.clear()
+def _dismiss_if_ours(owner: int, by_source: dict[str, _Workers]) -> None:
+    if os.getpid() == owner:  # and not a child that the user's code forked
+        _dismiss(by_source)
+
+
+def _dismiss(by_source: dict[str, _Workers]) -> None:
+    workers = [worker for source in by_source.values() for worker in source.workers]
+    by_source.clear()
     for worker in workers:
         worker.thread.submit(worker.retire)
         worker.thread.finish()

@@ -7,21 +7,22 @@ import logging
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from erl.envs.runtime.call_thread import CallThread
-from erl.envs.runtime.checked_env import EnvFault
+from erl.envs.runtime.checked_env import Method, timed_out
+from erl.envs.runtime.checks import EnvFault, copied_task
 from erl.envs.suite import Suite
 from erl.errors import InputError
+from erl.system.reaper import Reaper, kill_group
+from erl.types import Task
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,7 @@ MAX_ATTEMPTS = 2000
 MAX_GROWTH = 512 * 2**20  # bytes, since its first attempt ended
 
 _START_SECONDS = 120.0  # not the user's time-out, which is about their steps
-_PROGRAM = (
-    "import sys; sys.path[:] = {path!r}; from erl.envs.runtime.worker_main import main; main({descriptor}, {parent})"
-)
+_PROGRAM = "import sys; sys.path[:] = {path!r}; from erl.envs.runtime.worker_main import main; main({descriptor})"
 
 
 @dataclass
@@ -40,8 +39,9 @@ class Record:
     """What is needed to rebuild an attempt in another process."""
 
     number: int
-    data: Mapping[str, Any]
-    calls: list[tuple[str, str, Any]] = field(default_factory=list)  # method, text, answer
+    task: Task
+    max_characters: int | None
+    calls: list[tuple[Method, Any, Any]] = field(default_factory=list)  # each with its argument and its answer
 
 
 class _Died(Exception):
@@ -54,19 +54,20 @@ class _Process:
         self.held: set[int] = set()  # the numbers of its open attempts
         self.served = 0
         self.first_size: int | None = None
-        self._scratch = tempfile.mkdtemp(prefix="erl-worker-")  # so that a killed game leaves no files
+        self._scratch = tempfile.mkdtemp(prefix="erl-worker-")  # so that a killed environment leaves no files
         self._connection, theirs = Pipe()
-        program = _PROGRAM.format(path=list(map(str, sys.path)), descriptor=theirs.fileno(), parent=os.getpid())
+        program = _PROGRAM.format(path=list(map(str, sys.path)), descriptor=theirs.fileno())
         with theirs:
             # Not multiprocessing, which would import the user's main module again.
             self._child = subprocess.Popen(
                 [sys.executable, "-c", program],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # a game's prints stay out of a command's output
+                stdout=2,  # an environment's prints stay out of a command's output
                 start_new_session=True,  # Ctrl-C is for the parent, which may want to finish its step
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0", "TMPDIR": self._scratch},
             )
+        self._reaper = Reaper(self._child.pid, self._scratch)
 
     def ask(self, message: object, seconds: float | None = None) -> Any:
         try:
@@ -89,8 +90,7 @@ class _Process:
             return 0
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)  # with whatever it started
+        kill_group(self._child.pid)  # with whatever it started
 
     def end(self, grace: float) -> int:
         """Gives the process `grace` seconds to exit by itself, and returns its status."""
@@ -100,14 +100,12 @@ class _Process:
         self.kill()
         status = self._child.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
+        self._reaper.dismiss()
         return status
 
 
 class Worker:
-    """A seat for one process after another. `call`, `release` and `retire` block, and run on `thread` only.
-
-    The thread outlives its processes, as it must: Linux ends a worker when the thread that started it ends.
-    """
+    """A seat for one process after another. `call`, `release` and `retire` block, and run on `thread` only."""
 
     def __init__(self, suite: Suite[Any]) -> None:
         self.thread = CallThread()
@@ -117,20 +115,16 @@ class Worker:
         self._aborted = False
         self._starting = threading.Lock()
 
-    def call(self, record: Record, method: str, text: str) -> Any:
+    def call(self, record: Record, method: Method, argument: Any) -> Any:
         """A process that dies is given one successor for this call. One that hangs is not: it would hang again."""
         for _ in range(2):
             try:
-                answer = self._holding(record).ask((record.number, method, text))
+                return self._holding(record).ask((record.number, method, argument))
             except _Died:
                 status = self.retire()
             except TimeoutError:
                 self.retire(grace=0)
                 raise timed_out(self._suite, method) from None
-            else:
-                if method != "expert":
-                    record.calls.append((method, text, answer))
-                return answer
         cause = f"signal {-status}" if status < 0 else f"status {status}"
         raise EnvFault(f"The worker process ended with {cause} during {method}, as had the one before it.")
 
@@ -140,7 +134,7 @@ class Worker:
             return
         process.held.remove(record.number)
         try:
-            process.ask((record.number, "close", ""))
+            process.ask((record.number, "close", None))
         except (_Died, TimeoutError):
             self.retire(grace=0)
             return
@@ -154,7 +148,8 @@ class Worker:
 
     def retire(self, grace: float = 1.0) -> int:
         """End the process, if there is one, and return its status. The next call starts another."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         return 0 if process is None else process.end(grace)
 
     def abort(self) -> None:
@@ -165,15 +160,15 @@ class Worker:
                 process.kill()
 
     def _holding(self, record: Record) -> _Process:
-        """The process, with the attempt in it. An attempt that began in an earlier process is played again."""
+        """The process, with the attempt in it. An attempt that began elsewhere is played again."""
         process = self._process or self._start()
         if record.number not in process.held:
-            process.ask((record.number, "open", dict(record.data)))
+            process.ask((record.number, "open", (copied_task(record.task.data), record.max_characters)))
             process.held.add(record.number)
             process.served += 1
-            for method, text, answer in record.calls:
-                if process.ask((record.number, method, text)) != answer:
-                    raise EnvFault("The worker process was lost, and the same actions gave other answers in a new one.")
+            for method, argument, answer in record.calls:
+                if process.ask((record.number, method, argument)) != answer:
+                    raise EnvFault("The attempt had to be played again in a new process, and gave other answers there.")
         return process
 
     def _start(self) -> _Process:
@@ -198,7 +193,3 @@ class Worker:
             f"{self._suite.source.name} cannot be moved to a worker process ({error}). "
             f"Keep its class in a file of its own, or set {key}.run_in=thread."
         )
-
-
-def timed_out(suite: Suite[Any], method: str) -> EnvFault:
-    return EnvFault(f"{method} timed out after {suite.source.timeout:g} s ({suite.key}.timeout).")

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import pickle
-import signal
-import sys
-import threading
-import time
 from multiprocessing.connection import Connection
 
-from erl.envs.runtime.checked_env import CheckedEnv, EnvFault
+from erl.envs.runtime.checked_env import CheckedEnv
+from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError, RunError
+from erl.system.signal_use import SignalUse
 
-_PR_SET_PDEATHSIG = 1
+_PASSED_ON = (SignalUse, EnvFault, InputError, RunError)
 
 
-def main(descriptor: int, parent: int) -> None:
-    _die_with(parent)
-    os.set_inheritable(descriptor, False)  # or a program that a game starts would hide our death from the parent
+def main(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    # A child that held the connection open would hide our death from the parent.
+    os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=connection.close)
     try:
-        _serve(Connection(descriptor))
+        _serve(connection)
     except (EOFError, ConnectionError):  # the parent has finished with us
         return
 
@@ -40,25 +39,13 @@ def _serve(connection: Connection) -> None:
         number, method, argument = connection.recv()
         try:
             if method == "open":
-                attempts[number], answer = CheckedEnv(suite, argument), None
+                attempts[number] = CheckedEnv(suite, *argument)
+                answer = None
+            elif method == "close":
+                answer = attempts.pop(number).call(method)
             else:
-                answer = (attempts.pop(number) if method == "close" else attempts[number]).call(method, argument)
-        except (EnvFault, InputError, RunError) as error:
+                answer = attempts[number].call(method, argument)
+        except _PASSED_ON as error:
             # As the base class: the parent may not be able to rebuild a subclass.
-            answer = next(kind for kind in (EnvFault, InputError, RunError) if isinstance(error, kind))(str(error))
+            answer = next(kind for kind in _PASSED_ON if isinstance(error, kind))(str(error))
         connection.send(answer)
-
-
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":  # the kernel's signal also ends native code that hangs holding the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
