@@ -7,8 +7,13 @@ import json
 import threading
 
 import erl
+from erl.config.schema import SourceConfig
+from erl.envs.adapters.custom import CustomSuite
 from erl.envs.catalog import load_sources
 from erl.envs.runtime.pool import EnvPool
+from erl.types import Task
+
+TASK = Task("task", "mine", {})
 
 
 def load(**env):
@@ -28,6 +33,13 @@ def play(source, *replies, task=0):
 
     with contextlib.closing(EnvPool({source.suite.name: source.suite})) as pool:
         return asyncio.run(attempt(pool))
+
+
+def pool_of(name, serial=False, context=None, **settings):
+    """A pool that plays TASK on a class, given as itself or by its name."""
+    name = name if isinstance(name, str) else f"{name.__module__}:{name.__name__}"
+    suite = CustomSuite(TASK.source, SourceConfig(name=name, **settings), "env", 0)
+    return EnvPool({TASK.source: suite}, serial=serial, context=context)
 
 
 def write_lines(path, rows):

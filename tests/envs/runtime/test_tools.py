@@ -1,0 +1,143 @@
+import asyncio
+import contextlib
+import dataclasses
+import enum
+import functools
+import os
+import sys
+from typing import Literal
+
+import pytest
+from transformers.utils import get_json_schema
+
+import erl
+from erl.envs.runtime.checks import EnvFault, WrongType
+from erl.envs.runtime.expert import play_expert
+from erl.envs.runtime.tools import Tool, Toolbox
+from erl.types import Reply, ToolCall
+from tests.envs.playing import TASK, pool_of
+
+SHOP = "tests.envs.runtime.shop:Shop"
+
+
+def find(query: str, limit: int = 5, tags: list[str] | None = None, order: Literal["up", "down"] = "up"):
+    """Find things.
+
+    Args:
+        query: What to look
+            for.
+        limit: At most this many.
+        tags: All of these.
+        order: Which way.
+    """
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+
+
+@dataclasses.dataclass
+class Box:
+    title: str
+    size: Size
+
+
+def pack(box: Box, count: int, anything=None, **rest):
+    return box, count
+
+
+def answers(pool, *replies):
+    async def attempt():
+        async with pool.open(TASK) as env:
+            return await env.reset(), [await env.answer(reply) for reply in replies]
+
+    with contextlib.closing(pool):
+        return asyncio.run(attempt())
+
+
+def calling(*calls):
+    return Reply("", tool_calls=tuple(ToolCall(*call) for call in calls))
+
+
+def test_a_schema_is_the_one_that_transformers_writes():
+    assert Tool(find).schema == get_json_schema(find)
+
+
+def test_nested_types_are_spelled_out_and_arguments_arrive_as_them():
+    tool = Tool(pack)
+    properties = tool.schema["function"]["parameters"]["properties"]
+    assert list(properties) == ["box", "count", "anything"]
+    assert properties["box"]["properties"] == {
+        "title": {"type": "string"},
+        "size": {"type": "string", "enum": ["small"]},
+    }
+    assert tool.bound_to({"box": {"title": "a", "size": "small"}, "count": "2"})() == (Box("a", Size.SMALL), 2)
+
+
+def test_what_a_partial_binds_is_neither_shown_to_the_model_nor_open_to_it():
+    start, (answer,) = answers(pool_of(SHOP), calling(("where", {"folder": "/"}), ("where", {})))
+    assert start.tools[-1]["function"]["parameters"]["properties"] == {}
+    assert answer.texts == ("Error: where has no argument 'folder'. It takes: none.", "the shop")
+
+
+def takes_a_stream(stream: os.PathLike, lock: asyncio.Lock): ...
+
+
+@pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        (find, "a list of functions"),
+        ([find, find], "names differ"),
+        ([lambda: 1], "made with `def`"),
+        ([{"type": "function"}], "made with `def`"),
+        ([functools.partial(takes_a_stream, stream="")], "types of JSON"),
+    ],
+)
+def test_what_cannot_be_a_tool_is_refused(tools, message):
+    with pytest.raises(WrongType, match=message):
+        Toolbox(tools)
+
+
+@pytest.mark.parametrize("run_in", ["inline", "thread", "process"])
+def test_calls_are_answered_in_order_and_mistakes_are_observations(run_in):
+    mistakes = [
+        ("add", '{"item": '),
+        ("ad", {}),
+        ("add", {}),
+        ("add", {"item": "tea", "count": [2]}),
+        ("price", {"item": "gold"}),
+    ]
+    replies = [
+        calling(("add", {"item": "tea", "count": 2}), ("price", {"item": "tea"})),
+        calling(*mistakes),
+        Reply("done"),
+    ]
+    _, (good, bad, last) = answers(pool_of(SHOP, run_in=run_in), *replies)
+    assert good.texts == ('{"tea": 2}', "3")
+    assert bad.texts == (
+        "Error: The call could not be read. Name a tool, and give its arguments as a JSON object.",
+        "Error: There is no tool 'ad'. Did you mean add?",
+        "Error: add needs: item.",
+        "Error: The argument count of add is wrong. Input should be a valid integer.",
+        "KeyError: 'gold'",
+    )
+    assert (bad.reward, bad.done) == (0, False)
+    assert last.observation == f"done, torch: {run_in != 'process' and 'torch' in sys.modules}"
+
+
+def test_a_tool_that_returns_a_step_can_end_the_attempt_before_later_calls():
+    _, (answer,) = answers(pool_of(SHOP), calling(("add", {"item": "tea"}), ("pay", {}), ("add", {"item": "tea"})))
+    assert (answer.texts, answer.reward, answer.done) == (('{"tea": 1}', "Paid."), 1, True)
+
+
+def test_a_tool_may_end_the_run_and_one_that_hangs_is_a_fault():
+    with pytest.raises(erl.RunError, match="The till is broken"):
+        answers(pool_of(SHOP), calling(("price", {"item": "till"})))
+    with pytest.raises(EnvFault, match=r"A tool timed out after 0.05 s"):
+        answers(pool_of(SHOP, run_in="inline", timeout=0.05), calling(("price", {"item": "patience"})))
+
+
+def test_an_expert_may_call_tools():
+    played = asyncio.run(play_expert(pool_of(SHOP), TASK))
+    assert [reply for reply, _ in played.turns] == [calling(("add", {"item": "tea"})), calling(("pay", {}))]
+    assert played.success
