@@ -241,6 +241,18 @@ def run(name, *arguments, status=0, **options):
     return result
 
 
+def sharding_everything(folder):
+    """The override by which ZeRO-3 treats tiny tensors as it does large ones: it gathers and frees them on each use."""
+    zero = {
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+        "stage3_prefetch_bucket_size": 9000,
+    }
+    path = Path(folder) / f"deepspeed-{os.environ.get('RANK', 0)}.json"
+    path.write_text(json.dumps({"zero_optimization": zero}))
+    return f"train.deepspeed_config={path}"
+
+
 def tensors(folder, stem="model"):
     stored = StoredTensors(Path(folder), stem)
     return {name: stored[name] for name in stored}

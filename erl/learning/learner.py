@@ -44,6 +44,7 @@ class Setup:
     gradient_checkpointing: bool = False
     reference: bool = False
     critic: bool = False
+    moments: bool = True  # False: the learner only scores and exports, and needs no state of the optimiser
 
 
 class Learner:
@@ -156,10 +157,10 @@ class Learner:
                 # A copy also detaches it from the mapped file, whose alignment changes how sums are rounded.
                 parameter.data = (parameter.data if stored is None else stored[name]).clone()
         if self._setup.zero_stage is None:
-            optimizer = Optimizer(network, self._config.train, self._ranks.device)
+            optimizer = Optimizer(network, self._config.train, self._ranks.device, self._setup.moments)
         else:
             optimizer = ZeroOptimizer(network, self._config.train, self._ranks, self._setup.zero_stage)
-        if checkpoint is not None:
+        if checkpoint is not None and self._setup.moments:
             optimizer.restore(json.loads((checkpoint / "optimizers.json").read_text())[role], stored)
         return optimizer
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,13 +16,15 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, config: TrainConfig, device: torch.device) -> None:
+    def __init__(self, network: nn.Module, config: TrainConfig, device: torch.device, moments: bool = True) -> None:
         self.network = network
         self.trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
         self.steps = 0  # that were applied
+        self.begun = 0  # steps that may have moved the weights, even if they failed half-way
         self._max_norm = config.max_grad_norm
         self.forward: Any = self._place(config, device)
-        self._allocate_moments()  # now, and not amid the first update's freed activations, which would fragment memory
+        if moments:  # now, and not amid the first update's freed activations, which would fragment memory
+            self._allocate_moments()
 
     def _place(self, config: TrainConfig, device: torch.device) -> Any:
         """Put the network on the device, make `_adam`, and return what runs the forward pass."""
@@ -34,10 +38,12 @@ class Optimizer:
 
     def step(self, learning_rate: float) -> float:
         """Clip and apply the gradient, and return its norm. If that is not finite, nothing changes."""
+        self.begun += 1
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         norm = self._apply()
-        self.steps += math.isfinite(norm)
+        if math.isfinite(norm):
+            self.steps += 1
         return norm
 
     def _apply(self) -> float:
@@ -53,6 +59,10 @@ class Optimizer:
     def whole(self, parameter: Tensor) -> Tensor:
         """A parameter in its full shape, valid until the next step. Every rank must ask in the same order."""
         return parameter.detach()
+
+    def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        """Inside this the parameters themselves have their full shapes, to be read. Every rank must enter it."""
+        return contextlib.nullcontext()
 
     def moment(self, parameter: Tensor, name: str) -> Tensor:
         return self._adam.state[parameter][name]

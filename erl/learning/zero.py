@@ -2,14 +2,16 @@
 
 Parameters and gradients stay in float32, and bfloat16 comes from autocast. So gradients accumulate in float32 at every
 stage, and there is one precision path with and without DeepSpeed. The engine is driven directly, because
-`Accelerator.backward` would clip and step by itself.
+`Accelerator.backward` would clip and step by itself. Every private name of DeepSpeed that we use is in this file.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from torch import Tensor, nn
 from erl.config.deepspeed import deepspeed_settings
 from erl.config.schema import TrainConfig
 from erl.learning.optimizer import Optimizer
+from erl.learning.zero_leaves import prepare_leaves
 from erl.system.ranks import Ranks
 
 
@@ -35,7 +38,10 @@ def import_deepspeed(device: torch.device) -> Any:
 
 class ZeroOptimizer(Optimizer):
     def __init__(self, network: nn.Module, config: TrainConfig, ranks: Ranks, stage: int) -> None:
-        self._ranks, self._stage = ranks, stage
+        self._ranks = ranks
+        self._stage = stage
+        self._until_closed = contextlib.ExitStack()
+        self._until_closed.enter_context(ranks.with_local_rank())  # ZeRO-3 reads it in every forward pass
         self._deepspeed = import_deepspeed(ranks.device)
         super().__init__(network, config, ranks.device)
 
@@ -43,6 +49,9 @@ class ZeroOptimizer(Optimizer):
         self._adam = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay, fused=True)
         modes = [(module, module.training) for module in self.network.modules()]
         elements = sum(parameter.numel() for parameter in self.trained.values())
+        if self._stage == 3:
+            for leaf in prepare_leaves(self.network):
+                self._deepspeed.utils.set_z3_leaf_module(leaf, True)
         with self._ranks.as_launched():
             self._deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
             settings = deepspeed_settings(config, self._stage, elements)
@@ -64,8 +73,11 @@ class ZeroOptimizer(Optimizer):
     def whole(self, parameter: Tensor) -> Tensor:
         if self._stage < 3:
             return parameter.detach()
-        with self._deepspeed.zero.GatheredParameters([parameter]):
+        with self.gathered([parameter]):
             return parameter.detach().clone()
+
+    def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        return self._deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3)
 
     def moment(self, parameter: Tensor, name: str) -> Tensor:
         if self._stage == 0:
@@ -73,7 +85,7 @@ class ZeroOptimizer(Optimizer):
         return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
 
     def _stepped(self) -> list[Tensor]:
-        if self._stage == 3:
+        if self._stage == 3:  # it takes these out of AdamW's groups between steps, and has no public name for them
             return self._engine.optimizer.fp32_partitioned_groups_flat
         return [parameter for group in self._adam.param_groups for parameter in group["params"]]
 
@@ -93,4 +105,5 @@ class ZeroOptimizer(Optimizer):
             self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, name)
 
     def close(self) -> None:
-        self._engine.destroy()
+        with self._until_closed:
+            self._engine.destroy()

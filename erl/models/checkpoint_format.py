@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from erl.models.internals import as_stored
 from erl.models.shards import Tensors
 
 _LAYER = re.compile(r".*?\.\d+\.|.*")
@@ -18,4 +18,4 @@ _LAYER = re.compile(r".*?\.\d+\.|.*")
 def in_checkpoint_format(model: Any, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
     """Undo, a layer at a time, the renaming and fusing (of experts, for one) that transformers does on loading."""
     for _, layer in itertools.groupby(weights, key=lambda pair: _LAYER.findall(pair[0])[0]):
-        yield from revert_weight_conversion(model, dict(layer)).items()
+        yield from as_stored(model, dict(layer)).items()

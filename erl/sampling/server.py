@@ -19,6 +19,7 @@ from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
 from erl.models.shards import Tensors, write_tensors
 from erl.sampling.protocol import Request
+from erl.system.files import PARTIAL
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
@@ -34,8 +35,10 @@ class ServerSampler:
     reads_checkpoint_format = True
 
     def __init__(self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int) -> None:
-        self._config, self._ranks, self._dtype = config, ranks, dtype
-        self._folder = folder / ranks.on_first(lambda: f"weights-{uuid.uuid4().hex[:8]}")
+        self._config = config
+        self._ranks = ranks
+        self._dtype = dtype
+        self._folder = folder / ranks.on_first(lambda: f"weights-{uuid.uuid4().hex[:8]}{PARTIAL}")
         self._version = 0
         self._client: httpx.AsyncClient
         self._restoring: asyncio.Lock
@@ -45,7 +48,8 @@ class ServerSampler:
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:
         key = os.environ.get("VLLM_API_KEY")
-        self._restoring, self._slots = asyncio.Lock(), asyncio.Semaphore(_CONNECTIONS)
+        self._restoring = asyncio.Lock()
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
         async with httpx.AsyncClient(
             base_url=str(self._config.url).rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -91,7 +95,8 @@ class ServerSampler:
         stream = iter(weights)
         self._ranks.write_on_first(publish, stream)
         self._ranks.on_first(lambda: run_to_end(announce()))
-        self._version, self._doubt = version, False
+        self._version = version
+        self._doubt = False
 
     def close(self) -> None:
         if self._ranks.rank == 0:

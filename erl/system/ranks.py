@@ -46,7 +46,8 @@ class Ranks:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or raises its error."""
-        result, failure = None, None
+        result = None
+        failure = None
         if self.rank == 0:
             try:
                 result = action()
@@ -75,13 +76,30 @@ class Ranks:
         if not dist.is_initialized():
             _start_group(store=dist.HashStore(), rank=0, world_size=1)
         alone = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-        return patch_environment(**{name: value for name, value in alone.items() if name not in os.environ})
+        return _unless_set(alone)
+
+    def with_local_rank(self) -> contextlib.AbstractContextManager[None]:
+        """That variable alone, for a long time: with RANK, the programs that we start would pass for ranks."""
+        return _unless_set({"LOCAL_RANK": 0})
+
+
+@contextlib.contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    """`join_ranks` for one job. After a failure this rank exits without waiting for the others."""
+    try:
+        yield join_ranks()
+    except BaseException:
+        # Under NCCL, destroying the group is collective, and the others are waiting in some other collective.
+        if dist.is_initialized() and dist.get_backend() == "nccl" and dist.get_world_size() > 1:
+            atexit.unregister(_destroy_group)
+        raise
 
 
 @functools.cache
 def join_ranks() -> Ranks:
     """Join the ranks of whichever launcher started this process, or stand alone."""
-    size, cuda = int(os.environ.get("WORLD_SIZE", 1)), torch.cuda.is_available()
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    cuda = torch.cuda.is_available()
     if "RANK" in os.environ and not dist.is_initialized():
         if cuda:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
@@ -101,4 +119,13 @@ def _start_group(**meeting: Any) -> None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(hours=1), **meeting)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_destroy_group)
+
+
+def _destroy_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _unless_set(variables: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return patch_environment(**{name: value for name, value in variables.items() if name not in os.environ})

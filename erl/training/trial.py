@@ -66,9 +66,11 @@ def _shortened(config: Config, folder: str, ranks: int, steps: int) -> Config:
     return dataclasses.replace(
         config,
         sft=dataclasses.replace(config.sft, steps=min(config.sft.steps, 1)),
-        train=dataclasses.replace(config.train, steps=steps, tasks_per_step=tasks),
+        train=dataclasses.replace(config.train, steps=steps, tasks_per_step=tasks, schedule="constant"),
         eval=dataclasses.replace(config.eval, every=0, stop_at=None),
-        run=dataclasses.replace(config.run, dir=folder, keep_checkpoints=1, trackers=()),
+        run=dataclasses.replace(
+            config.run, dir=folder, keep_checkpoints=1, trackers=(), start_from=None, callbacks=(), keep_best=False
+        ),
     )
 
 

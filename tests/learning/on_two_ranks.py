@@ -33,9 +33,14 @@ def lopsided():
     return [made.sample(range(16), range(1, 16)), made.sample([9, 8], [1])]
 
 
-def gradients(model, ranks, stage):
+def sparse():
+    """One rank needs the last layer's output at some of its tokens, and the other, with no rows, at all."""
+    return [made.sample([3, 9, 4, 10], [2, 3])]
+
+
+def gradients(model, ranks, stage, sharded):
     def after(samples, *overrides, first=None, role="policy", **setup):
-        learner = made.learner(model, SPLIT, *overrides, ranks=ranks, zero_stage=stage, **setup)
+        learner = made.learner(model, SPLIT, sharded, *overrides, ranks=ranks, zero_stage=stage, **setup)
         dropped = first and not math.isfinite(learner.update(first, 1, 1.0).grad_norm)
         norm = (learner.update if role == "policy" else learner.update_critic)(samples, 11, 1e-3).grad_norm
         found = {"gradient": made.first_gradient(learner, role), "norm": norm, "dropped": dropped}
@@ -47,6 +52,7 @@ def gradients(model, ranks, stage):
         "varied": after(varied),
         "bfloat16": after(varied, "model.dtype=bfloat16", gradient_checkpointing=True),
         "one row": after(varied[:1]),
+        "one row, recomputed": after(sparse(), gradient_checkpointing=True),
         "lopsided": after(lopsided()),
         "after nan": after(varied, first=[made.sample([3, 4, 5], [2], math.nan), *varied]),
         "clipped": after(varied, "train.max_grad_norm=0.01"),
@@ -72,7 +78,8 @@ def accumulated(ranks, stage):
 def main(model, folder):
     ranks, folder = join_ranks(), Path(folder)
     logprobs.CHUNK_LOGITS["cpu"] = 3 * 16
-    found = {stage: gradients(model, ranks, stage) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
+    sharded = tiny.sharding_everything(folder)
+    found = {stage: gradients(model, ranks, stage, sharded) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
     for name, (stage, more) in RUNS.items():
         for run, steps in ((name, 3), (f"{name}-resumed", 2), (f"{name}-resumed", 3)):
             overrides = tiny.overrides(

@@ -11,7 +11,7 @@ from pytest import approx
 import erl
 from erl.runs.reading import read_episodes, read_metrics
 from tests import made, naive, needs, tiny
-from tests.learning.on_two_ranks import COMMON, RUNS, lopsided
+from tests.learning.on_two_ranks import COMMON, RUNS, lopsided, sparse
 from tests.processes import free_port
 
 pytestmark = [needs.package("deepspeed"), needs.package("vllm")]
@@ -62,7 +62,9 @@ def naive_gradient(model, samples):
 @stages
 def test_uneven_work_gives_the_gradient_of_one_naive_batch(found, model, stage):
     varied = made.varied_samples()
-    cases = {"varied": varied, "one row": varied[:1], "lopsided": lopsided()} | ({"offload": varied} if stage else {})
+    cases = {"varied": varied, "one row": varied[:1], "one row, recomputed": sparse(), "lopsided": lopsided()}
+    if stage:
+        cases["offload"] = varied
     for name, samples in cases.items():
         assert naive.gap(found[stage][name]["gradient"], naive_gradient(model, samples)) < 1e-5, name
 
@@ -142,6 +144,13 @@ def test_one_rank_samples_the_same_episodes_and_can_resume_the_run_of_two(folder
     assert naive.gap(moments(alone, 1), moments(folder / name, 1)) < 1e-5
     shutil.rmtree(shutil.copytree(folder / name, folder / f"{name}-moved") / "checkpoints" / "step-000003")
     assert naive.gap(moments(train(f"{name}-moved", 3), 3), moments(folder / name, 3)) < 1e-4
+
+
+def test_zero_3_on_one_rank_gives_the_gradient_of_no_deepspeed(settings_for, tmp_path):
+    short = ["env.options.dense=true", "train.steps=1"]
+    tiny.run("erl-train", *settings_for(*short, "train.zero_stage=3", tiny.sharding_everything(tmp_path), run="zero"))
+    plain = erl.train(erl.load_config(None, settings_for(*short)))
+    assert naive.gap(moments(tmp_path / "zero", 1), moments(plain, 1)) < 1e-5
 
 
 def test_two_colocated_engines_give_the_gradient_of_one(folder, model):
