@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from erl.envs.adapters.agent import AgentSuite
 from erl.envs.runtime.pool import EnvPool
+from erl.envs.suite import Suite
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Agent, Lesson
 from erl.rollout.env_agent import EnvAgent
@@ -21,7 +24,7 @@ class Agents:
 
     @classmethod
     def of(cls, pool: EnvPool) -> Agents:
-        return cls({name: EnvAgent(pool) for name in pool.suites})
+        return cls({name: _agent_for(suite, pool) for name, suite in pool.suites.items()})
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:
@@ -32,3 +35,11 @@ class Agents:
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         return await self.by_source[task.source].attempt(actor, task, key, lesson)
+
+
+def _agent_for(suite: Suite[Any], pool: EnvPool) -> Agent:
+    if not isinstance(suite, AgentSuite):
+        return EnvAgent(pool)
+    from erl.rollout.endpoint.agent import EndpointAgent  # the HTTP server is slow to import
+
+    return EndpointAgent(suite, pool.serial)
