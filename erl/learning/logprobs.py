@@ -19,7 +19,7 @@ CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
 def target_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, rule: LogitRule, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """From [predictions, width] to each target's log-probability, and the entropy there, which has no gradient."""
+    """From [predictions, width] to each target's log-probability, and the entropy there."""
     return _ChunkedHead.apply(hidden, weight, bias, batch, rule, dtype)
 
 
@@ -33,6 +33,20 @@ def _chunks(batch: Batch, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tens
         yield slice(start, start + height), torch.from_numpy(targets).to(device), torch.from_numpy(rows).to(device)
 
 
+def _entropy_gradient(logits: Tensor) -> Tensor:
+    """-p (log p + H)"""
+    logprobs = logits.log_softmax(-1)
+    probabilities = logprobs.exp()
+    entropy = -(probabilities * logprobs).sum(-1, keepdim=True)
+    return logprobs.add_(entropy).mul_(probabilities).neg_()
+
+
+def _cast(
+    dtype: torch.dtype, hidden: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
 class _ChunkedHead(torch.autograd.Function):
     """The backward pass computes each chunk's logits again."""
 
@@ -41,31 +55,40 @@ class _ChunkedHead(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, rule: LogitRule, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.batch, ctx.rule, ctx.dtype = batch, rule, dtype
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        ctx.settings = (batch, rule, dtype)
+        hidden, weight, bias = _cast(dtype, hidden, weight, bias)
         picked, entropy = (torch.empty(len(batch.tokens), device=hidden.device) for _ in range(2))
         for span, targets, rows in _chunks(batch, len(weight)):
             logprobs = rule(linear(hidden[span], weight, bias)).div_(batch.temperatures[span, None]).log_softmax(-1)
             picked[targets] = logprobs[rows, batch.tokens[targets]]
             entropy[targets] = -logprobs.exp().mul_(logprobs).sum(-1)[rows]
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # so that an entropy that is only logged costs nothing
         return picked, entropy
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None, entropy_upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
-        batch, rule, dtype = ctx.batch, ctx.rule, ctx.dtype
+        batch, rule, dtype = ctx.settings
+        if upstream is None:
+            upstream = torch.zeros(len(batch.tokens), device=hidden.device)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         bias_gradient = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        hidden, weight, bias = _cast(dtype, hidden, weight, bias)
         for span, targets, rows in _chunks(batch, len(weight)):
-            logits, temperatures = rule(linear(hidden[span], weight, bias)), batch.temperatures[span]
+            logits = rule(linear(hidden[span], weight, bias))
+            temperatures = batch.temperatures[span]
             slope = None if rule.cap is None else 1 - (logits / rule.cap) ** 2
             pull = upstream[targets] * rule.scale / temperatures[rows]
-            gradient = logits.div_(temperatures[:, None]).softmax(-1)
+            logits /= temperatures[:, None]
+            gradient = logits.softmax(-1)
             gradient *= -torch.zeros_like(temperatures).index_add_(0, rows, pull)[:, None]
             gradient.view(-1).index_add_(0, rows * len(weight) + batch.tokens[targets], pull)
+            if entropy_upstream is not None:
+                pull = entropy_upstream[targets] * rule.scale / temperatures[rows]
+                gradient += (
+                    _entropy_gradient(logits) * torch.zeros_like(temperatures).index_add_(0, rows, pull)[:, None]
+                )
             gradient = (gradient if slope is None else gradient * slope).to(dtype)
             hidden_gradient[span] = gradient @ weight
             if weight_gradient is not None and weight_gradient.dtype == dtype:
