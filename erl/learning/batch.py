@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from erl.learning.packing import Packing, Row
+from erl.learning.packing import Packing, Row, sorted_rows
 from erl.models.attention import Chain, TreeLayout
 from erl.types import Sample, Term
 
@@ -28,6 +28,7 @@ class Batch:
     temperatures: Tensor  # [predictions]
     prediction: np.ndarray  # [targets] index into the predictions
     tokens: Tensor  # [targets]
+    long: Tensor | None = None  # as the ids: which of them are read with LongRoPE's long frequencies
 
     def column(self, name: str, missing: float = 0.0) -> Tensor:
         """A per-token array of the samples, as [targets]."""
@@ -41,23 +42,36 @@ class Batch:
         return torch.from_numpy(values.astype(np.float32) if values.dtype == float else values).to(self.ids.device)
 
 
-def make_batch(rows: Sequence[Row], samples: Sequence[Sample], packing: Packing, device: torch.device) -> Batch:
+def make_batch(
+    rows: Sequence[Row],
+    samples: Sequence[Sample],
+    packing: Packing,
+    device: torch.device,
+    long_after: int | None = None,
+) -> Batch:
     members = [samples[row.index] for row in rows] or [_FILLER]
-    rows = rows or [Row(0, np.array(_FILLER.ids[:1]), 0)]
-    layout = mask = None
+    pieces = _pieces(members, long_after)
+    short_rows = sorted_rows(pieces[: len(members)], packing)
+    long_rows = [replace(row, index=len(members) + row.index) for row in sorted_rows(pieces[len(members) :], packing)]
+    rows = short_rows + long_rows
+    layout = mask = long = None
     if packing is Packing.PADDED:  # on the right, where no model can see it, whatever it does with masks
         lengths = np.array([len(row.inputs) for row in rows])
         filled = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(filled.shape, np.int64)
         ids[filled] = np.concatenate([row.inputs for row in rows])
-        paths, mask = list(np.arange(ids.size).reshape(ids.shape)), torch.from_numpy(filled).long().to(device)
+        paths = list(np.arange(ids.size).reshape(ids.shape))
+        mask = torch.from_numpy(filled).long().to(device)
     else:
         ids, paths, chains = _flatten(rows)
         layout = TreeLayout(chains, len(ids), device)
+    if long_rows:
+        long = torch.arange(ids.size, device=device).view(ids.shape) >= paths[len(short_rows)].item(0)
 
+    found = {row.index: path[pieces[row.index].positions - 1] for row, path in zip(rows, paths, strict=True)}
+    before = np.concatenate([found[piece] for piece in sorted(found, key=lambda piece: (piece % len(members), piece))])
     counts = [len(sample.positions) for sample in members]
     levels, level = np.unique([sample.temperature for sample in members], return_inverse=True)
-    before = np.concatenate([path[sample.positions - 1] for path, sample in zip(paths, members, strict=True)])
     distinct, prediction = np.unique(before * len(levels) + np.repeat(level, counts), return_inverse=True)
     tokens = [sample.ids[position] for sample in members for position in sample.positions.tolist()]
     return Batch(
@@ -69,16 +83,28 @@ def make_batch(rows: Sequence[Row], samples: Sequence[Sample], packing: Packing,
         temperatures=torch.from_numpy(levels[distinct % len(levels)].astype(np.float32)).to(device),
         prediction=prediction,
         tokens=torch.tensor(tokens, device=device),
+        long=long,
     )
+
+
+def _pieces(samples: list[Sample], long_after: int | None) -> list[Sample]:
+    """Under LongRoPE, every sample with the targets that have a short prefix, and then every one with the others."""
+    if long_after is None:
+        return samples
+    short = [replace(each, positions=each.positions[each.positions <= long_after]) for each in samples]
+    long = [replace(each, positions=each.positions[each.positions > long_after]) for each in samples]
+    return short + long
 
 
 def _flatten(rows: Sequence[Row]) -> tuple[np.ndarray, list[np.ndarray], list[Chain]]:
     """The distinct tokens, each row's path through them, and the chains that attention needs."""
     paths: list[np.ndarray] = []
-    pieces, chains = [], []
-    path, size = np.zeros(0, np.int64), 0
+    pieces = []
+    chains = []
+    path = np.zeros(0, np.int64)
+    size = 0
     for row in rows:
-        new = row.inputs[row.shared if paths else 0 :]
+        new = row.inputs[row.shared :]
         path = np.concatenate([path[: len(row.inputs) - len(new)], np.arange(size, size + len(new))])
         size += len(new)
         pieces.append(new)

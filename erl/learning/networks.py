@@ -12,6 +12,7 @@ from erl.learning.logprobs import target_logprobs
 from erl.models.attention import run_tree
 from erl.models.fast_path import FastPath, LogitRule
 from erl.models.loading import autocast
+from erl.models.rotary import mark_long
 
 
 class Policy(nn.Module):
@@ -19,7 +20,9 @@ class Policy(nn.Module):
 
     def __init__(self, model: Any, fast: FastPath, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self._dtype, self._own_logits = model, dtype, fast.head is None
+        self.model = model
+        self._dtype = dtype
+        self._own_logits = fast.head is None
         if fast.head is not None:
             _chunk_inside(model.get_output_embeddings(), fast.head, dtype)
 
@@ -27,10 +30,11 @@ class Policy(nn.Module):
         with autocast(batch.ids.device, self._dtype):
             if not self._own_logits:
                 return self.model.get_output_embeddings()(_hidden(self.model, batch), batch)
-            logits = self.model(input_ids=batch.ids, attention_mask=batch.padding_mask, use_cache=False).logits
+            logits = self.model(**_padded_inputs(batch)).logits
         logprobs = (logits.flatten(0, 1)[batch.predictors].float() / batch.temperatures[:, None]).log_softmax(-1)
         prediction = torch.from_numpy(batch.prediction).to(logits.device)
-        return logprobs[prediction, batch.tokens], torch.special.entr(logprobs.detach().exp()).sum(-1)[prediction]
+        finite = logprobs.clamp(min=-1e4)  # a model may rule tokens out with -inf
+        return logprobs[prediction, batch.tokens], -(finite.exp() * finite).sum(-1)[prediction]
 
 
 class Critic(nn.Module):
@@ -38,7 +42,8 @@ class Critic(nn.Module):
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self._dtype = model.base_model, dtype
+        self.model = model.base_model
+        self._dtype = dtype
         self.value = nn.Linear(model.get_output_embeddings().in_features, 1)
         for parameter in self.value.parameters():
             nn.init.zeros_(parameter)
@@ -61,9 +66,16 @@ def enable_checkpointing(model: Any) -> None:
 def _hidden(model: Any, batch: Batch) -> Tensor:
     """[predictions, width]"""
     if batch.layout is not None:
-        return run_tree(model, batch.ids, batch.layout, batch.predictors)
-    output = model.base_model(input_ids=batch.ids, attention_mask=batch.padding_mask, use_cache=False)
+        return run_tree(model, batch.ids, batch.layout, batch.predictors, batch.long)
+    output = model.base_model(**_padded_inputs(batch))
     return output[0].flatten(0, 1).index_select(0, batch.predictors)
+
+
+def _padded_inputs(batch: Batch) -> dict[str, Any]:
+    inputs = {"input_ids": batch.ids, "attention_mask": batch.padding_mask, "use_cache": False}
+    if batch.long is not None:
+        inputs["position_ids"] = mark_long(torch.arange(batch.ids.shape[1], device=batch.ids.device), batch.long)
+    return inputs
 
 
 def _chunk_inside(head: Any, rule: LogitRule, dtype: torch.dtype) -> None:

@@ -34,21 +34,26 @@ class Assignment:
 
 def assign_passes(samples: Sequence[Sample], packing: Packing, budget: int, ranks: int) -> Assignment:
     """The fewest passes within `budget` tokens each, as even as may be. A longer row gets a pass to itself."""
-    rows = _sorted_rows(samples, packing)
+    rows = sorted_rows(samples, packing)
     if not rows:
         return Assignment([], 0, 0)
     count = math.ceil(len(_cut(rows, packing, budget)) / ranks) * ranks
-    low, high = 1, budget
+    low = 1
+    high = budget
     while count > 1 and low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if len(_cut(rows, packing, middle)) <= count else (middle + 1, high)
+        if len(_cut(rows, packing, middle)) <= count:
+            high = middle
+        else:
+            low = middle + 1
     passes, sizes = zip(*_cut(rows, packing, high), strict=True)
     return Assignment(
         [*passes, *([] for _ in range(count - len(passes)))], sum(len(row.inputs) for row in rows), sum(sizes)
     )
 
 
-def _sorted_rows(samples: Sequence[Sample], packing: Packing) -> list[Row]:
+def sorted_rows(samples: Sequence[Sample], packing: Packing) -> list[Row]:
+    """A row for each sample that has a target."""
     inputs = {index: each.ids[: each.positions[-1]] for index, each in enumerate(samples) if len(each.positions)}
     order = sorted(inputs, key=lambda index: (len(inputs[index]),) if packing is Packing.PADDED else inputs[index])
     rows: list[Row] = []

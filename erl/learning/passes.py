@@ -35,14 +35,13 @@ class Passes:
     ranks: Ranks
     packing: Packing
     budget: int
+    long_after: int | None = None  # see `FastPath`
 
     @torch.no_grad()
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
         """The network's first output at each sample's targets."""
         own: dict[int, np.ndarray] = {}
-        for rows, batch, _ in self._own(
-            "scoring", assign_passes(samples, self.packing, self.budget, self.ranks.size), samples
-        ):
+        for rows, batch, _ in self._own("scoring", self._assign(samples), samples):
             scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
             own.update(zip((row.index for row in rows), scores, strict=False))
         scored = {index: scores for part in self.ranks.gather(own) for index, scores in part.items()}
@@ -52,7 +51,7 @@ class Passes:
         self, optimizer: Optimizer, loss_of: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
     ) -> Update:
         """One optimiser step on the summed loss divided by `tokens`. At least one sample must have a target."""
-        assignment = assign_passes(samples, self.packing, self.budget, self.ranks.size)
+        assignment = self._assign(samples)
         sums: Counter[str] = Counter()
         weights = np.zeros(len(samples))
         for rows, batch, last in self._own("updating", assignment, samples):
@@ -71,13 +70,20 @@ class Passes:
             norm, sums, np.sum([part for _, part in parts], 0), assignment.total_tokens, assignment.computed_tokens
         )
 
+    def _assign(self, samples: Sequence[Sample]) -> Assignment:
+        budget = self.budget
+        if self.long_after and any((sample.positions > self.long_after).any() for sample in samples):
+            budget = max(1, budget // 2)  # a token may be read twice: with short frequencies, and with long ones
+        return assign_passes(samples, self.packing, budget, self.ranks.size)
+
     def _own(
         self, phase: str, assignment: Assignment, samples: Sequence[Sample]
     ) -> Iterator[tuple[list[Row], Batch, bool]]:
         own = assignment.passes[self.ranks.rank :: self.ranks.size]
         for number, rows in enumerate(own, 1):
             report_progress(phase, number - 1, len(own))
-            yield rows, make_batch(rows, samples, self.packing, self.ranks.device), number == len(own)
+            batch = make_batch(rows, samples, self.packing, self.ranks.device, self.long_after)
+            yield rows, batch, number == len(own)
 
 
 def _starts(batch: Batch) -> np.ndarray:

@@ -7,6 +7,7 @@ rows' lengths and not the square of the batch. Short chains are merged into bloc
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from erl.models.rotary import mark_long
+from erl.models.segments import Segments, Snapshots
+
 IMPLEMENTATION = "erl_tree"
 
 # Costs, counted in attention scores, that decide whether two chains share a block.
@@ -25,6 +29,7 @@ _CALL_COST = {"cpu": 1 << 13, "cuda": 1 << 20}
 _ALONE_FROM = {"cpu": 128, "cuda": 512}  # queries
 _FEW_QUERIES = 96  # up to here, the query heads that share a key head are stacked into one taller matrix
 _CAUSAL_SLACK = 256  # keys beyond the diagonal that the CPU's causal kernel reads for a query, on average
+_ALIGNMENT = 8  # the fused kernels take heads whose width is a multiple of this
 
 # (layer, new keys, new values) -> all the keys and values that paths refer to, each [slots, heads, width]
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -33,6 +38,15 @@ Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 class Chain(NamedTuple):
     path: np.ndarray  # the key index of every token of a row, from its first
     queries: int  # how many tokens at the path's end come next in the flat sequence
+
+
+class _Scoring(NamedTuple):
+    """How one layer weighs its keys."""
+
+    scale: float
+    window: int | None
+    cap: float | None
+    sinks: Tensor | None  # [heads] the score of a key with no value, which every query sees
 
 
 @dataclass
@@ -45,54 +59,92 @@ class _Block:
 class TreeLayout:
     """How the tokens of one forward pass attend. With a `store`, paths index a cache, and not the pass's own tokens."""
 
-    def __init__(self, chains: Sequence[Chain], size: int, device: torch.device, store: Store | None = None) -> None:
+    def __init__(
+        self,
+        chains: Sequence[Chain],
+        size: int,
+        device: torch.device,
+        store: Store | None = None,
+        snapshots: Snapshots | None = None,
+    ) -> None:
+        self._chains = chains
+        self._snapshots = snapshots or Snapshots()
         self._device = device
         self._store = store
         self._size = size
         self._blocks = _merge(chains, size, "cuda" if device.type == "cuda" else "cpu")
-        self._masks: dict[tuple[int, int | None, int], Tensor] = {}
+        self._masks: dict[tuple[int, int | None, int, bool], Tensor] = {}
         self.windows: set[int | None] = set()  # that the model's layers asked for
         counts = np.array([chain.queries for chain in chains])
         positions = _counting(counts) + np.repeat([len(path) - count for path, count in chains], counts)
         self.positions = torch.from_numpy(positions).to(device)[None]
 
         self._span: slice | None = None  # reading a dense stretch of keys in place beats copying a part of it
-        if len(self._blocks) == 1 and len((block := self._blocks[0]).chains) > 1:
-            low, high = int(block.keys.min()), int(block.keys.max()) + 1
+        block = self._blocks[0]
+        if len(self._blocks) == 1 and len(block.chains) > 1:
+            low = int(block.keys.min())
+            high = int(block.keys.max()) + 1
             if high - low <= 1.5 * len(block.keys):
-                self._span, block.keys = slice(low, high), np.arange(low, high)
+                self._span = slice(low, high)
+                block.keys = np.arange(low, high)
         self._key_index = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
 
+    @functools.cached_property
+    def segments(self) -> Segments:
+        """The same tree, for recurrent layers."""
+        return Segments(self._chains, self._snapshots, self._device)
+
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """From [1, heads, tokens, width] inputs, as models pass them, to a [1, tokens, heads, width] output."""
+        scoring = _Scoring(scale, window, cap, sinks)
         self.windows.add(window)
         dtype = value.dtype  # under autocast, rotary embeddings have widened the other two
-        query, key, value = query.to(dtype), key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)
+        query = query.to(dtype)
+        key, value = (each[0].transpose(0, 1).to(dtype) for each in (key, value))
         if self._store is not None:
             key, value = self._store(layer, key, value)
         if self._span is not None:
-            key, value = key[self._span], value[self._span]
+            key, value = (each[self._span] for each in (key, value))
         else:
-            key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
-        key, value = key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+            key, value = (each.index_select(0, self._key_index) for each in (key, value))
+        key, value = (each.transpose(0, 1)[None] for each in (key, value))
+        attend = self._attend_block if scoring.sinks is None else self._attend_with_sinks
         if len(self._blocks) == 1:
-            return self._attend_block(0, query, key, value, scale, window, cap).transpose(1, 2).contiguous()
+            return attend(0, query, key, value, scoring).transpose(1, 2).contiguous()
         widths = [len(block.keys) for block in self._blocks]
         heights = [block.queries for block in self._blocks]
         parts = zip(query.split(heights, 2), key.split(widths, 2), value.split(widths, 2), strict=True)
-        outputs = [self._attend_block(index, *part, scale, window, cap) for index, part in enumerate(parts)]
+        outputs = [attend(index, queries, keys, values, scoring) for index, (queries, keys, values) in enumerate(parts)]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
-    def _attend_block(
-        self, index: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
+    def _attend_with_sinks(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> Tensor:
+        """The sink becomes a first key, in a dimension of its own. So the fused kernels serve, and hold no scores."""
+        assert scoring.sinks is not None
+        width = query.shape[-1]
+        query = pad(query, (0, _ALIGNMENT))
+        key, value = (pad(each, (0, _ALIGNMENT, 1, 0)) for each in (key, value))
+        query[..., width] = scoring.sinks[:, None] / scoring.scale
+        key[:, :, 0, width] = 1
+        return self._attend_block(index, query, key, value, scoring)[..., :-_ALIGNMENT]
+
+    def _attend_block(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> Tensor:
+        scale, window, cap, _ = scoring
         _, heads, height, _ = query.shape
-        group, width = heads // key.shape[1], key.shape[2]
+        group = heads // key.shape[1]
+        width = key.shape[2]
         if height <= _FEW_QUERIES or cap is not None:
             stacked = query.reshape(1, heads // group, group * height, -1)
-            mask = self._mask(index, window, group, query.dtype)
+            mask = self._mask(index, scoring, group, query.dtype)
             if cap is None:
                 output = scaled_dot_product_attention(stacked, key, value, mask, scale=scale)
             else:
@@ -102,7 +154,7 @@ class TreeLayout:
         # Not `enable_gqa`: the CUDA kernel that takes a mask lacks it, and the CPU's backward pass would use only one
         # thread for each key head.
         if query.is_cuda and group > 1:
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+            key, value = (each.repeat_interleave(group, 1) for each in (key, value))
         elif group > 1:
             query = query.view(-1, group, height, query.shape[-1])
             key, value = (each.transpose(0, 1).expand(-1, group, -1, -1) for each in (key, value))
@@ -117,34 +169,39 @@ class TreeLayout:
             square = pad(query, (0, 0, width - height, 0))
             output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale)[:, :, -height:]
         else:
-            mask = self._mask(index, window, 1, query.dtype)
+            mask = self._mask(index, scoring, 1, query.dtype)
             output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         return output.reshape(1, heads, height, -1)
 
-    def _mask(self, index: int, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+    def _mask(self, index: int, scoring: _Scoring, repeats: int, dtype: torch.dtype) -> Tensor:
         """The block's additive mask, [repeats x queries, keys], built once for all layers."""
-        if (index, window, repeats) not in self._masks:
+        window = scoring.window
+        name = (index, window, repeats, scoring.sinks is None)
+        if name not in self._masks:
             block = self._blocks[index]
             column = np.empty(self._size, np.int64)
             column[block.keys] = np.arange(len(block.keys))
-            members, lengths = np.arange(len(block.chains)), np.array([len(path) for path, _ in block.chains])
+            members = np.arange(len(block.chains))
+            lengths = np.array([len(path) for path, _ in block.chains])
             depths = np.full((len(members), len(block.keys)), np.iinfo(np.int32).max, np.int32)  # off the path
-            depths[np.repeat(members, lengths), column[np.concatenate([path for path, _ in block.chains])]] = _counting(
-                lengths
-            )
+            columns = column[np.concatenate([path for path, _ in block.chains])]
+            depths[np.repeat(members, lengths), columns] = _counting(lengths)
             first = sum(earlier.queries for earlier in self._blocks[:index])
             own = self.positions[0, first : first + block.queries, None].int()
             rows = torch.from_numpy(np.repeat(members, [chain.queries for chain in block.chains])).to(self._device)
             seen = torch.from_numpy(depths).to(self._device).index_select(0, rows)
             hidden = seen > own if window is None else (seen > own) | (seen <= own - window)
             mask = torch.zeros(hidden.shape, dtype=dtype, device=self._device).masked_fill_(hidden, -torch.inf)
-            self._masks[index, window, repeats] = mask.repeat(repeats, 1) if repeats > 1 else mask
-        return self._masks[index, window, repeats]
+            if scoring.sinks is not None:
+                mask = pad(mask, (1, 0))
+            self._masks[name] = mask.repeat(repeats, 1) if repeats > 1 else mask
+        return self._masks[name]
 
 
 def _merge(chains: Sequence[Chain], size: int, device: str) -> list[_Block]:
     """Join neighbouring chains for as long as one call costs less than two."""
-    if len(chains) > 1 and (total := sum(chain.queries for chain in chains)) * size <= 8 * _CALL_COST[device]:
+    total = sum(chain.queries for chain in chains)
+    if len(chains) > 1 and total * size <= 8 * _CALL_COST[device]:
         return [_Block(list(chains), total, np.unique(np.concatenate([chain.path for chain in chains])))]
     groups: list[tuple[list[Chain], list[np.ndarray]]] = []
     owner = np.full(size, -1)  # the latest group that reads each key
@@ -159,11 +216,14 @@ def _merge(chains: Sequence[Chain], size: int, device: str) -> list[_Block]:
             room = (queries + count + _READ_COST) * (keys + len(unseen)) <= apart
         if not (room and short):
             groups.append(([], []))
-            queries, keys, unseen, room = 0, 0, path, short
+            queries = keys = 0
+            unseen = path
+            room = short
         owner[unseen] = len(groups)
         groups[-1][0].append(chain)
         groups[-1][1].append(unseen)
-        queries, keys = queries + count, keys + len(unseen)
+        queries += count
+        keys += len(unseen)
     return [_Block(members, sum(each.queries for each in members), np.concatenate(parts)) for members, parts in groups]
 
 
@@ -172,10 +232,11 @@ def _counting(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def run_tree(model: Any, ids: Tensor, layout: TreeLayout, wanted: Tensor) -> Tensor:
-    """The last hidden states, [wanted, width], of a model that has been switched to IMPLEMENTATION."""
+def run_tree(model: Any, ids: Tensor, layout: TreeLayout, wanted: Tensor, long: Tensor | None = None) -> Tensor:
+    """The last hidden states, [wanted, width], of a model on the fast path. For `long`, see `mark_long`."""
+    positions = mark_long(layout.positions, long)
     output = model.base_model(
-        input_ids=ids[None], position_ids=layout.positions, use_cache=False, tree_layout=layout, wanted_tokens=wanted
+        input_ids=ids[None], position_ids=positions, use_cache=False, tree_layout=layout, wanted_tokens=wanted
     )
     return output[0][0].index_select(0, wanted)
 
@@ -191,10 +252,11 @@ def _tree_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return tree_layout.attend(id(module), query, key, value, scale, sliding_window, softcap), None
+    return tree_layout.attend(id(module), query, key, value, scale, sliding_window, softcap, s_aux), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)

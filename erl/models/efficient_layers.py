@@ -34,7 +34,7 @@ def use_efficient_layers(model: Any) -> None:
         mlp = getattr(layer, "mlp", None)
         if mlp is not None and getattr(mlp.forward, "func", None) is _gated_mlp:
             mlp.forward = _LastMlp(mlp)
-            layer.register_forward_pre_hook(mlp.forward.note_wanted, with_kwargs=True)
+            layer.forward = functools.partial(mlp.forward.run_layer, layer)
 
 
 class _LastMlp:
@@ -44,8 +44,9 @@ class _LastMlp:
         self._module = module
         self._wanted: Tensor | None = None
 
-    def note_wanted(self, layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def run_layer(self, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         self._wanted = keywords.get("wanted_tokens")
+        return type(layer).forward(layer, *arguments, **keywords)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._wanted is None or len(self._wanted) >= hidden.shape[-2]:

@@ -1,8 +1,10 @@
-"""Finds out whether a model can take tree attention and a separate output layer, by trying both."""
+"""Finds out which of our shortcuts a model can take, by trying them against its own forward pass."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +13,18 @@ import torch
 from torch import Tensor
 
 from erl.models.attention import IMPLEMENTATION, Chain, TreeLayout, run_tree
+from erl.models.efficient_layers import use_efficient_layers
+from erl.models.internals import attention_implementation, plain_kernels
+from erl.models.recurrent import follow_trees, recurrent_layers
+from erl.models.rotary import choose_frequencies_by_token, short_limit
 
 log = logging.getLogger(__name__)
 
-_TOLERANCE = 2e-3  # on log-probabilities in float32; rounding gives about 1e-5
+TOLERANCE = 2e-3  # on log-probabilities in float32; rounding gives about 1e-5
+FAULTS = (TypeError, ValueError, RuntimeError, AttributeError, IndexError)  # of a model that is run in a way it rejects
+
+_SLOW = {"learner": "padded rows", "sampler": "the model's own cache"}
+_TREE_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe"}
 
 
 @dataclass(frozen=True)
@@ -39,50 +49,119 @@ class LogitRule:
 class FastPath:
     head: LogitRule | None  # None: only the model's own forward pass gives its logits
     tree: bool
+    efficient_layers: bool = False
+    long_after: int | None = None  # a longer prefix is read with LongRoPE's long frequencies
+
+    def apply(self, model: Any) -> None:
+        """Switch a float32 model of the architecture that was tried."""
+        choose_frequencies_by_token(model)
+        if self.tree:
+            model.set_attn_implementation(IMPLEMENTATION)
+            follow_trees(model)
+        if self.efficient_layers:
+            use_efficient_layers(model)
 
 
-@torch.no_grad()
-def enable_fast_path(model: Any, role: str) -> FastPath:
-    """Switch a float32 model to tree attention if that gives its own numbers on two short rows, and say so if not."""
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    rows = torch.randint(vocabulary, (2, 9), generator=torch.Generator().manual_seed(0))
-    rows[1, :4] = rows[0, :4]
-    expected = model(input_ids=rows, use_cache=False).logits.float().log_softmax(-1)
-    rule, head = LogitRule.of(model), model.get_output_embeddings()
+def enable_fast_path(model: Any, role: str, vllm_context: int | None = None) -> FastPath:
+    """Switch a float32 model on the CPU to each shortcut that gives its own numbers, and say which do not.
 
-    def agrees(hidden: Tensor) -> bool:
-        return bool((rule(head(hidden)).log_softmax(-1) - expected).abs().max() < _TOLERANCE)
-
-    if not isinstance(head, torch.nn.Linear) or not agrees(model.base_model(input_ids=rows, use_cache=False)[0]):
-        log.warning(f"This model alters its logits in a way of its own, so the {role} falls back to {_SLOW[role]}.")
-        return FastPath(head=None, tree=False)
-
-    paths = np.array([range(9), [*range(4), *range(9, 14)]])
-    layout = TreeLayout([Chain(paths[0], 9), Chain(paths[1], 5)], 14, rows.device)
-    own = model.config._attn_implementation
-    reason = _beyond_a_short_test(model)
-    if reason is None:
-        model.set_attn_implementation(IMPLEMENTATION)
-        try:
-            hidden = run_tree(model, torch.cat([rows[0], rows[1, 4:]]), layout, torch.from_numpy(paths).flatten())
-            same = agrees(hidden.unflatten(0, paths.shape))
-            reason = _dropped_window(model, layout) if same else "it gives other numbers that way"
-        except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
-            reason = f"trying it raised {type(error).__name__}: {error}"
-    if reason is not None:
-        model.set_attn_implementation(own)
-        log.warning(f"This model cannot share prefixes ({reason}), so the {role} falls back to {_SLOW[role]}.")
-    return FastPath(head=rule, tree=reason is None)
+    `vllm_context` is the longest input of the vLLM engine that samples for it, if one does. An engine that takes long
+    inputs reads every input with LongRoPE's long frequencies, and so must the learner.
+    """
+    long_after = short_limit(model)
+    if long_after is not None and (vllm_context or 0) > long_after:
+        long_after = 0
+    with plain_kernels(model), torch.no_grad():
+        trial = _Trial(model)
+        head = trial.rule if trial.head_agrees() else None
+        reason = trial.tree_fault() if head else "it alters its logits in a way of its own"
+        if reason is not None:
+            log.warning(f"This model cannot share prefixes ({reason}), so the {role} falls back to {_SLOW[role]}.")
+        fault = trial.efficient_fault(FastPath(head, reason is None, efficient_layers=True), trained=role == "learner")
+        if fault is not None:
+            log.warning(f"This model cannot take our norms and MLPs ({fault}), so the {role} keeps the model's own.")
+    fast = FastPath(head, reason is None, fault is None, long_after)
+    fast.apply(model)
+    return fast
 
 
-_SLOW = {"learner": "padded rows", "sampler": "one request at a time"}
+class _Trial:
+    """Two short rows that share their first four tokens. Every try leaves the model as it was."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.rule = LogitRule.of(model)
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._rows = torch.randint(vocabulary, (2, 9), generator=torch.Generator().manual_seed(0))
+        self._rows[1, :4] = self._rows[0, :4]
+        self._paths = np.array([range(9), [*range(4), *range(9, 14)]])
+        self._layout = TreeLayout([Chain(self._paths[0], 9), Chain(self._paths[1], 5)], 14, self._rows.device)
+        self._expected = self._own_logits().log_softmax(-1)
+
+    def head_agrees(self) -> bool:
+        if not isinstance(self._model.get_output_embeddings(), torch.nn.Linear):
+            return False
+        return self._fault(FastPath(self.rule, tree=False), self._base_logits) is None
+
+    def tree_fault(self) -> str | None:
+        fault = _beyond_a_short_test(self._model) or self._fault(FastPath(self.rule, tree=True), self._tree_logits)
+        return fault or _dropped_window(self._model, self._layout)
+
+    def efficient_fault(self, fast: FastPath, trained: bool) -> str | None:
+        logits = self._tree_logits if fast.tree else self._own_logits
+        fault = self._fault(fast, logits)
+        if fault is None and trained:
+            with torch.enable_grad():  # under which these layers run other code
+                fault = self._fault(fast, logits)
+        return fault
+
+    def _fault(self, fast: FastPath, logits: Callable[[], Tensor]) -> str | None:
+        with _restored(self._model):
+            try:
+                fast.apply(self._model)
+                return None if self._agrees(logits()) else "it gives other numbers that way"
+            except FAULTS as error:
+                return f"trying it raised {type(error).__name__}: {error}"
+
+    def _agrees(self, logits: Tensor) -> bool:
+        return bool((logits.log_softmax(-1) - self._expected).abs().max() < TOLERANCE)
+
+    def _own_logits(self) -> Tensor:
+        return self._model(input_ids=self._rows, use_cache=False).logits[:, 1::2].float()
+
+    def _base_logits(self) -> Tensor:
+        hidden = self._model.base_model(input_ids=self._rows, use_cache=False)[0]
+        return self.rule(self._model.get_output_embeddings()(hidden[:, 1::2]))
+
+    def _tree_logits(self) -> Tensor:
+        """Only every other token is wanted, as the last MLP's shortcut skips the rest."""
+        wanted = torch.from_numpy(self._paths[:, 1::2].flatten())
+        hidden = run_tree(self._model, torch.cat([self._rows[0], self._rows[1, 4:]]), self._layout, wanted)
+        return self.rule(self._model.get_output_embeddings()(hidden.unflatten(0, (2, -1))))
+
+
+@contextlib.contextmanager
+def _restored(model: Any) -> Iterator[None]:
+    """Undoes `FastPath.apply`, all of whose changes are to the attention function and to modules' `forward`."""
+    attention = attention_implementation(model)
+    forwards = {module: vars(module).get("forward") for module in model.modules()}
+    try:
+        yield
+    finally:
+        if attention_implementation(model) != attention:
+            model.set_attn_implementation(attention)
+        for module, forward in forwards.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                module.forward = forward
 
 
 def _beyond_a_short_test(model: Any) -> str | None:
-    config = model.config.get_text_config()
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    recurrent = recurrent_layers(model)
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if other := kinds - _TREE_LAYERS - {layer.layer_type for layer in recurrent}:
         return f"it has {', '.join(sorted(other))} layers"
-    if not model.is_backend_compatible():
+    if not recurrent and not model.is_backend_compatible():
         return "it does not use transformers' attention interface"
     return None
 

@@ -2,16 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+
+_RECURRENT_KERNELS = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "mamba2_chunk_scan",
+    "mamba2_selective_state_update",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+)
 
 
 def attention_implementation(model: Any) -> str:
     """`set_attn_implementation` has no public counterpart that reads it."""
     return model.config._attn_implementation
+
+
+@contextlib.contextmanager
+def plain_kernels(model: Any) -> Iterator[None]:
+    """For running a model on the CPU. transformers would hand its tensors to GPU kernels, if any are installed."""
+    with contextlib.ExitStack() as restore:
+        for source in {inspect.getmodule(kind) for kind in set(map(type, model.modules()))}:
+            for name in _RECURRENT_KERNELS:
+                if hasattr(source, name):
+                    restore.callback(setattr, source, name, getattr(source, name))
+                    setattr(source, name, inspect.unwrap(getattr(source, name)))
+        yield
+
+
+def recurrent_kernel(layer: Any, name: str, device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The function that the layer itself calls. Only its module has it, and only it takes a first state."""
+    kernel = getattr(inspect.getmodule(type(layer)), name)
+    return kernel if device.type == "cuda" else inspect.unwrap(kernel)
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 ROOT = -1
+LONG_ROOT = -2  # of tokens that are read with LongRoPE's long frequencies
 _FREE = np.iinfo(np.int64).max
 
 
@@ -40,9 +41,10 @@ class PrefixCache:
 
     def find(self, parent: int, tokens: Iterable[int]) -> list[int]:
         """The slots of as many of `tokens` as are cached below `parent`."""
-        path, slots = [], self._slots
+        path = []
         for token in tokens:
-            if (parent := slots.get((parent, token), ROOT)) == ROOT:
+            parent = self._slots.get((parent, token), ROOT)
+            if parent == ROOT:
                 break
             path.append(parent)
         return path
@@ -69,19 +71,21 @@ class PrefixCache:
         self._clock += 1
         self._used_at[path] = self._clock
 
-    def evict(self, wanted: int, keep: Iterable[np.ndarray]) -> None:
-        """Try to make `wanted` slots available, without losing the paths in `keep`."""
+    def evict(self, wanted: int, keep: Iterable[np.ndarray]) -> list[int]:
+        """Try to make `wanted` slots available, without losing the paths in `keep`. Returns those freed."""
         before = self._clock
         for path in keep:
             self.touch(path)
         ages = np.sort(self._used_at[self._used_at <= before])
-        if len(ages):
-            count = max(wanted - self.available, self.capacity // 8, 1)  # in bulk, to do this seldom
-            doomed = np.flatnonzero(self._used_at <= ages[:count][-1])
-            self._used_at[doomed] = _FREE
-            for slot in doomed[::-1].tolist():
-                del self._slots[self._edges[slot]]
-                self._free.append(slot)
+        if not len(ages):
+            return []
+        count = max(wanted - self.available, self.capacity // 8, 1)  # in bulk, to do this seldom
+        doomed = np.flatnonzero(self._used_at <= ages[:count][-1])[::-1].tolist()
+        self._used_at[doomed] = _FREE
+        for slot in doomed:
+            del self._slots[self._edges[slot]]
+        self._free += doomed
+        return doomed
 
     def store(self, slots: Tensor, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Write a layer's new keys and values, [tokens, heads, width]. Returns all that the layer holds."""

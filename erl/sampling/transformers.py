@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from erl.models.efficient_layers import use_efficient_layers
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import autocast, freeze
 from erl.models.shards import Tensors
-from erl.sampling.decoders import Generation, PlainDecoder, TreeDecoder
 from erl.sampling.draw import draw
+from erl.sampling.generation import Decoder, Generation
 from erl.sampling.packed import pack_linears
+from erl.sampling.plain_decoder import PlainDecoder, best_batching
 from erl.sampling.protocol import Request
 from erl.sampling.pump import PumpedSampler
+from erl.sampling.tree_decoder import TreeDecoder
 from erl.types import Completion, Stop
 
 
@@ -27,17 +28,17 @@ class TransformersSampler(PumpedSampler):
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int) -> None:
         super().__init__()
-        fast = enable_fast_path(model, "sampler")
-        use_efficient_layers(model)
+        self.decoder = _decoder(model, cache_tokens, dtype)
         first_name: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)  # tied weights arrive once
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._aliases[first_name.setdefault(id(parameter), name)].append(name)
         freeze(model, dtype)
-        self._model, self._device, self._dtype = model.to(device), device, dtype
+        model.to(device)
+        self._device = device
+        self._dtype = dtype
         self._packed = pack_linears(model) if dtype == torch.float32 else []
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
-        self.decoder = TreeDecoder(model, fast.head, cache_tokens) if fast.tree and fast.head else PlainDecoder(model)
         self._queue: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._version = 0
@@ -74,7 +75,8 @@ class TransformersSampler(PumpedSampler):
         with torch.inference_mode():
             with autocast(self._device, self._dtype):
                 logits = self.decoder.advance(self._running, self._queue)
-            batch, self._running = self._running, []
+            batch = self._running
+            self._running = []
             tokens, logprobs = draw(logits, [each.request for each in batch], [len(each.ids) for each in batch])
         for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
             generation.ids.append(token)
@@ -88,3 +90,10 @@ class TransformersSampler(PumpedSampler):
                 )
             else:
                 self._running.append(generation)
+
+
+def _decoder(model: Any, cache_tokens: int, dtype: torch.dtype) -> Decoder:
+    fast = enable_fast_path(model, "sampler")
+    if fast.tree and fast.head:
+        return TreeDecoder(model, fast.head, cache_tokens, dtype, fast.long_after)
+    return PlainDecoder(model, cache_tokens, fast.long_after, best_batching(model))

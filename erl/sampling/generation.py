@@ -1,0 +1,53 @@
+"""A request while it runs, and what a decoder does for it."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from erl.sampling.protocol import Request
+from erl.types import Ids
+
+MAX_RUNNING = 256  # bounds the [requests, vocabulary] logits
+
+
+@dataclass(slots=True, eq=False)
+class Generation:
+    number: int
+    request: Request
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    state: Any = None  # the decoder's own
+
+    @property
+    def tokens(self) -> Ids:
+        return (*self.request.prompt_ids, *self.ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.ids)
+
+    @property
+    def longest(self) -> int:
+        return len(self.request.prompt_ids) + self.request.max_tokens
+
+    def is_long(self, long_after: int | None) -> bool:
+        """Whether its next token is predicted with LongRoPE's long frequencies."""
+        return long_after is not None and self.length > long_after
+
+    def turns_long(self, long_after: int | None) -> bool:
+        """Whether that is new, so that all its tokens must be read again."""
+        return self.length - 1 == long_after
+
+
+class Decoder(Protocol):
+    def advance(self, running: list[Generation], queue: deque[Generation]) -> Tensor:
+        """Move requests from `queue` to `running` while they fit. Returns the logits for each running one."""
+
+    def release(self, generation: Generation) -> None:
+        """It has ended."""
+
+    def clear(self) -> None: ...
