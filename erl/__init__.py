@@ -11,12 +11,35 @@ from erl.errors import InputError, RunError
 if TYPE_CHECKING:
     from erl.api import evaluate, train
     from erl.config.load import load_config
+    from erl.credit.estimators import Trajectory
+    from erl.types import Episode, Task, Tokens
 
 __version__ = "0.1.0"
-__all__ = ["Env", "InputError", "RunError", "Start", "Step", "evaluate", "load_config", "train"]
+__all__ = [
+    "Env",
+    "Episode",
+    "InputError",
+    "RunError",
+    "Start",
+    "Step",
+    "Task",
+    "Tokens",
+    "Trajectory",
+    "evaluate",
+    "load_config",
+    "train",
+]
 
 # Imported on first use, so that environment workers and `--help` start quickly.
-_LAZY = {"train": "erl.api", "evaluate": "erl.api", "load_config": "erl.config.load"}
+_LAZY = {
+    "train": "erl.api",
+    "evaluate": "erl.api",
+    "load_config": "erl.config.load",
+    "Episode": "erl.types",
+    "Task": "erl.types",
+    "Tokens": "erl.types",
+    "Trajectory": "erl.credit.estimators",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import Tensor
 
 Ids = tuple[int, ...]
 
@@ -205,3 +206,13 @@ class Sample:
     kl: float = 0.0  # weight of the k3 penalty in the loss
     round: int = 0  # index in the episode's rounds; 0 for its first attempt too
     token_numbers: np.ndarray | None = None  # each target's place among all that its attempt sampled, in any row
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """The sampled tokens of one pass, as a loss sees them. Every tensor has one entry a token."""
+
+    logprobs: Tensor  # under the policy now; the gradient flows through these
+    old_logprobs: Tensor  # under the policy before the batch's first update
+    advantages: Tensor  # the term's weight included
+    rows: Tensor  # numbers that tell the tokens of one row from another's; a row is never split between passes

@@ -15,6 +15,11 @@ def logprobs(model, ids, positions, temperature):
     return torch.stack([torch.log_softmax(logits[p - 1] / temperature, -1)[ids[p]] for p in positions])
 
 
+def entropy(model, sample):
+    logits = model(input_ids=torch.tensor([list(sample.ids)]), use_cache=False).logits[0]
+    return torch.distributions.Categorical(logits=logits[sample.positions - 1] / sample.temperature).entropy().sum()
+
+
 def sample_loss(model, sample, sequence_ratio=False):
     now = logprobs(model, sample.ids, sample.positions, sample.temperature)
     old = now.detach() if sample.old_logprobs is None else torch.tensor(sample.old_logprobs).float()

@@ -38,6 +38,12 @@ def _problems(config: Config) -> Iterator[str]:
             yield "algorithm.repair changes each attempt's one importance weight: set algorithm.ratio=sequence."
         if algorithm.estimator not in ("grpo", "rloo"):
             yield "algorithm.repair needs advantages that sum to 0 in a group: use algorithm.estimator grpo or rloo."
+        if algorithm.loss != "clipped":
+            yield "algorithm.repair replaces the clipped loss's ratio, so it cannot go with a loss of your own."
+    if algorithm.loss != "clipped" and algorithm.ratio == "sequence":
+        yield "algorithm.ratio belongs to the clipped loss. A loss of your own takes its ratio from `tokens.rows`."
+    if algorithm.supervised and (algorithm.entropy_bonus or algorithm.loss != "clipped"):
+        yield "algorithm.loss and algorithm.entropy_bonus act on sampled tokens, and algorithm.name=sft has none."
     if algorithm.name == "erl" and algorithm.lesson == "replace" and algorithm.reflection != "model":
         yield "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model."
     if algorithm.name == "erl" and weights.on_policy and algorithm.reflection == "none":

@@ -6,13 +6,21 @@ import dataclasses
 import math
 import types
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from erl.errors import InputError, suggest
 
 T = TypeVar("T")
+Code = NewType("Code", str)  # a user's function or class, as `file.py:name` or `module:name`
 
-_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+_NOUNS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    type(None): "null",
+    Code: "file.py:name",
+}
 _BOUNDS = {
     "at_least": lambda value, bound: value >= bound,
     "above": lambda value, bound: value > bound,
@@ -83,6 +91,9 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     for choice in choices:
         if get_origin(choice) is Literal:
             if any(type(value) is type(allowed) and value == allowed for allowed in get_args(choice)):
+                return value
+        elif choice is Code:
+            if isinstance(value, str) and ":" in value.strip(":"):
                 return value
         elif choice is float and type(value) in (int, float) and math.isfinite(value):
             return float(value)

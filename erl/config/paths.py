@@ -19,7 +19,7 @@ _FILES = [
     ("run", "dir"),
     ("run", "start_from"),
 ]
-_CODE = [("run", "callbacks")]
+_CODE = [("algorithm", "estimator"), ("algorithm", "loss"), ("algorithm", "memory"), ("run", "callbacks")]
 
 
 def with_absolute_paths(config: Config) -> Config:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from erl.config.fields import setting
+from erl.config.fields import Code, setting
 
 BARE_PROMPTS = "bare"
 DEMO_MODEL = "demo"  # the name of the tiny model that erl.demo makes
@@ -34,14 +34,18 @@ class SourceConfig:
     name: str = setting("frozenlake", "A built-in environment, `module:Class` or `file.py:Class`.")
     train: str | None = setting(None, "Training tasks. Null: generated or downloaded ones, where there are any.")
     eval: str | None = setting(None, "Evaluation tasks, likewise.", free=True)
-    max_turns: int = setting(8, "Turns in an attempt.", at_least=1)
+    max_turns: int = setting(8, "Model calls in an attempt.", at_least=1)
     options: dict[str, Any] = setting({}, "The environment's own settings; keyword arguments for a class of yours.")
     weight: float = setting(1.0, "In `env.mix`: the share of training tasks. 0 only evaluates.", at_least=0)
     run_in: Literal["auto", "inline", "thread", "process"] = setting(
         "auto", "Where steps run. `auto` is the environment's own choice, and `thread` for a class of yours.", free=True
     )
-    workers: int | None = setting(None, "Worker processes a rank; null follows the cores.", free=True, at_least=1)
-    timeout: float = setting(300.0, "Seconds that one reset or step may take.", free=True, above=0)
+    workers: int | None = setting(
+        None, "Worker processes a rank; null follows the cores, or is 64 for an agent.", free=True, at_least=1
+    )
+    timeout: float = setting(
+        300.0, "Seconds for one reset or step, or for an agent between two model calls.", free=True, above=0
+    )
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,11 @@ class EnvConfig(SourceConfig):
     )
     concurrency: int | None = setting(None, "Attempts at once on a rank; null is 512.", free=True, at_least=1)
     max_error_share: float = setting(
-        0.5, "Stop when faults end more than this share of a step's attempts.", free=True, at_least=0, at_most=1
+        0.5,
+        "Stop when faults end more than this share of a step's first attempts, or of its retries.",
+        free=True,
+        at_least=0,
+        at_most=1,
     )
 
     @property
@@ -109,9 +117,13 @@ class CriticConfig:
 @dataclass(frozen=True)
 class AlgorithmConfig:
     name: Literal["erl", "rl", "sft"] = setting("erl", "`rl` never retries; `sft` trains on demonstrations.")
-    estimator: Literal["grpo", "rloo", "reinforce_pp", "ppo", "gigpo"] = setting("grpo", "Gives the advantages.")
+    estimator: Literal["grpo", "rloo", "reinforce_pp", "ppo", "gigpo"] | Code = setting("grpo", "Gives the advantages.")
+    loss: Literal["clipped"] | Code = setting("clipped", "The loss of each token that RL trains.")
+    entropy_bonus: float = setting(
+        0.0, "Weight of the policy's entropy at those tokens, taken off the loss.", at_least=0
+    )
     kl: float = setting(0.001, "Weight of the KL to the starting model. With 0 no reference is loaded.", at_least=0)
-    memory: bool = setting(True, "Show the reflector the best lesson of the latest step that had one.")
+    memory: bool | Code = setting(True, "`true` shows the reflector the best lesson of the latest step that had one.")
     reflection: Literal["model", "transcript", "none"] = setting(
         "model", "What a retry reads: the model's lesson, the failed transcript, or nothing."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from erl.config.schema import AlgorithmConfig
+from erl.system.extensions import Extension
 
 EPSILON = 1e-6
 _SAME = 1e-12  # relative; 0.1 + 0.2 and 0.3 are one reward
@@ -25,6 +27,10 @@ class Trajectory:
     states: Sequence[str] = ()  # the observation before each turn
     log_ratios: np.ndarray | None = None  # log pi_old - log pi_reference at each token
     values: np.ndarray | None = None
+
+    @property
+    def reward(self) -> float:
+        return math.fsum(self.rewards)
 
     def token_rewards(self, kl: float) -> np.ndarray:
         """A turn's reward on its last token, less the KL penalty on every token."""
@@ -97,6 +103,31 @@ ESTIMATORS = {
 }
 
 
+def estimator_of(config: AlgorithmConfig) -> Estimator:
+    if config.estimator in ESTIMATORS:
+        return ESTIMATORS[config.estimator]
+    own = functools.partial(_users_estimates, Extension("algorithm.estimator", config.estimator))
+    return Estimator(own)
+
+
+def _users_estimates(
+    function: Extension, trajectories: Sequence[Trajectory], config: AlgorithmConfig
+) -> list[Estimate]:
+    if not trajectories:
+        return []
+    returned = function(list(trajectories))
+    try:
+        advantages = [
+            np.broadcast_to(np.asarray(each, float), sum(trajectory.lengths))
+            for trajectory, each in zip(trajectories, returned, strict=True)
+        ]
+    except (TypeError, ValueError) as error:
+        raise function.misuse("must return, for each trajectory, one number or one for each of its tokens") from error
+    if not all(np.isfinite(each).all() for each in advantages):
+        raise function.misuse("returned an advantage that is not a finite number")
+    return [Estimate(each) for each in advantages]
+
+
 def centred(rewards: Sequence[float]) -> list[float]:
     """Rewards less their mean. Equal rewards give exactly 0, and so does a reward that is the mean."""
     mean = math.fsum(rewards) / len(rewards)
@@ -150,7 +181,7 @@ def whitened(rows: Sequence[np.ndarray]) -> list[np.ndarray]:
 def _per_attempt(
     trajectories: Sequence[Trajectory], rule: Callable[[Sequence[float]], Sequence[float]]
 ) -> list[Estimate]:
-    totals = [math.fsum(each.rewards) for each in trajectories]
+    totals = [each.reward for each in trajectories]
     groups = [each.group for each in trajectories]
     advantages = within_groups(totals, groups, rule)
     return [Estimate(np.full(sum(each.lengths), value)) for each, value in zip(trajectories, advantages, strict=True)]

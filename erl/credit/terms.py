@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from erl.config.schema import AlgorithmConfig
-from erl.credit.estimators import ESTIMATORS, Estimate, Trajectory, discounted
+from erl.credit.estimators import Estimate, Trajectory, discounted, estimator_of
 from erl.types import End, Episode, Sample, Term
 
 Group = tuple[str, str]
@@ -34,10 +34,13 @@ def assign_credit(episodes: Sequence[Episode], rows: Sequence[Sample], config: A
     return samples
 
 
-def has_gradient(sample: Sample) -> bool:
-    """Whether a row must be trained. A row with no advantage still has the gradient of its KL penalty."""
+def has_gradient(sample: Sample, config: AlgorithmConfig) -> bool:
+    """Whether a row must be trained. With no advantage it may still have the gradient of a KL penalty or a bonus."""
     if sample.advantages is None or not len(sample.positions):
         return False
+    beyond_advantages = config.entropy_bonus > 0 or config.loss != "clipped"
+    if beyond_advantages and sample.sampler_logprobs is not None:
+        return True
     return bool(sample.kl or sample.advantages.any())
 
 
@@ -74,7 +77,7 @@ def _reinforced(
     config: AlgorithmConfig,
 ) -> Iterator[Sample]:
     """An RL term. The estimator sees whole attempts, so an attempt counts once however many rows it has."""
-    estimator = ESTIMATORS[config.estimator]
+    estimator = estimator_of(config)
     estimate = estimator.for_reflections if term is Term.REFLECTION else estimator.estimate
     kl_in_reward = estimator.kl_in_reward and term is not Term.REFLECTION
     attempts = rows_by_attempt(rows, term)

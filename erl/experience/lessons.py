@@ -58,7 +58,9 @@ async def transcript(actor: Actor, prompts: Prompts, config: Config, failure: Fa
         system = prompts.with_lesson(attempt.system, prompts.transcript(attempt, keep))
         return actor.chat.prompt(system, attempt.observation)
 
-    limit = (actor.context + len(attempt.calls[0].added_ids)) // 2
+    opening = len(attempt.calls[0].added_ids)
+    tools_and_history = opening - len(actor.chat.prompt(attempt.system, attempt.observation))
+    limit = (actor.context + opening) // 2 - tools_and_history
     return Writing(prompts.transcript(attempt, _characters_that_fit(prompt, limit)))
 
 

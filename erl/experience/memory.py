@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from erl.config.schema import AlgorithmConfig
+from erl.system.extensions import Extension
 from erl.types import Episode, Round, Task
 
 
@@ -77,6 +79,41 @@ class LatestLesson:
         return reflection.lesson
 
 
+class UsersMemory:
+    """A class with `recall(task)`, `update(episodes)` and `state()`. On a resume it is made from that state."""
+
+    def __init__(self, extension: Extension, state: dict[str, Any] | None) -> None:
+        self._extension = extension
+        self._memory = extension() if state is None else extension(state["state"])
+        for method in ("recall", "update", "state"):
+            if not callable(getattr(self._memory, method, None)):
+                raise extension.misuse(f"has no method `{method}`")
+        self.state()  # so that one which cannot be saved is refused before any training
+
+    def recall(self, task: Task) -> str:
+        recalled = self._extension.guarded(self._memory.recall, task)
+        if not isinstance(recalled, str | None):
+            raise self._extension.misuse(f"must recall text or None, not {type(recalled).__name__}")
+        return recalled or ""
+
+    def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
+        """What is new is what it now recalls otherwise for the first task of each source."""
+        tasks = {episode.task.source: episode.task for episode in reversed(episodes)}
+        before = {source: self.recall(task) for source, task in tasks.items()}
+        self._extension.guarded(self._memory.update, list(episodes))
+        after = {source: self.recall(task) for source, task in tasks.items()}
+        return [Remembered(source, lesson) for source, lesson in after.items() if lesson != before[source]]
+
+    def state(self) -> dict[str, Any]:
+        state = self._extension.guarded(self._memory.state)
+        try:
+            return {"state": json.loads(json.dumps(state))}
+        except (TypeError, ValueError) as error:
+            raise self._extension.misuse(f"must give a state that JSON can hold ({error})") from error
+
+
 def open_memory(config: AlgorithmConfig, state: Any = None) -> Memory:
     """The memory that `algorithm.memory` names: empty, or as a checkpoint's `state` has it."""
+    if isinstance(config.memory, str):
+        return UsersMemory(Extension("algorithm.memory", config.memory), state)
     return LatestLesson(config, state) if config.memory else NoMemory()

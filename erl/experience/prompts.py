@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from erl.config.load import read_yaml
 from erl.config.schema import BARE_PROMPTS, AlgorithmConfig
 from erl.errors import InputError, suggest
 from erl.system.text import cut_middle, read_text
-from erl.types import Attempt, End
+from erl.types import Attempt, End, Message, Reply
 
 _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")
 _VARIABLES = {
@@ -25,6 +26,7 @@ _VARIABLES = {
     "lesson": ("system", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
+_SPEAKERS = {"assistant": "You", "user": "User"}
 _BARE = Path(__file__).with_name("bare_prompts.yaml")
 _GAP = "[...]"
 _TAGGED = re.compile(r"<prompt>((?:(?!<prompt>).)*?)</prompt>", re.DOTALL | re.IGNORECASE)
@@ -100,12 +102,28 @@ def _show(attempt: Attempt, keep: int) -> dict[str, Any]:
     return {
         "system": attempt.system,
         "observation": attempt.observation,
-        "task": f"{attempt.system}\n\n{attempt.observation}".strip(),
-        "turns": _shorten([Shown(call.reply.text, call.observation) for call in attempt.calls], keep),
+        "task": "\n\n".join([attempt.system, *map(_earlier_turn, attempt.history), attempt.observation]).strip(),
+        "turns": _shorten([Shown(_as_text(call.reply), call.observation) for call in attempt.calls], keep),
         "feedback": _clip(attempt.feedback, max(keep, 200)),
         "reward": f"{attempt.reward:.3g}",
         "ending": _ENDINGS[attempt.end],
     }
+
+
+def _earlier_turn(message: Message) -> str:
+    calls = [_call_as_text(**call["function"]) for call in message.get("tool_calls") or ()]
+    return f"{_SPEAKERS.get(message['role'], 'Environment')}: " + "\n".join(filter(None, [message["content"], *calls]))
+
+
+def _as_text(reply: Reply) -> str:
+    """The reflector is offered no tools, and reads the calls as text."""
+    calls = [_call_as_text(call.name, call.arguments) for call in reply.tool_calls]
+    return "\n".join(filter(None, [reply.text, *calls]))
+
+
+def _call_as_text(name: str, arguments: Mapping[str, Any] | str) -> str:
+    shown = arguments if isinstance(arguments, str) else json.dumps(dict(arguments), ensure_ascii=False, default=str)
+    return f"[call] {name}({shown})"
 
 
 def _shorten(turns: Sequence[Shown], keep: int) -> list[Shown]:

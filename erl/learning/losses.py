@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import Batch
-from erl.types import Term
+from erl.learning.token_losses import LOG_RATIO_BOUND, ClippedLoss, TokenLoss, TokenLosses, token_loss_of
+from erl.types import Term, Tokens
 
-_LOG_RATIO_BOUND = 20.0  # keeps exp, and so the gradient, finite
 _TERMS = list(Term)
 
 
 @dataclass(frozen=True)
 class LossSettings:
-    clip_low: float = 0.2
-    clip_high: float = 0.28
+    token_loss: TokenLoss = field(default_factory=ClippedLoss)
     max_correction: float = 2.0
-    sequence_ratio: bool = False
+    entropy_bonus: float = 0.0
     value_clip: float = 0.5
 
     @classmethod
     def of(cls, config: AlgorithmConfig) -> LossSettings:
-        return cls(
-            clip_low=config.clip_low,
-            clip_high=config.clip_high,
-            max_correction=config.max_correction,
-            sequence_ratio=config.ratio == "sequence",
-            value_clip=config.critic.clip,
-        )
+        return cls(token_loss_of(config), config.max_correction, config.entropy_bonus, config.critic.clip)
 
 
 @dataclass(frozen=True)
 class Loss:
     total: Tensor
     sums: dict[str, Tensor]  # for metrics
-    weights: Tensor  # [targets] what multiplies grad log pi, the KL penalty aside
+    weights: Tensor  # [targets] what multiplies grad log pi, the KL penalty and the entropy bonus aside
 
 
 def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy: Tensor) -> Loss:
-    samples, now = batch.samples, logprobs.detach()
+    samples = batch.samples
+    now = logprobs.detach()
 
     def column_or_now(name: str) -> tuple[Tensor, Tensor]:
         present = batch.spread([getattr(sample, name) is not None for sample in samples])
@@ -52,22 +47,14 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
     drawn, sampled = column_or_now("sampler_logprobs")
     reference, referenced = column_or_now("reference_logprobs")
     correction = torch.where(sampled, (old - drawn).exp().clamp(max=settings.max_correction), 1.0)
-    advantages = correction * batch.column("advantages")
+    tokens = _token_losses(batch, settings.token_loss, logprobs, old)
+    losses = correction * tokens.losses
 
-    log_ratio = logprobs - old
-    if settings.sequence_ratio:  # GSPO: every token has its row's mean as the value, and its own gradient
-        row = batch.spread(range(len(samples)))
-        means = now.new_zeros(len(samples)).index_add_(0, row, now - old)[row]
-        log_ratio = means / batch.spread([len(sample.positions) for sample in samples]) + (logprobs - now)
-    ratio = log_ratio.clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND).exp()
-    bounded = ratio.detach().clamp(1 - settings.clip_low, 1 + settings.clip_high)
-    uses_ratio = batch.spread([sample.clipped for sample in samples])
-    cut = uses_ratio & (bounded * advantages < ratio.detach() * advantages)
-    losses = -advantages * torch.where(uses_ratio, torch.where(cut, bounded, ratio), logprobs)
-
-    gap = (reference - logprobs).clamp(max=_LOG_RATIO_BOUND)
+    gap = (reference - logprobs).clamp(max=LOG_RATIO_BOUND)
     k3 = torch.where(referenced, gap.expm1() - gap, 0.0)
     total = (losses + batch.spread([sample.kl for sample in samples]) * k3).sum()
+    if settings.entropy_bonus:
+        total = total - settings.entropy_bonus * (entropy * sampled).sum()
 
     terms = batch.spread([_TERMS.index(sample.term) for sample in samples])
     by_term = now.new_zeros(len(_TERMS)).index_add_(0, terms, losses.detach())
@@ -77,17 +64,37 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
         "targets": now.new_tensor(len(now)),
         "sampled": sampled.sum(),
         "mismatch": ((old - drawn).abs() * sampled).sum(),
-        "entropy": (entropy * sampled).sum(),
+        "entropy": (entropy.detach() * sampled).sum(),
         "referenced": referenced.sum(),
         "kl": k3.detach().sum(),
-        "uses_ratio": uses_ratio.sum(),
-        "clipped": cut.sum(),
+        "uses_ratio": batch.spread([sample.clipped for sample in samples]).sum(),
+        "clipped": tokens.clipped.sum(),
     }
-    return Loss(total, sums, advantages * torch.where(uses_ratio, ratio.detach() * ~cut, 1.0))
+    return Loss(total, sums, correction * tokens.weights)
+
+
+def _token_losses(batch: Batch, token_loss: TokenLoss, logprobs: Tensor, old_logprobs: Tensor) -> TokenLosses:
+    """`token_loss` for the rows that RL trains, and weighted cross-entropy for the others."""
+    advantages = batch.column("advantages")
+    plain = TokenLosses(-advantages * logprobs, advantages, torch.zeros_like(advantages, dtype=torch.bool))
+    counts = [len(sample.positions) for sample in batch.samples]
+    places = np.flatnonzero(np.repeat([sample.clipped for sample in batch.samples], counts))
+    if not len(places):
+        return plain
+    reinforced = torch.from_numpy(places).to(logprobs.device)
+    lengths = [len(sample.positions) for sample in batch.samples if sample.clipped]
+    rows = torch.from_numpy(np.repeat(range(len(lengths)), lengths)).to(logprobs.device)
+    own = token_loss(Tokens(logprobs[reinforced], old_logprobs[reinforced], advantages[reinforced], rows))
+    return TokenLosses(
+        plain.losses.index_copy(0, reinforced, own.losses.to(logprobs.dtype)),
+        plain.weights.index_copy(0, reinforced, own.weights),
+        plain.clipped.index_copy(0, reinforced, own.clipped),
+    )
 
 
 def value_loss(batch: Batch, settings: LossSettings, values: Tensor) -> Loss:
-    old, returns = batch.column("values"), batch.column("returns")
+    old = batch.column("values")
+    returns = batch.column("returns")
     held = old + (values - old).clamp(-settings.value_clip, settings.value_clip)
     wanted = batch.spread([sample.returns is not None for sample in batch.samples])
     total = (0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2) * wanted).sum()

@@ -8,7 +8,7 @@ from typing import Any
 
 from erl.config.deepspeed import BUCKET_ELEMENTS, user_settings
 from erl.config.schema import Config, TrainConfig
-from erl.credit.estimators import ESTIMATORS
+from erl.credit.estimators import estimator_of
 from erl.models.shape import Shape
 from erl.planning.hardware import Hardware
 from erl.system.hardware import cpu_has_bfloat16
@@ -204,7 +204,7 @@ class _Estimate:
 
     @property
     def _has_critic(self) -> bool:
-        return not self.config.algorithm.supervised and ESTIMATORS[self.config.algorithm.estimator].needs_critic
+        return not self.config.algorithm.supervised and estimator_of(self.config.algorithm).needs_critic
 
     @property
     def _networks(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from erl.config.schema import Config
-from erl.credit.estimators import ESTIMATORS
+from erl.credit.estimators import estimator_of
 from erl.learning.learner import Learner
 from erl.types import Sample, Term
 
@@ -29,7 +29,7 @@ def score(rows: Sequence[Sample], learner: Learner, config: Config) -> list[Samp
     scored = _with_scores(rows, "old_logprobs", learner.logprobs, needs_old_logprobs)
     if algorithm.kl:
         scored = _with_scores(scored, "reference_logprobs", learner.reference_logprobs, lambda row: row.term in trained)
-    if ESTIMATORS[algorithm.estimator].needs_critic:
+    if estimator_of(algorithm).needs_critic:
         scored = _with_scores(scored, "values", learner.values, lambda row: row.term in trained & _ACTIONS)
     return scored
 
@@ -38,7 +38,7 @@ def _scored_before_the_update(trained: set[Term], config: Config) -> set[Term]:
     """With one update a batch, pi_old is that update's own forward pass, unless credit needs it sooner."""
     if config.train.updates_per_step > 1:
         return trained
-    if config.algorithm.kl and ESTIMATORS[config.algorithm.estimator].kl_in_reward:
+    if config.algorithm.kl and estimator_of(config.algorithm).kl_in_reward:
         return trained & _ACTIONS
     return set()
 

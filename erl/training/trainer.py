@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from erl.config.schema import Config
 from erl.credit.rows import make_rows
 from erl.credit.terms import assign_credit, no_signal
-from erl.experience.faults import count_faults
+from erl.experience.faults import check_faults
 from erl.experience.memory import Memory, NoMemory, Remembered
 from erl.learning.learner import Learner
 from erl.sampling.protocol import Sampler
@@ -15,7 +15,7 @@ from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.training.feeds import Feed
 from erl.training.guards import Guards
-from erl.training.metrics import Metrics, Stopwatch, attempts_of, episode_metrics, peak_memory_gb
+from erl.training.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb
 from erl.training.scoring import score
 from erl.training.updates import update
 from erl.types import Episode, Sample
@@ -54,7 +54,7 @@ class Trainer:
                     self.sync()
             with clock("collect"):
                 episodes = self.feed.episodes(step, self.memory)
-                count_faults(attempts_of(episodes), config.env.max_error_share)
+                check_faults(episodes, config.env.max_error_share)
                 if self.feed.samples:
                     self.guards.check_episodes(episodes, self.done)
                     metrics |= episode_metrics(episodes, config.rollout)

@@ -25,7 +25,7 @@ def update(
 ) -> tuple[Metrics, list[Sample]]:
     """Returns the metrics, and the samples that the policy was trained on."""
     rates = learning_rates(config, step, has_critic="critic" in learner.optimizers)
-    trained = _with_gradient(samples, rates.policy)
+    trained = _with_gradient(samples, rates.policy, config)
     measures_mismatch = any(sample.sampler_logprobs is not None for sample in trained)
     spot = None if measures_mismatch else spot_mismatch(rows, learner)
 
@@ -40,7 +40,7 @@ def update(
             critic_updates.append((learner.update_critic(valued, tokens, rates.critic), tokens))
         if config.algorithm.repair != "none" and number:
             minibatch = _repaired(learner, episodes, minibatch, config)
-        minibatch = _with_gradient(minibatch, rates.policy)
+        minibatch = _with_gradient(minibatch, rates.policy, config)
         if minibatch:
             result = learner.update(minibatch, tokens, rates.policy)
             policy_updates.append((result, tokens))
@@ -54,8 +54,8 @@ def update(
     return metrics, trained
 
 
-def _with_gradient(samples: Sequence[Sample], rate: float) -> list[Sample]:
-    return [sample for sample in samples if rate and has_gradient(sample)]
+def _with_gradient(samples: Sequence[Sample], rate: float, config: Config) -> list[Sample]:
+    return [sample for sample in samples if rate and has_gradient(sample, config.algorithm)]
 
 
 def _repaired(learner: Learner, episodes: Sequence[Episode], samples: Sequence[Sample], config: Config) -> list[Sample]:

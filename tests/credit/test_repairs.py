@@ -39,9 +39,7 @@ def shared_token_gradient(shifts, *overrides):
         assign_passes(samples, Packing.SHARED, 99, 1).passes[0], samples, Packing.SHARED, torch.device("cpu")
     )
     logprobs = torch.tensor(np.concatenate(now), dtype=torch.float32, requires_grad=True)
-    loss = policy_loss(
-        batch, LossSettings(sequence_ratio=config.algorithm.ratio == "sequence"), logprobs, logprobs.detach()
-    )
+    loss = policy_loss(batch, LossSettings.of(config.algorithm), logprobs, logprobs.detach())
     loss.total.backward()
     assert logprobs.grad[[1, 3, 6]].any()
     return float(logprobs.grad[[0, 2, 5]].sum()), shared_token_drift(episodes, samples, loss.weights[[0, 2, 5]].numpy())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from erl.config.schema import AlgorithmConfig
 from erl.credit.rows import first_attempt_tokens, make_rows
 from erl.credit.terms import assign_credit, has_gradient, no_signal
 from erl.types import End, Term
@@ -48,7 +49,7 @@ def test_an_end_of_turn_that_is_also_the_padding_id_is_trained():
 def test_a_lone_retry_has_no_advantage_but_is_distilled():
     episodes = [episode(0, 1)]
     samples = credit(episodes)
-    assert [sample.term for sample in samples if has_gradient(sample)] == [Term.DISTILL]
+    assert [sample.term for sample in samples if has_gradient(sample, AlgorithmConfig())] == [Term.DISTILL]
     assert no_signal(episodes, samples) == {
         "no_signal/first": 1,
         "no_signal/reflection": 1,
@@ -58,7 +59,7 @@ def test_a_lone_retry_has_no_advantage_but_is_distilled():
 
 
 def test_a_row_with_no_advantage_is_kept_for_its_kl_penalty():
-    assert all(map(has_gradient, credit([episode(0), episode(0)], "algorithm.kl=0.1")))
+    assert all(has_gradient(row, AlgorithmConfig()) for row in credit([episode(0), episode(0)], "algorithm.kl=0.1"))
 
 
 def test_a_malformed_reflection_earns_nothing():

@@ -7,6 +7,7 @@ from erl.learning.batch import make_batch
 from erl.learning.logprobs import target_logprobs
 from erl.learning.losses import LossSettings, policy_loss, value_loss
 from erl.learning.packing import Packing, assign_passes
+from erl.learning.token_losses import ClippedLoss
 from erl.models.fast_path import LogitRule
 from erl.types import Term
 from tests import made
@@ -72,7 +73,7 @@ def test_a_huge_log_ratio_gives_a_finite_gradient(advantage, now):
 
 @pytest.mark.parametrize("sequence_ratio", [False, True])
 def test_no_tensor_is_made_on_the_wrong_device(sequence_ratio):
-    batch, settings = batch_of(made.varied_samples(), "meta"), LossSettings(sequence_ratio=sequence_ratio)
+    batch, settings = batch_of(made.varied_samples(), "meta"), LossSettings(ClippedLoss(sequence_ratio=sequence_ratio))
     hidden = torch.empty(len(batch.predictors), 8, device="meta", requires_grad=True)
     weight, bias = (
         torch.empty(16, 8, device="meta", requires_grad=True),
