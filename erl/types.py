@@ -138,15 +138,18 @@ class Reflection:
     reply: Reply
     lesson: str | None  # None when the text is malformed
     leaked: bool  # it holds the task's gold answer
+    by_policy: bool = True  # only then is it trained
 
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """What follows a failure: a lesson, and a retry that has read it."""
+    """What follows a failure: a lesson, and a retry that has read it and those of earlier rounds."""
 
     lesson: str | None  # None for a plain retry, and after a malformed reflection
     reflection: Reflection | None  # where the model wrote the lesson
     retry: Attempt | None  # None after a malformed reflection
+    leaked: bool = False  # a lesson that the retry read holds the task's gold answer
+    recalled: tuple[str, ...] = ()  # the lessons of the bank that make up `lesson`
 
     @property
     def reward(self) -> float | None:
@@ -185,6 +188,14 @@ class Episode:
     @property
     def reflections(self) -> list[Reflection]:
         return [round_.reflection for round_ in self.rounds if round_.reflection is not None]
+
+
+@dataclass(frozen=True, slots=True)
+class Remembered:
+    """A lesson that has entered the memory."""
+
+    source: str
+    lesson: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,7 @@ def episode(first, second=None, task="A", source="env", thought=None):
     first = first if isinstance(first, Attempt) else attempt(first)
     second = second if isinstance(second, Attempt | None) else attempt(second, prompt=(1, 7, 3), lessonless=(1, 3))
     thought = thought or (second and reflection())
-    rounds = (Round(thought.lesson, thought, second),) if thought else ()
+    rounds = (Round(thought.lesson, thought, second, thought.leaked),) if thought else ()
     return Episode(Task(task, source, {}), 0, 0, first, rounds)
 
 

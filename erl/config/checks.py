@@ -23,7 +23,6 @@ def _problems(config: Config) -> Iterator[str]:
     train = config.train
     sft = config.sft
     sampler = config.sampler
-    weights = algorithm.weights
     if algorithm.name == "rl" and algorithm.estimator in ("grpo", "rloo") and config.rollout.group_size == 1:
         yield (
             f"algorithm.estimator={algorithm.estimator} compares the members of a group, so with "
@@ -44,10 +43,8 @@ def _problems(config: Config) -> Iterator[str]:
         yield "algorithm.ratio belongs to the clipped loss. A loss of your own takes its ratio from `tokens.rows`."
     if algorithm.supervised and (algorithm.entropy_bonus or algorithm.loss != "clipped"):
         yield "algorithm.loss and algorithm.entropy_bonus act on sampled tokens, and algorithm.name=sft has none."
-    if algorithm.name == "erl" and algorithm.lesson == "replace" and algorithm.reflection != "model":
-        yield "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model."
-    if algorithm.name == "erl" and weights.on_policy and algorithm.reflection == "none":
-        yield "algorithm.weights.on_policy has no teacher with algorithm.reflection=none: the retry reads nothing new."
+    if algorithm.name == "erl":
+        yield from _experience_problems(algorithm)
     if train.updates_per_step % train.minibatches:
         yield "train.updates_per_step must be a multiple of train.minibatches, or some tasks would count for more."
     if train.minibatches > train.tasks_per_step:
@@ -82,6 +79,26 @@ def _problems(config: Config) -> Iterator[str]:
     yield from (f"{key}: no such file: {path}" for key, path in files.items() if path and not Path(path).is_file())
 
 
+def _experience_problems(algorithm: AlgorithmConfig) -> Iterator[str]:
+    if algorithm.reflection != "model" and algorithm.lesson == "replace":
+        yield "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model."
+    if algorithm.reflection != "model" and algorithm.reflector != "policy":
+        yield f"algorithm.reflector has nothing to write with algorithm.reflection={algorithm.reflection}."
+    if algorithm.reflection == "none" and algorithm.weights.on_policy:
+        yield "algorithm.weights.on_policy has no teacher with algorithm.reflection=none: the retry reads nothing new."
+    if algorithm.memory != "bank":
+        return
+    if algorithm.reflection == "none":
+        yield "algorithm.memory=bank would stay empty with algorithm.reflection=none, which writes no lesson."
+    if algorithm.lesson == "replace":
+        yield "algorithm.memory=bank gives a retry several lessons, and with algorithm.lesson=replace it can read one."
+    if algorithm.retries == 1:
+        yield (
+            "algorithm.memory=bank needs algorithm.retries of 2 or more: the first retry reads the bank, "
+            "and only later ones write new lessons."
+        )
+
+
 def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
     if algorithm.supervised:
         return (algorithm.weights.distill,)
@@ -111,6 +128,8 @@ def config_warnings(config: Config) -> Iterator[str]:
         yield "eval.stop_at has no effect, as eval.every is 0."
     if algorithm.supervised:
         return
+    if algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
+        yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."
     if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS:
         yield (
             f"With rollout.group_size=1, {algorithm.estimator} has no other episode to compare with: "

@@ -18,6 +18,7 @@ from erl.config.paths import with_absolute_paths
 from erl.config.schema import Config
 from erl.config.secrets import without_secrets
 from erl.errors import InputError, suggest
+from erl.system.nesting import deeper_than
 from erl.system.text import read_text
 
 Tree = dict[str, Any]
@@ -25,6 +26,8 @@ Tree = dict[str, Any]
 _PACKAGE = Path(__file__).resolve().parent.parent
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"  # wheel or checkout
 
+_MAX_DEPTH = 32
+_TOO_DEEP = f"lists and mappings are nested too deeply. The limit is {_MAX_DEPTH} levels."
 _NOT_IN_TRAINING = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -64,6 +67,8 @@ def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def _resolve(tree: Tree) -> Any:
+    if deeper_than(tree, _MAX_DEPTH):
+        raise InputError(f"The config's {_TOO_DEEP}")
     try:
         return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except OmegaConfBaseException as error:
@@ -106,6 +111,8 @@ def read_yaml(path: Path) -> Tree:
     """A YAML file that holds a mapping."""
     try:
         text = read_text(path)
+        if _nests_too_deeply(text):
+            raise InputError(f"{path}: {_TOO_DEEP}")
         if not isinstance(yaml.compose(text), yaml.MappingNode):
             raise InputError(f"{path}: expected a mapping of keys to values.")
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
@@ -115,7 +122,22 @@ def read_yaml(path: Path) -> Tree:
         raise InputError(f"{path}, line {line}: {error.problem}{advice}") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from error
+    except RecursionError:  # through aliases
+        raise InputError(f"{path}: {_TOO_DEEP}") from None
     return tree
+
+
+def _nests_too_deeply(text: str) -> bool:
+    """From the parser's events, which need no recursion."""
+    depth = 0
+    for event in yaml.parse(text):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if depth > _MAX_DEPTH:
+            return True
+    return False
 
 
 def _parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Tree:
@@ -133,6 +155,8 @@ def _parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Tree:
             change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
         except (yaml.YAMLError, OmegaConfBaseException) as error:
             raise InputError(f"Cannot read {override!r}: the value must be YAML. Quote it if it is text.") from error
+        except RecursionError:
+            raise InputError(f"{override.partition('=')[0]:.80}: {_TOO_DEEP}") from None
         tree = _deep_merge(tree, change)
     return tree
 

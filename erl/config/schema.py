@@ -123,9 +123,18 @@ class AlgorithmConfig:
         0.0, "Weight of the policy's entropy at those tokens, taken off the loss.", at_least=0
     )
     kl: float = setting(0.001, "Weight of the KL to the starting model. With 0 no reference is loaded.", at_least=0)
-    memory: bool | Code = setting(True, "`true` shows the reflector the best lesson of the latest step that had one.")
-    reflection: Literal["model", "transcript", "none"] = setting(
-        "model", "What a retry reads: the model's lesson, the failed transcript, or nothing."
+    memory: bool | Literal["bank"] | Code = setting(
+        True, "`true` shows the reflector the latest lesson that worked. `bank` gives the first retry the best three."
+    )
+    reflection: Literal["model", "feedback", "transcript", "none"] = setting(
+        "model", "What a retry reads: a model's lesson, the feedback alone, the failed transcript, or nothing."
+    )
+    reflector: Literal["policy", "frozen"] = setting("policy", "Who writes the lesson; `frozen` is the starting model.")
+    retries: int = setting(
+        1, "Most retries in a chain. Each reads all lessons so far, and a success ends it.", at_least=1
+    )
+    retry_per: Literal["episode", "task"] = setting(
+        "episode", "`task` gives one chain to a task of whose first attempts under half succeeded."
     )
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
     prompts: str | None = setting(None, "A file that replaces the reflection prompts, or `bare`: no prose at all.")
@@ -151,6 +160,11 @@ class AlgorithmConfig:
     @property
     def supervised(self) -> bool:
         return is_supervised(self.name)
+
+    @property
+    def chains(self) -> bool:
+        """Whether a task's retries are links of a chain, and so no group that could be compared within itself."""
+        return self.retries > 1 or self.retry_per == "task"
 
 
 def is_supervised(algorithm: str | None) -> bool:

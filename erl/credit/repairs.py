@@ -21,8 +21,12 @@ def smallest(weights: np.ndarray, advantages: np.ndarray) -> np.ndarray:
 
 
 def projected(weights: np.ndarray, advantages: np.ndarray) -> np.ndarray:
+    """A negative weight would reinforce a failure, so there the smallest weight is taken."""
     norm = advantages @ advantages
-    return weights - (advantages @ weights) / norm * advantages if norm else weights
+    if not norm:
+        return weights
+    repaired = weights - (advantages @ weights) / norm * advantages
+    return smallest(weights, advantages) if (repaired < 0).any() else repaired
 
 
 REPAIRS = {"min": smallest, "project": projected}

@@ -39,37 +39,53 @@ def _episode_rows(episode: Episode, config: Config, context: int) -> Iterator[Sa
     if episode.first.end is End.ERROR:
         return
     yield from _sampled_rows(episode.first, Term.FIRST, config.rollout.temperature, context)
+    distilled = _round_to_distil(episode, config.algorithm)
     for number, round_ in enumerate(episode.rounds):
-        for row in _round_rows(episode.first, round_, config, context):
-            yield replace(row, round=number)
+        rows = list(_reinforced_rows(round_, config, context))
+        if number == distilled:
+            rows += _distilled_rows(episode.first, round_, config, context)
+        yield from (replace(row, round=number) for row in rows)
 
 
-def _round_rows(first: Attempt, round_: Round, config: Config, context: int) -> Iterator[Sample]:
-    temperature = config.rollout.temperature
+def _reinforced_rows(round_: Round, config: Config, context: int) -> Iterator[Sample]:
+    rollout = config.rollout
     weights = config.algorithm.weights
-    retry = round_.retry
     if round_.reward is None:
         return
-    if round_.reflection is not None and weights.reflection:
-        yield _reflection_row(round_.reflection, config.rollout.reflection_temperature or temperature)
-    if retry is None:
-        return
-    if weights.second:
-        yield from _sampled_rows(retry, Term.SECOND, temperature, context)
-    if not _may_distil(first, round_, retry, config.algorithm):
-        return
+    if round_.reflection is not None and round_.reflection.by_policy and weights.reflection:
+        yield _reflection_row(round_.reflection, rollout.reflection_temperature or rollout.temperature)
+    if round_.retry is not None and weights.second:
+        yield from _sampled_rows(round_.retry, Term.SECOND, rollout.temperature, context)
+
+
+def _distilled_rows(first: Attempt, round_: Round, config: Config, context: int) -> Iterator[Sample]:
+    weights = config.algorithm.weights
+    assert round_.retry is not None
     if weights.distill:
-        yield from _rows(retry, Term.DISTILL, temperature, _without_lesson, context)
-    if weights.on_policy and retry.reward > 0:
-        yield from _teacher_rows(first, retry, temperature, context)
+        yield from _rows(round_.retry, Term.DISTILL, config.rollout.temperature, _without_lesson, context)
+    if weights.on_policy and round_.retry.reward > 0:
+        yield from _teacher_rows(first, round_.retry, config.rollout.temperature, context)
 
 
-def _may_distil(first: Attempt, round_: Round, retry: Attempt, config: AlgorithmConfig) -> bool:
+def _round_to_distil(episode: Episode, config: AlgorithmConfig) -> int | None:
+    """The best that may be distilled, and the earliest on a tie."""
+    rewards = {
+        number: round_.reward or 0.0
+        for number, round_ in enumerate(episode.rounds)
+        if _may_distil(episode.first, round_, config)
+    }
+    return max(rewards, key=rewards.__getitem__, default=None)
+
+
+def _may_distil(first: Attempt, round_: Round, config: AlgorithmConfig) -> bool:
+    retry = round_.retry
+    if retry is None or retry.end is End.ERROR:
+        return False
     if retry.observation != first.observation:  # the lesson was about another start
         return False
     if config.distill_when == "succeeded" and not retry.success:
         return False
-    if config.leak_guard and round_.reflection is not None and round_.reflection.leaked:
+    if config.leak_guard and round_.leaked:
         # What the environment says after the last reply cannot have informed it.
         seen = [retry.observation, *(call.observation for call in retry.calls[:-1])]
         return any(holds_answer(text, retry.gold) for text in seen)

@@ -24,7 +24,7 @@ def assign_credit(episodes: Sequence[Episode], rows: Sequence[Sample], config: A
     """The scored rows of `make_rows` with their advantages. Rows with no gradient are still among them."""
     if config.supervised:
         return [_with_weight(row, config.weights.distill) for row in rows]
-    baselines = first_attempt_means(episodes) if config.retry_baseline == "first" else {}
+    baselines = first_attempt_means(episodes) if config.chains or config.retry_baseline == "first" else {}
     samples: list[Sample] = []
     for term in (Term.FIRST, Term.REFLECTION, Term.SECOND):
         if getattr(config.weights, term):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 
-from erl.config.schema import Config
 from erl.credit.leaks import holds_answer
-from erl.experience.prompts import Prompts
+from erl.experience.prompts import Prompts, characters_that_fit
+from erl.experience.reflectors import Reflector
 from erl.rollout.actor import Actor, Key
 from erl.types import Attempt, Ids, Reflection
-
-_CHARACTERS_PER_TOKEN = 32  # more than any text has on average
 
 
 @dataclass(frozen=True)
@@ -20,64 +18,82 @@ class Failure:
 
     attempt: Attempt
     memory: str = ""
+    siblings: tuple[Attempt, ...] = ()  # the task's other failures, and one success for contrast
 
 
 @dataclass(frozen=True)
 class Writing:
     lesson: str | None
     reflection: Reflection | None = None
+    leaked: bool = False
+    recalled: tuple[str, ...] = ()
 
     @property
     def malformed(self) -> bool:
         return self.reflection is not None and self.lesson is None
 
 
-async def own_reflection(actor: Actor, prompts: Prompts, config: Config, failure: Failure, key: Key) -> Writing | None:
+@dataclass(frozen=True)
+class Writers:
+    """What a lesson is written with."""
+
+    actor: Actor  # who will read it
+    reflector: Reflector
+    prompts: Prompts
+
+
+async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | None:
     """None if the task alone fills the context."""
-    reflector = actor.for_reflection(config.rollout)
+    prompts = writers.prompts
 
-    def prompt(keep: int) -> Ids:
-        return reflector.chat.prompt(prompts.system, prompts.reflection(failure.attempt, failure.memory, keep))
+    def message(keep: int) -> str:
+        return prompts.reflection(failure.attempt, failure.memory, keep, failure.siblings)
 
-    limit = max(reflector.context - reflector.max_tokens, reflector.context // 2)
-    prompt_ids = prompt(_characters_that_fit(prompt, limit))
-    if len(prompt_ids) >= reflector.context:
+    written = await writers.reflector.reflect(prompts.system, message, key)
+    if written is None:
         return None
-    completion = await reflector.complete(prompt_ids, (*key, "reflection", 0))
-    reply = reflector.chat.read(prompt_ids, completion)
-    lesson = prompts.lesson_in(reply.text)
-    leaked = holds_answer(reply.text, failure.attempt.gold)
-    return Writing(lesson, Reflection(prompt_ids, completion, reply, lesson, leaked))
+    lesson = prompts.lesson_in(str(written.reply.text))
+    leaked = holds_answer(written.reply.text, failure.attempt.gold)
+    return Writing(lesson, replace(written, lesson=lesson, leaked=leaked), leaked)
 
 
-async def transcript(actor: Actor, prompts: Prompts, config: Config, failure: Failure, key: Key) -> Writing:
-    """As much of the failed attempt as leaves the retry half of the free context."""
-    attempt = failure.attempt
-
-    def prompt(keep: int) -> Ids:
-        system = prompts.with_lesson(attempt.system, prompts.transcript(attempt, keep))
-        return actor.chat.prompt(system, attempt.observation)
-
-    opening = len(attempt.calls[0].added_ids)
-    tools_and_history = opening - len(actor.chat.prompt(attempt.system, attempt.observation))
-    limit = (actor.context + opening) // 2 - tools_and_history
-    return Writing(prompts.transcript(attempt, _characters_that_fit(prompt, limit)))
+async def feedback(writers: Writers, failure: Failure, key: Key) -> Writing:
+    lesson = _fitted(writers, failure, writers.prompts.feedback)
+    return Writing(lesson or None, leaked=holds_answer(lesson, failure.attempt.gold))
 
 
-async def no_lesson(actor: Actor, prompts: Prompts, config: Config, failure: Failure, key: Key) -> Writing:
+async def transcript(writers: Writers, failure: Failure, key: Key) -> Writing:
+    return Writing(_fitted(writers, failure, writers.prompts.transcript))
+
+
+async def no_lesson(writers: Writers, failure: Failure, key: Key) -> Writing:
     return Writing(None)
 
 
-LessonWriter = Callable[[Actor, Prompts, Config, Failure, Key], Awaitable[Writing | None]]
-LESSON_WRITERS: dict[str, LessonWriter] = {"model": own_reflection, "transcript": transcript, "none": no_lesson}
+LESSON_WRITERS: dict[str, Callable[[Writers, Failure, Key], Awaitable[Writing | None]]] = {
+    "model": reflection,
+    "feedback": feedback,
+    "transcript": transcript,
+    "none": no_lesson,
+}
 
 
-def _characters_that_fit(prompt: Callable[[int], Ids], limit: int) -> int:
-    """Nearly the most characters to keep for the prompt to have at most `limit` tokens, or 0."""
-    keep = limit * _CHARACTERS_PER_TOKEN
-    while keep:
-        tokens = len(prompt(keep))
-        if tokens <= limit:
-            break
-        keep = int(keep * min(0.8, limit / tokens))
-    return keep
+def recalled(lessons: Sequence[str], failure: Failure) -> Writing:
+    """Lessons of the bank, in place of a new one."""
+    text = "\n".join(lessons)
+    return Writing(text, leaked=holds_answer(text, failure.attempt.gold), recalled=tuple(lessons))
+
+
+def _fitted(writers: Writers, failure: Failure, lesson: Callable[[Attempt, int, Sequence[Attempt]], str]) -> str:
+    """As much of the lesson as leaves the retry half of the free context."""
+    chat = writers.actor.chat
+    attempt = failure.attempt
+
+    def prompt(keep: int) -> Ids:
+        system = writers.prompts.with_lesson(attempt.system, lesson(attempt, keep, failure.siblings))
+        return chat.prompt(system, attempt.observation)
+
+    opening = len(attempt.calls[0].added_ids)
+    tools_and_history = opening - len(chat.prompt(attempt.system, attempt.observation))
+    limit = (writers.actor.context + opening) // 2 - tools_and_history
+    return lesson(attempt, characters_that_fit(prompt, limit), failure.siblings)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from erl.config.schema import Config
-from erl.experience.lessons import LESSON_WRITERS, Failure, Writing
+from erl.experience.lessons import LESSON_WRITERS, Failure, Writers, Writing, recalled
+from erl.experience.memory import Memory
 from erl.experience.prompts import Prompts
+from erl.experience.reflectors import ModelReflector, Reflector
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Agent, Lesson
 from erl.types import Attempt, End, Episode, Round, Task
@@ -18,32 +21,58 @@ class Experience:
     agent: Agent
     prompts: Prompts
     config: Config
+    reflector: Reflector | None = None  # None: the policy itself
 
-    async def episode(self, task: Task, step: int, slot: int, member: int, memory: str) -> Episode:
+    async def episode(self, task: Task, step: int, slot: int, member: int, memory: Memory) -> Episode:
         """The paper's algorithm. The last of its steps, the memory's update, follows once all episodes are in."""
-        algorithm = self.config.algorithm
         key = (self.config.seed, step, slot, member)
-        first = await self.agent.attempt(self.actor, task, (*key, "first"))
-        if algorithm.name == "rl" or not deserves_retry(first):
+        first = await self.first_attempt(task, key)
+        if self.config.algorithm.name == "rl" or not deserves_retry(first):
             return Episode(task, slot, member, first)
-        writing = await self.write_lesson(algorithm.reflection, Failure(first, memory), key)
-        round_ = await self.retry(task, writing, key)
-        return Episode(task, slot, member, first, () if round_ is None else (round_,))
+        rounds = await self.reflect_and_retry(task, Failure(first, memory.recall(task)), memory.for_retry(task), key)
+        return Episode(task, slot, member, first, rounds)
+
+    async def first_attempt(self, task: Task, key: Key) -> Attempt:
+        return await self.agent.attempt(self.actor, task, (*key, "first"))
+
+    async def reflect_and_retry(
+        self, task: Task, failure: Failure, banked: Sequence[str], key: Key
+    ) -> tuple[Round, ...]:
+        """Up to `algorithm.retries` rounds; the paper has one. The first reads `banked` lessons if there are any."""
+        rounds: list[Round] = []
+        for number in range(self.config.algorithm.retries):
+            round_key = (*key, "round", number) if number else key
+            if banked and not number:
+                writing: Writing | None = recalled(banked, failure)
+            else:
+                writing = await self.write_lesson(self.config.algorithm.reflection, failure, round_key)
+            if writing is None:
+                break
+            rounds.append(await self.retry(task, writing, round_key, earlier=rounds))
+            retry = rounds[-1].retry
+            if retry is None:  # the reflection was malformed, and the same failure is reflected on again
+                continue
+            if not deserves_retry(retry):
+                break
+            failure = Failure(retry, failure.memory)
+        return tuple(rounds)
 
     async def write_lesson(self, kind: str, failure: Failure, key: Key) -> Writing | None:
         """`kind` is a value of `algorithm.reflection`. None if the task leaves no room for a lesson."""
-        return await LESSON_WRITERS[kind](self.actor, self.prompts, self.config, failure, key)
+        reflector = self.reflector or ModelReflector(self.actor.for_reflection(self.config.rollout))
+        return await LESSON_WRITERS[kind](Writers(self.actor, reflector, self.prompts), failure, key)
 
-    async def retry(self, task: Task, writing: Writing | None, key: Key) -> Round | None:
-        if writing is None:
-            return None
+    async def retry(self, task: Task, writing: Writing, key: Key, earlier: Sequence[Round] = ()) -> Round:
+        """A fresh attempt that has read the new lesson, and those of `earlier` rounds."""
         if writing.malformed:
             return Round(None, writing.reflection, None)
-        lesson = None if writing.lesson is None else Lesson(writing.lesson, self.prompts.with_lesson)
+        text = self.prompts.joined([*(round_.lesson for round_ in earlier), writing.lesson])
+        lesson = Lesson(text, self.prompts.with_lesson) if text else None
         retry = await self.agent.attempt(self.actor, task, (*key, "second"), lesson)
-        return Round(writing.lesson, writing.reflection, retry)
+        leaked = writing.leaked or any(round_.leaked for round_ in earlier)
+        return Round(writing.lesson, writing.reflection, retry, leaked, writing.recalled)
 
 
-def deserves_retry(first: Attempt) -> bool:
+def deserves_retry(attempt: Attempt) -> bool:
     """The gate. Reflecting on successes teaches shortcuts; a fault or an attempt with no call leaves nothing to see."""
-    return not first.success and first.end is not End.ERROR and bool(first.calls)
+    return not attempt.success and attempt.end is not End.ERROR and bool(attempt.calls)

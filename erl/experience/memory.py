@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from erl.config.schema import AlgorithmConfig
+from erl.experience.bank import Bank
 from erl.system.extensions import Extension
-from erl.types import Episode, Round, Task
-
-
-@dataclass(frozen=True)
-class Remembered:
-    """A lesson that has entered the memory."""
-
-    source: str
-    lesson: str
+from erl.types import Episode, Remembered, Round, Task
 
 
 class Memory(Protocol):
     def recall(self, task: Task) -> str:
         """What the reflector is shown for this task; empty for nothing."""
+
+    def for_retry(self, task: Task) -> Sequence[str]:
+        """Lessons that the first retry reads in place of a new one. Only a bank has any."""
+        return ()
 
     def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
         """Take in a step's episodes. Returns what is new."""
@@ -31,7 +27,7 @@ class Memory(Protocol):
         """JSON data for the checkpoint, from which `open_memory` makes the same memory again."""
 
 
-class NoMemory:
+class NoMemory(Memory):
     def recall(self, task: Task) -> str:
         return ""
 
@@ -42,7 +38,7 @@ class NoMemory:
         return {}
 
 
-class LatestLesson:
+class LatestLesson(Memory):
     """The paper's memory: for each source, the lesson of the latest step's best successful retry."""
 
     def __init__(self, config: AlgorithmConfig, state: dict[str, str] | None) -> None:
@@ -79,7 +75,7 @@ class LatestLesson:
         return reflection.lesson
 
 
-class UsersMemory:
+class UsersMemory(Memory):
     """A class with `recall(task)`, `update(episodes)` and `state()`. On a resume it is made from that state."""
 
     def __init__(self, extension: Extension, state: dict[str, Any] | None) -> None:
@@ -114,6 +110,8 @@ class UsersMemory:
 
 def open_memory(config: AlgorithmConfig, state: Any = None) -> Memory:
     """The memory that `algorithm.memory` names: empty, or as a checkpoint's `state` has it."""
+    if config.memory == "bank":
+        return Bank(config, state)
     if isinstance(config.memory, str):
         return UsersMemory(Extension("algorithm.memory", config.memory), state)
     return LatestLesson(config, state) if config.memory else NoMemory()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,18 +16,21 @@ from erl.config.load import read_yaml
 from erl.config.schema import BARE_PROMPTS, AlgorithmConfig
 from erl.errors import InputError, suggest
 from erl.system.text import cut_middle, read_text
-from erl.types import Attempt, End, Message, Reply
+from erl.types import Attempt, End, Ids, Message, Reply
 
 _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")
 _VARIABLES = {
     "system": ("replace",),
     "reflection": (*_ATTEMPT, "transcript", "memory", "replace"),
     "transcript": _ATTEMPT,
+    "pooled": ("failures", "success"),
+    "feedback": _ATTEMPT,
     "lesson": ("system", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
 _SPEAKERS = {"assistant": "You", "user": "User"}
 _BARE = Path(__file__).with_name("bare_prompts.yaml")
+_CHARACTERS_PER_TOKEN = 32  # more than any text has on average
 _GAP = "[...]"
 _TAGGED = re.compile(r"<prompt>((?:(?!<prompt>).)*?)</prompt>", re.DOTALL | re.IGNORECASE)
 
@@ -47,17 +50,23 @@ class Prompts:
             self._templates |= _compile(_BARE if config.prompts == BARE_PROMPTS else Path(config.prompts))
         self.system = self._render("system", replace=self._replace)
 
-    def reflection(self, attempt: Attempt, memory: str, keep: int) -> str:
+    def reflection(self, attempt: Attempt, memory: str, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         """The reflector's message, with about `keep` characters of the turns. The task is never shortened."""
-        shown = _show(attempt, keep)
-        transcript = self._render("transcript", **shown)
-        return self._render(
-            "reflection", **shown, transcript=transcript, memory=_clip(memory, keep), replace=self._replace
-        )
+        shown = self._pooled(attempt, keep, siblings)
+        return self._render("reflection", **shown, memory=_clip(memory, keep), replace=self._replace)
 
-    def transcript(self, attempt: Attempt, keep: int) -> str:
-        shown = _show(attempt, keep)
-        return f"{self._render('transcript', **shown)}\n{shown['feedback']}".strip()
+    def transcript(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt] = ()) -> str:
+        shown = self._pooled(attempt, keep, siblings)
+        return f"{shown['transcript']}\n{shown['feedback']}".strip()
+
+    def feedback(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt] = ()) -> str:
+        """What the environment said of each failure, and nothing that the model did."""
+        failures = [each for each in (attempt, *siblings) if not each.success]
+        return _distinct_lines(self._render("feedback", **_show(each, keep // len(failures))) for each in failures)
+
+    def joined(self, lessons: Sequence[str | None]) -> str:
+        """What a retry reads of a chain's lessons. A prompt that replaces another was written with that in view."""
+        return _distinct_lines(lessons[-1:] if self._replace else lessons)
 
     def lesson_in(self, reflection: str) -> str | None:
         """The lesson that a reflection holds, or None if it is malformed."""
@@ -69,11 +78,41 @@ class Prompts:
         """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""
         return lesson if self._replace else self._render("lesson", system=system, lesson=lesson)
 
+    def _pooled(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt]) -> dict[str, Any]:
+        """The attempt's variables, with the siblings' transcripts and feedback in with its own."""
+        attempts = [attempt, *siblings]
+        shown = [_show(each, keep // len(attempts)) for each in attempts]
+        transcripts = [self._render("transcript", **each) for each in shown]
+        if not siblings:
+            return shown[0] | {"transcript": transcripts[0]}
+        failed = [index for index, each in enumerate(attempts) if not each.success]
+        failures = list(dict.fromkeys(transcripts[index] for index in failed))
+        success = next((text for text, each in zip(transcripts, attempts, strict=True) if each.success), "")
+        return shown[0] | {
+            "transcript": self._render("pooled", failures=failures, success=success),
+            "feedback": _distinct_lines(shown[index]["feedback"] for index in failed),
+        }
+
     def _render(self, name: str, **variables: Any) -> str:
         try:
             return self._templates[name].render(variables).strip()
         except jinja2.TemplateError as error:
             raise InputError(f"algorithm.prompts: the template `{name}` failed: {error}") from error
+
+
+def characters_that_fit(prompt: Callable[[int], Ids], limit: int) -> int:
+    """Nearly the most characters to keep for the prompt to have at most `limit` tokens, or 0."""
+    keep = max(limit, 0) * _CHARACTERS_PER_TOKEN
+    while keep:
+        tokens = len(prompt(keep))
+        if tokens <= limit:
+            break
+        keep = int(keep * min(0.8, limit / tokens))
+    return keep
+
+
+def _distinct_lines(texts: Iterable[str | None]) -> str:
+    return "\n".join(dict.fromkeys(text for text in texts if text))
 
 
 def _compile(path: Path) -> dict[str, jinja2.Template]:

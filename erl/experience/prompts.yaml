@@ -34,6 +34,17 @@ transcript: |-
   Environment: {{ turn.observation }}
   {% endfor %}
 
+pooled: |-
+  {% for failure in failures %}### Attempt {{ loop.index }}, which failed
+  {{ failure }}
+
+  {% endfor %}
+  {%- if success %}### An attempt that succeeded
+  {{ success }}
+  {%- endif %}
+
+feedback: "{{ feedback or turns[-1].observation }}"
+
 lesson: |-
   {% if system %}{{ system }}
 

@@ -33,6 +33,7 @@ class Plan:
     updating: Mapping[str, float]  # and besides, during the update
     sampling: Mapping[str, float]  # or during collection
     disk: float
+    reflector_cache_tokens: int = 0  # of a frozen reflector, if there is one
 
     @property
     def peak(self) -> float:
@@ -126,6 +127,7 @@ class _Estimate:
             updating=self._updating(),
             sampling=sampling,
             disk=self._disk(),
+            reflector_cache_tokens=int(self._reflector_cache // self.shape.cache_bytes(self._width)),
         )
 
     def _resident(self) -> dict[str, float]:
@@ -137,7 +139,14 @@ class _Estimate:
             "weights": 4 * self.shape.parameters * self._networks * self._share(from_stage=3),
             "optimiser": 0 if self._offloads else optimiser,
             "reference": self.shape.frozen_bytes(self._width) if own_reference else 0,
+            "reflector": self._reflector(),
         }
+
+    def _reflector(self) -> float:
+        if not self._reflector_cache:
+            return 0
+        copies = 2 if self._width == 4 and not self.hardware.gpu else 1  # one is packed for decoding
+        return copies * self._width * self.shape.parameters + self._reflector_cache
 
     def _updating(self) -> dict[str, float]:
         gradients = 4 * self._trained * self._share(from_stage=2)
@@ -205,6 +214,13 @@ class _Estimate:
     @property
     def _has_critic(self) -> bool:
         return not self.config.algorithm.supervised and estimator_of(self.config.algorithm).needs_critic
+
+    @property
+    def _reflector_cache(self) -> float:
+        algorithm = self.config.algorithm
+        if algorithm.name != "erl" or algorithm.reflector != "frozen":
+            return 0
+        return max(2 * GB, self._context * self.shape.cache_bytes(self._width))
 
     @property
     def _networks(self) -> int:

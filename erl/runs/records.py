@@ -74,7 +74,9 @@ def _round(round_: Round, episode: int, number: int, credit: _Credit) -> Record:
         record["reflection"] = _reflection(round_.reflection) | credit.of(episode, number, Term.REFLECTION)
     if round_.retry is not None:
         record["second"] = attempt_record(round_.retry) | credit.of(episode, number, Term.SECOND)
-    return record | {"distilled": credit.of(episode, number, Term.DISTILL)["trained"]}
+    return (
+        record | {"distilled": credit.of(episode, number, Term.DISTILL)["trained"]} | _if_any(recalled=round_.recalled)
+    )
 
 
 def _reflection(reflection: Reflection) -> Record:

@@ -60,6 +60,7 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
         "reward/retry": mean(round_.reward or 0.0 for round_ in retried),
         "episodes/total": len(episodes),
         "episodes/retried": len(retried),
+        "episodes/rounds": mean(len(episode.rounds) for episode in episodes if episode.rounds),
         "episodes/errors": len(attempts_of(episodes)) - len(attempts),
         "episodes/turns": mean(len(first.calls) for first in firsts),
         "truncated/replies": None if replies_are_fixed else _share_cut(replies),

@@ -12,8 +12,10 @@ import torch
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
 from erl.experience.collect import DEFAULT_CONCURRENCY, Collector
+from erl.experience.feed import ExperienceFeed
 from erl.experience.loop import Experience
 from erl.experience.memory import open_memory
+from erl.experience.reflectors import ModelReflector, Reflector
 from erl.experience.schedule import Schedule
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
@@ -27,7 +29,7 @@ from erl.runs.checkpoints import Checkpoint
 from erl.sampling.protocol import Sampler
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
-from erl.training.feeds import DemonstrationFeed, ExperienceFeed, Feed, check_lengths, gather_demonstrations
+from erl.training.feeds import DemonstrationFeed, Feed, check_lengths, gather_demonstrations
 from erl.training.guards import Guards
 from erl.training.samplers import open_sampler
 from erl.training.trainer import Trainer
@@ -44,6 +46,7 @@ class Parts:
     pool: EnvPool
     agent: Agent
     sampler: Sampler | None
+    frozen: Sampler | None  # the starting model, for `algorithm.reflector=frozen`
 
     @property
     def actor(self) -> Actor:
@@ -52,13 +55,19 @@ class Parts:
 
     @property
     def collector(self) -> Collector:
-        sessions = [] if self.sampler is None else [self.sampler.session, self.agent.session]
+        sessions = [part.session for part in (self.sampler, self.frozen, self.agent) if part is not None]
         concurrency = self.inputs.config.env.concurrency or DEFAULT_CONCURRENCY
         return Collector(self.ranks, sessions, concurrency, self.should_stop)
 
     @property
     def experience(self) -> Experience:
-        return Experience(self.actor, self.agent, self.inputs.prompts, self.inputs.config)
+        return Experience(self.actor, self.agent, self.inputs.prompts, self.inputs.config, self._reflector())
+
+    def _reflector(self) -> Reflector | None:
+        if self.frozen is None:
+            return None
+        actor = dataclasses.replace(self.actor, sampler=self.frozen).for_reflection(self.inputs.config.rollout)
+        return ModelReflector(actor, is_policy=False)
 
     def play_evaluation(self) -> Played:
         """First attempts at every evaluation task, with the weights that the sampler has."""
@@ -85,7 +94,11 @@ def open_parts(
         if sampler is None and samples:
             report_progress("starting the sampler")
             sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks, training=training))
-        yield Parts(inputs, ranks, should_stop, chat, pool, Agents.of(pool), sampler)
+        frozen = None
+        if training and inputs.plan.reflector_cache_tokens:
+            report_progress("loading the reflector")
+            frozen = stack.enter_context(_open_frozen(inputs, ranks))
+        yield Parts(inputs, ranks, should_stop, chat, pool, Agents.of(pool), sampler, frozen)
 
 
 @contextlib.contextmanager
@@ -112,6 +125,12 @@ def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Traine
         )
 
 
+def _open_frozen(inputs: Inputs, ranks: Ranks) -> contextlib.AbstractContextManager[Sampler]:
+    """Through transformers whatever the policy's sampler is: vLLM takes one engine a process."""
+    plan = dataclasses.replace(inputs.plan, backend="transformers", cache_tokens=inputs.plan.reflector_cache_tokens)
+    return open_sampler(inputs.model, inputs.config, plan, ranks, training=False)
+
+
 def _open_pool(inputs: Inputs) -> EnvPool:
     """The environments, ready for every task that the run may play."""
     demonstrated = inputs.expert_tasks if inputs.config.algorithm.supervised else []
@@ -123,7 +142,7 @@ def _open_pool(inputs: Inputs) -> EnvPool:
         ]
         source.suite.prepare(tasks)
     suites = {name: source.suite for name, source in inputs.sources.items()}
-    return EnvPool(suites, serial=inputs.config.sampler.deterministic)
+    return EnvPool(suites, serial=inputs.config.sampler.deterministic, context=inputs.plan.context)
 
 
 def _experience_feed(parts: Parts) -> Feed:

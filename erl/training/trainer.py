@@ -8,7 +8,7 @@ from erl.config.schema import Config
 from erl.credit.rows import make_rows
 from erl.credit.terms import assign_credit, no_signal
 from erl.experience.faults import check_faults
-from erl.experience.memory import Memory, NoMemory, Remembered
+from erl.experience.memory import Memory, NoMemory
 from erl.learning.learner import Learner
 from erl.sampling.protocol import Sampler
 from erl.system.progress import report_progress
@@ -18,7 +18,7 @@ from erl.training.guards import Guards
 from erl.training.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb
 from erl.training.scoring import score
 from erl.training.updates import update
-from erl.types import Episode, Sample
+from erl.types import Episode, Remembered, Sample
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,11 @@ def test_the_repairs_by_hand():
     assert projected(weights, np.zeros(3)) == approx(weights)
 
 
+def test_projecting_never_reinforces_a_failure():
+    """The projection itself is (1.95, 1.95, -0.15, 4.05)."""
+    assert projected(np.array([1, 1, 0.8, 5]), np.array([1.0, 1, -1, -1])) == approx([0.8] * 4)
+
+
 def shared_token_gradient(shifts, *overrides):
     """d loss / d log pi of the first token, which a group of uneven lengths shares; and the logged drift."""
     replies = [[(6, 7)], [(6, 8, 9)], [(6, 9, 9, 7)]]

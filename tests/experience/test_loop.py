@@ -17,6 +17,7 @@ from erl.envs.suite import Suite
 from erl.errors import InputError
 from erl.experience.collect import Collector
 from erl.experience.loop import Experience
+from erl.experience.memory import LatestLesson, NoMemory
 from erl.experience.prompts import Prompts
 from erl.rollout.actor import Actor
 from erl.rollout.chat import Chat
@@ -81,7 +82,7 @@ def play(chat):
             Prompts(config.algorithm),
             config,
         )
-        return asyncio.run(experience.episode(task, 1, 0, 0, memory)), sampler
+        return asyncio.run(experience.episode(task, 1, 0, 0, LatestLesson(config.algorithm, {"lock": memory}))), sampler
 
     return run
 
@@ -234,7 +235,7 @@ def test_a_stuck_episode_holds_up_no_other_episodes_retry(chat):
         Task("t", "lock", {"code": "", "on_step": step}) for step in (lambda: waited.append(retried.wait(30)), quick)
     ]
     Collector(made.ALONE, [sampler.session]).run(
-        "test", [[lambda task=task: experience.episode(task, 1, 0, 0, "")] for task in tasks]
+        "test", [[lambda task=task: experience.episode(task, 1, 0, 0, NoMemory())] for task in tasks]
     )
     pool.close()
     assert waited == [True, True]

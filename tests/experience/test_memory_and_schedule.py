@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from erl.config.schema import AlgorithmConfig
 from erl.credit.leaks import holds_answer
-from erl.experience.memory import Remembered, open_memory
+from erl.experience.memory import open_memory
 from erl.experience.schedule import Schedule
+from erl.types import Remembered
 from tests.made import episode, reflection
 
 
