@@ -39,6 +39,8 @@ def user_settings(config: TrainConfig) -> tuple[dict[str, Any], list[str]]:
         settings = json.loads(read_text(path), object_hook=lambda tree: {k: v for k, v in tree.items() if v != "auto"})
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.msg}") from error
+    except RecursionError:
+        raise InputError(f"{path}: objects and lists are nested too deeply.") from None
     if not isinstance(settings, dict) or not isinstance(settings.setdefault("zero_optimization", {}), dict):
         raise InputError(f"{path}: expected a JSON object, with another under zero_optimization.")
     if "stage" in (zero := settings["zero_optimization"]):

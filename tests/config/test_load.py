@@ -127,3 +127,12 @@ def test_a_folder_named_demo_does_not_hide_the_demos_model(tmp_path, monkeypatch
     (tmp_path / "demo" / "run.json").write_text("{}")
     assert locate_model(erl.load_config().model.name) == "demo"
     assert locate_model(erl.load_config(None, ["model.name=./demo"]).model.name) == str(tmp_path / "demo" / "model")
+
+
+@pytest.mark.parametrize("depth", [40, 5000])
+def test_deep_nesting_gives_a_message(depth, tmp_path):
+    nested = "[" * depth + "]" * depth
+    (tmp_path / "deep.yaml").write_text(f"env: {{options: {{a: {nested}}}}}")
+    for arguments in ((tmp_path / "deep.yaml",), ("demo", [f"env.options.a={nested}"])):
+        with pytest.raises(erl.InputError, match="nested too deeply"):
+            erl.load_config(*arguments)
