@@ -14,6 +14,7 @@ INTRODUCTION = """\
 
 <!-- Generated from erl/config/schema.py by `make docs`. -->
 
+A run is described by settings such as `train.steps`, each with a default. This page lists them all.
 A command takes a recipe or a YAML file, then `key=value` overrides, whose values are YAML. An unknown key or an
 impossible value is refused before a model loads. `erl-train ... --dry-run` prints the result.
 

@@ -21,7 +21,9 @@ class ModelConfig:
     )
     lora_rank: int = setting(0, "Train a LoRA adapter of this rank on the linear layers; 0 trains all.", at_least=0)
     lora_alpha: float | None = setting(None, "The adapter's scale is alpha / rank; null is twice the rank.", above=0)
-    lora_targets: tuple[str, ...] = setting((), "The layers that get the adapter, by name; none named is all that can.")
+    lora_targets: tuple[str, ...] = setting(
+        (), "Names of the layers that get the adapter, or of blocks that hold them; none is every linear layer."
+    )
     chat_template: str | None = setting(None, "A Jinja file to use in place of the model's chat template.")
     template_options: dict[str, Any] = setting({}, "Variables for the template, such as `enable_thinking: false`.")
     trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)

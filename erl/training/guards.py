@@ -60,7 +60,7 @@ class Guards:
 
 def _check_versions(episode: Episode, version: int) -> None:
     replies = [call.completion for attempt in episode.attempts for call in attempt.calls]
-    reflections = [reflection.completion for reflection in episode.reflections]
+    reflections = [reflection.completion for reflection in episode.reflections if reflection.by_policy]
     for completion in replies + reflections:
         if completion.version != version:
             raise RunError(f"A reply came from weights of version {completion.version}, not {version}.")
