@@ -15,7 +15,7 @@ class Start:
     observation: str = ""
     gold: tuple[str, ...] = ()  # the task's right answers; only the leak guard reads them
     messages: Sequence[Mapping[str, Any]] = ()  # earlier turns, between the system prompt and the observation
-    tools: Sequence[Callable[..., Any]] = ()  # plain functions that the model may call
+    tools: Sequence[Callable[..., Any]] = ()  # plain functions that the model may call; each may return a Step
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def succeeded(last: Step, total_reward: float) -> bool:
 class Env:
     """One attempt at one task. Every attempt gets a new instance.
 
-    An exception ends the attempt as a fault: it is counted and left out of training.
-    `erl.InputError` and `erl.RunError` end the run.
+    Any method, and any tool, may be `async def`. An exception in a method ends the attempt as a fault: it is
+    counted and left out of training. `erl.InputError` and `erl.RunError` end the run.
     """
 
     def reset(self, task: Mapping[str, Any]) -> Start:
@@ -47,11 +47,14 @@ class Env:
         raise NotImplementedError
 
     def step(self, text: str) -> Step:
-        """Answer a reply. Any text is a legal action."""
+        """Answer a reply that calls no tool. Any text is a legal action."""
         raise NotImplementedError
 
-    def expert(self) -> Sequence[str] | None:
-        """Replies that win the task from its start, for SFT, or None if none are known. Called right after `reset`."""
+    def expert(self) -> Sequence[str | Mapping[str, Any]] | None:
+        """Replies that win the task from its start, for SFT, or None if none are known. Called right after `reset`.
+
+        A tool call is written as `{"name": ..., "arguments": {...}}`.
+        """
         return None
 
     def close(self) -> None:

@@ -28,6 +28,7 @@ class Suite(Generic[OptionsT]):
     options_type: ClassVar[type] = NoOptions  # a frozen dataclass of `setting`s, filled from `env.options`
     run_in: Literal["inline", "thread", "process"] = "inline"
     shares_loads: ClassVar[bool] = False  # attempts at one task go to one worker process, which loads it once
+    max_at_once: int | None = None  # attempts that may be open on a rank; others wait, and that time is not counted
 
     def __init__(self, name: str, source: SourceConfig, key: str, seed: int) -> None:
         self.name = name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, shortened
 from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
@@ -46,7 +46,7 @@ async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: 
         return _never_begun(actor, system, start)
     lessonless_ids = prompt_ids if lesson is None else _rendered(chat, start.system, start)
     calls = CallLog()
-    outcome = Outcome()
+    outcome = Outcome(start)
     end = None
     while end is None:
         completion = await actor.complete(prompt_ids, (*key, len(calls)))
@@ -54,29 +54,18 @@ async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: 
         index = calls.add(prompt_ids, completion, reply, lessonless_ids)
         answer = await env.answer(reply)
         outcome.add(answer)
-        room = actor.context - len(prompt_ids) - len(completion.ids)
-        if answer.done:
-            end = End.DONE
-        elif len(calls) == max_turns:
-            end = End.TURNS
-        elif (answer_ids := _answer_ids(chat, completion.ids, reply, answer, start, room)) is None:
-            end = End.CONTEXT
-        else:
-            prompt_ids += completion.ids + answer_ids
-            lessonless_ids += completion.ids + answer_ids
+        end = outcome.end(max_turns)
+        if end is None:
+            room = actor.context - len(prompt_ids) - len(completion.ids)
+            answer_ids = _answer_ids(chat, completion.ids, reply, answer, start, room)
+            if answer_ids is None:
+                end = End.CONTEXT
+            else:
+                prompt_ids += completion.ids + answer_ids
+                lessonless_ids += completion.ids + answer_ids
         observation = answer.observation if end is None else _unread(actor, answer.observation)
         calls.answer(index, observation, answer.reward)
-    return Attempt(
-        system,
-        start.observation,
-        calls.calls,
-        end,
-        outcome.success,
-        _unread(actor, outcome.feedback),
-        start.gold,
-        start.messages,
-        outcome.metrics,
-    )
+    return replace(outcome.attempt(system, calls.calls, end), feedback=_unread(actor, outcome.feedback))
 
 
 def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> Ids | None:

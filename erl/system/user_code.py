@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
 import importlib.util
@@ -16,6 +17,7 @@ from typing import Any
 from erl.errors import InputError, suggest
 
 _importing = threading.RLock()
+_module_names: dict[Path, str] = {}
 
 
 def load_object(reference: str, key: str) -> Any:
@@ -47,13 +49,10 @@ def import_place(place: str, key: str) -> ModuleType:
 
 
 def _import_file(path: Path, key: str) -> ModuleType:
-    # The file's own name could be that of another module, such as `code` or `random`.
-    name = f"erl_user_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    name = _module_names.get(path) or _module_names.setdefault(path, _module_name(path, key))
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        if not path.is_file() or spec is None or spec.loader is None:
-            raise InputError(f"{key}: no such file: {path}")
-        _make_importable(str(path.parent))
+        assert spec and spec.loader  # noqa: PT018
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
@@ -61,6 +60,18 @@ def _import_file(path: Path, key: str) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _module_name(path: Path, key: str) -> str:
+    """The file's own name, under which a process that it spawns can import it, unless that is another module's."""
+    if not path.is_file():
+        raise InputError(f"{key}: no such file: {path}")
+    _make_importable(str(path.parent))
+    with contextlib.suppress(ImportError, ValueError):
+        spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
+        if spec and spec.origin and Path(spec.origin).resolve() == path.resolve():
+            return path.stem
+    return f"erl_user_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
 
 
 def _make_importable(folder: str) -> None:

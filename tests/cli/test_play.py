@@ -78,3 +78,54 @@ def test_a_fault_is_one_message(run, echo):
     assert status == 1
     assert "ZeroDivisionError" in errors
     assert "echo.py, line" in errors
+
+
+@pytest.fixture
+def shop(echo):
+    return "env.name=tests.envs.runtime.shop:Shop", echo[1]
+
+
+def test_tools_are_listed_and_called_by_name(run, shop):
+    status, output, _ = run('add {"item": \nadd {"item": "tea"}\npay\n', *shop)
+    assert status == 0
+    assert '{"name": "add", "description": "Put an item in the basket."' in output
+    assert "Error: The call could not be read." in output
+    assert output.endswith("Success at turn 3, with reward 1.\nMetrics: tool_calls 3, tool_errors 1\n")
+
+
+def test_earlier_turns_are_shown_at_the_start_and_to_the_retry(run, echo, tmp_path):
+    earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Good day."}]
+    (tmp_path / "echo.py").write_text(ECHO.replace('"Go."', f'"Go.", messages={earlier}'))
+    assert run("", *echo)[1] == "[user]\nHello.\n\n[assistant]\nGood day.\n\nGo.\n"
+    output = run("no\n", *echo, "env.max_turns=1", "--json", "--prompts")[1]
+    start, *_, retry = map(json.loads, output.splitlines())
+    assert start["messages"] == retry["messages"][1:-1] == earlier
+
+
+def test_prompts_shows_the_reflector_the_failure_and_the_retry_a_place_for_the_lesson(run, shop):
+    output = run('price {"item": "tea"}\npay\n', *shop, "--prompts")[1]
+    _, reflector, retry = output.split("=== What the ")
+    assert reflector.startswith("reflector is shown ===\n[system]\nYou review your own attempts")
+    assert all(part in reflector for part in ("Buy tea.", "price", "Environment: 3", "Paid."))
+    assert retry.endswith("(the lesson that the reflector writes)\n\n[user]\nBuy tea.\n")
+
+
+@pytest.mark.parametrize(("kind", "lesson"), [("transcript", "You: up"), ("feedback", "changed nothing"), ("none", "")])
+def test_prompts_follows_the_kind_of_reflection(run, lake, kind, lesson):
+    output = run("up\n", *lake, "env.max_turns=1", f"algorithm.reflection={kind}", "--json", "--prompts")[1]
+    start, _, retry = map(json.loads, output.splitlines())
+    added = retry["messages"][0]["content"].removeprefix(start["system"])
+    assert (retry["prompt"], lesson in added, bool(added)) == ("retry", True, bool(lesson))
+
+
+@pytest.mark.parametrize(
+    ("typed", "setting", "reason"),
+    [
+        ("right\nright\n", "seed=0", "a success"),
+        ("up\n", "seed=0", "input ended"),
+        ("up\nup\n", "algorithm.name=rl", "rl"),
+    ],
+)
+def test_prompts_says_why_there_are_none(run, lake, typed, setting, reason):
+    status, output, errors = run(typed, *lake, "env.max_turns=2", setting, "--task", "1", "--prompts")
+    assert (status, "===" in output, reason in errors) == (0, False, True)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -31,12 +32,14 @@ class Unruly(Env):
             time.sleep(float(argument))
         elif verb == "freeze":  # in native code that holds the GIL
             if argument:
-                Path(argument).write_text(str(os.getpid()))
+                Path(argument).write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
             ctypes.PyDLL(None).sleep(600)
         elif verb == "crash":
             os._exit(7)
         elif verb == "raise":
             raise {"input": InputError, "value": ValueError, "exit": SystemExit}[argument]("boom")
+        elif verb == "scream":
+            raise ValueError("a" * 10**7)
         elif verb == "meet":
             self.barrier.wait(60)
         elif verb == "leak":

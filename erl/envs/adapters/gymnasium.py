@@ -37,18 +37,21 @@ class GymnasiumOptions:
 
 class GymnasiumEnv(Env):
     def __init__(self, env: Any, system: str, actions: Mapping[str, int] | None) -> None:
-        self._env, self._system, self._actions = env, system, actions
+        self._env = env
+        self._system = system
+        self._actions = actions
 
     def reset(self, task: Mapping[str, Any]) -> Start:
         observation, _ = self._env.reset(seed=task["seed"], options=copy.deepcopy(task.get("options")))
         return Start(f"{self._system}\n{self._menu()}".strip(), self._show(observation))
 
     def step(self, text: str) -> Step:
-        if (action := self._action(without_thoughts(text))) is None:
+        action = self._action(text)
+        if action is None:
             return Step(f"That was not an action. {self._menu()}", feedback="The last reply named none of the actions.")
         observation, reward, terminated, truncated, info = self._env.step(action)
         success = info.get("is_success", info.get("success"))
-        state = "ended" if terminated else "ran out of time" if truncated else "had not ended"
+        state = _state(terminated, truncated)
         feedback = str(info.get("feedback") or f"The last action earned {float(reward):g}, and the episode {state}.")
         done = bool(terminated or truncated)
         return Step(self._show(observation), float(reward), done, None if success is None else bool(success), feedback)
@@ -58,7 +61,8 @@ class GymnasiumEnv(Env):
 
     def _action(self, text: str) -> int | str | None:
         if self._actions is None:
-            return text[: getattr(self._env.action_space, "max_length", None)]
+            return without_thoughts(text)[: getattr(self._env.action_space, "max_length", None)]
+        text = without_thoughts(text)
         names = "|".join(f"({re.escape(name)})" for name in self._actions)
         named = [match.lastindex for match in re.finditer(rf"(?<![\w-])(?:{names})(?!\w)", text, re.IGNORECASE)]
         return list(self._actions.values())[named[-1] - 1] if named and named[-1] else None
@@ -87,7 +91,8 @@ class GymnasiumSuite(Suite[GymnasiumOptions]):
         self.make().close()  # so that a wrong id or space is refused before a model loads
         if (path := self.path(split)) is not None:
             return [Task(f"{split}-{row.number}", self.name, _reset_data(row)) for row in stream_rows(path, ["seed"])]
-        first = stable_seed(self.seed, "gymnasium") % 2**30 * 2 + (split == "eval")  # even seeds train, odd evaluate
+        parity = 0 if split == "train" else 1  # even seeds train, odd ones evaluate
+        first = stable_seed(self.seed, "gymnasium") % 2**30 * 2 + parity
         count = self.options.train_tasks if split == "train" else self.options.eval_tasks
         return [Task(f"{split}-{number}", self.name, {"seed": first + 2 * number}) for number in range(count)]
 
@@ -98,7 +103,9 @@ class GymnasiumSuite(Suite[GymnasiumOptions]):
     def _create(self) -> Any:
         import gymnasium
 
-        name, key, arguments = self.options.id, f"{self.key}.options.id", copy.deepcopy(self.options.kwargs)
+        name = self.options.id
+        key = f"{self.key}.options.id"
+        arguments = copy.deepcopy(self.options.kwargs)
         if name is None:
             raise InputError(f"Set {key} to a Gymnasium environment, such as Taxi-v4 or file.py:Class.")
         place, _, short = name.rpartition(":")
@@ -131,9 +138,16 @@ class GymnasiumSuite(Suite[GymnasiumOptions]):
         return None
 
 
+def _state(terminated: bool, truncated: bool) -> str:
+    if terminated:
+        return "ended"
+    return "ran out of time" if truncated else "had not ended"
+
+
 def _reset_data(row: Row) -> dict[str, Any]:
     """`seed` and `options` for `reset`. Without an `options` column, the row's other columns are the options."""
-    seed, options = row.find("seed"), nested(row.find("options"))
+    seed = row.find("seed")
+    options = nested(row.find("options"))
     if seed is not None and not re.fullmatch(r"[0-9]{1,20}(\.0)?", str(seed)):
         raise InputError(f"{row.where}: seed must be a whole number from 0, not {seed!r:.60}.")
     if options is None:

@@ -26,6 +26,7 @@ from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split
 from erl.errors import InputError, require_extra
 from erl.system.cache import cache_folder
+from erl.system.progress import report_progress
 from erl.tasks.files import read_rows
 from erl.types import Task
 
@@ -61,6 +62,7 @@ class AlfworldOptions:
     eval_task_types: tuple[TaskType, ...] = setting((), "Evaluate on these types only; empty is all six.")
     admissible: bool = setting(False, "List the possible commands in every observation.")
     reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
+    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 class Alfworld(Env):
@@ -74,8 +76,10 @@ class Alfworld(Env):
         self._play = Play(self._household)
         self._turns = 0
         self._refused: list[str] = []
-        placing = self._household.placing.format(o="O", r="R")
-        system = _SYSTEM.format(placing=placing, reply=reply_format(self._options.reasoning))
+        system = self._options.system
+        if system is None:
+            placing = self._household.placing.format(o="O", r="R")
+            system = _SYSTEM.format(placing=placing, reply=reply_format(self._options.reasoning))
         return Start(system, self._shown(re.sub(r"\A-= .* =-", "", self._household.intro)))
 
     def step(self, text: str) -> Step:
@@ -111,11 +115,12 @@ class AlfworldSuite(NativeSuite[AlfworldOptions]):
             games = {f"{split}-{row.number}": listed_game(row, path) for row in read_rows(path, ["file"])}
         else:
             games = {name.removesuffix(f"/game{_SUFFIX}"): game for name, game in find_games(path, _SUFFIX).items()}
-        tasks = [
-            Task(name, self.name, {"file": str(game)}, kind)
-            for name, game in games.items()
-            if (kind := _task_type(game)) in get_args(TaskType) and _is_solvable(game)
-        ]
+        tasks = []
+        for done, (name, game) in enumerate(games.items()):
+            report_progress("reading the games", done, len(games))
+            kind = _task_type(game)
+            if kind in get_args(TaskType) and _is_solvable(game):
+                tasks.append(Task(name, self.name, {"file": str(game)}, kind))
         reason = "not marked solvable, or of none of the six task types"
         if not tasks:
             raise InputError(f"{path}: all {len(games)} games are {reason}.")
@@ -123,7 +128,8 @@ class AlfworldSuite(NativeSuite[AlfworldOptions]):
             log.info(f"{path}: {len(games) - len(tasks)} of {len(games)} games are left out, as {reason}.")
         option = "task_types" if split == "train" else "eval_task_types"
         wanted = getattr(self.options, option) or get_args(TaskType)
-        if not (tasks := [task for task in tasks if task.kind in wanted]):
+        tasks = [task for task in tasks if task.kind in wanted]
+        if not tasks:
             raise InputError(f"{path} has no game of the types in {self.key}.options.{option}.")
         return tasks
 

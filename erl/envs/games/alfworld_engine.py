@@ -7,7 +7,7 @@ position in it loads its own: a few milliseconds.
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import itertools
 import json
@@ -15,20 +15,16 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import fast_downward
-from mementos.core import _memento_cache
 from textworld.envs.pddl.logic import Atom, GameLogic, PddlState
 from textworld.generator.game import EntityInfo
 
+from erl.envs.games.textworld_internals import copy_of_state, forget_interned_facts
 from erl.errors import InputError
-
-# Importing alfworld creates the folder that this variable names.
-with mock.patch.dict(os.environ, ALFWORLD_DATA=tempfile.gettempdir()):
-    from alfworld.agents.utils.misc import Demangler
 
 _KEPT_GAMES = 16  # so that a retry finds its game still parsed
 _PLACING = re.compile(r"(?:put|move) (.+?) (?:in/on|into|onto|in|on|to) (.+)")
@@ -52,13 +48,15 @@ class Household:
     def __init__(self, path: Path) -> None:
         try:
             game = json.loads(path.read_bytes())
-            domain, grammar, problem = game["pddl_domain"], game["grammar"], game["pddl_problem"]
+            domain = game["pddl_domain"]
+            grammar = game["grammar"]
+            problem = game["pddl_problem"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not an ALFWorld game ({type(error).__name__}: {error}).") from error
-        _memento_cache.clear()  # TextWorld keeps every fact of every game there, though it compares them by value
+        forget_interned_facts()
         self.logic = GameLogic(domain, grammar)
         _library().holder = None
-        with mock.patch.object(sys, "argv", sys.argv):  # which the translator overwrites
+        with _keeping_argv():
             self.start = PddlState(_library().native, problem, self.logic)
         del self.start.task  # large, and only needed while parsing
         self.entities = _entities(self.start)
@@ -94,7 +92,8 @@ class Household:
         return self._winning(stored) or self._winning(Play(self).search())
 
     def _winning(self, commands: list[str]) -> list[str] | None:
-        play, done = Play(self), []
+        play = Play(self)
+        done = []
         for command in map(self.in_own_words, commands):
             if play.act(command) is not None:
                 done.append(command)
@@ -113,11 +112,7 @@ class Play:
         self._household = household
         self._number = next(_numbers)
         self._applied: list[tuple[int, int]] = []  # each operator's id and its count of effects
-        self._state = state = copy.copy(household.start)
-        for name in ("_facts", "_vars_by_type"):
-            setattr(state, name, sets := copy.copy(getattr(state, name)))
-            sets.update({key: set(members) for key, members in sets.items()})
-        state._vars_by_name, state._var_counts = dict(state._vars_by_name), state._var_counts.copy()
+        self._state = copy_of_state(household.start)
         self._take_library()
         self._look()
 
@@ -158,7 +153,33 @@ class Play:
 def _entities(state: PddlState) -> dict[str, EntityInfo]:
     """Every thing in the game under the name that players see, such as `mug 2`."""
     entities = {thing.name: EntityInfo(thing.name, thing.type) for fact in state.facts for thing in fact.arguments}
-    demangler = Demangler(game_infos=entities)
+    demangler = _demangler_class()(game_infos=entities)
     for entity in entities.values():
-        entity.name, entity.definite, entity.indefinite = demangler.demangle_alfred_name(entity.id), "the", "a"
+        entity.name = demangler.demangle_alfred_name(entity.id)
+        entity.definite = "the"
+        entity.indefinite = "a"
     return entities
+
+
+@functools.cache
+def _demangler_class() -> Any:
+    """Importing alfworld creates the folder that ALFWORLD_DATA names, so that names one that exists meanwhile."""
+    given = os.environ.get("ALFWORLD_DATA")
+    os.environ["ALFWORLD_DATA"] = tempfile.gettempdir()
+    try:
+        from alfworld.agents.utils.misc import Demangler
+    finally:
+        del os.environ["ALFWORLD_DATA"]
+        if given is not None:
+            os.environ["ALFWORLD_DATA"] = given
+    return Demangler
+
+
+@contextlib.contextmanager
+def _keeping_argv() -> Iterator[None]:
+    """Fast Downward's translator overwrites it."""
+    argv = sys.argv
+    try:
+        yield
+    finally:
+        sys.argv = argv

@@ -36,12 +36,14 @@ def draw_rule(rng: random.Random) -> dict[str, str]:
 class Paint(Env):
     """Each turn asks for a colour and shows what the chosen brush painted, never which brush was right."""
 
-    def __init__(self, rule: Mapping[str, str]) -> None:
+    def __init__(self, rule: Mapping[str, str], system: str = "") -> None:
         self._rule = rule
+        self._system = system
 
     def reset(self, task: Mapping[str, Any]) -> Start:
-        self._wanted, self._painted = list(task["colours"]), list[str]()
-        return Start(observation=question(self._wanted[0]))
+        self._wanted = list(task["colours"])
+        self._painted: list[str] = []
+        return Start(self._system, question(self._wanted[0]))
 
     def step(self, text: str) -> Step:
         named = [word for word in text.lower().split() if word in self._rule]
@@ -59,6 +61,7 @@ class Paint(Env):
 @dataclass(frozen=True)
 class PaintOptions:
     length: int = setting(6, "Colours in a task. All must be right for a reward.", at_least=1, at_most=16)
+    system: str | None = setting(None, "A system prompt; there is none built in.")
 
 
 class PaintSuite(Suite[PaintOptions]):
@@ -79,10 +82,11 @@ class PaintSuite(Suite[PaintOptions]):
         self._rule = draw_rule(random.Random(stable_seed(self.seed, "paint rule")))
 
     def make(self) -> Env:
-        return Paint(self._rule)
+        return Paint(self._rule, self.options.system or "")
 
     def _generate(self, split: Split) -> list[list[str]]:
-        length, base = self.options.length, len(COLOURS)
+        length = self.options.length
+        base = len(COLOURS)
         numbers = random.Random(stable_seed(self.seed, "paint tasks")).sample(
             range(base**length), min(base**length, 4200)
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from erl.envs.suite import OptionsT, Suite
 from erl.errors import InputError
+from erl.system.progress import report_progress
 from erl.tasks.files import Row
 
 NO_COMMAND = "Your reply held no command."
@@ -32,9 +33,12 @@ def find_games(path: Path, suffix: str) -> dict[str, Path]:
         return {path.name: path}
     if not path.is_dir():
         raise InputError(f"{path}: no such folder.")
-    games, visited = {}, set()
+    games = {}
+    visited = set()
     for folder, children, names in os.walk(path, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:  # a link may lead in a circle
+        report_progress("looking for games", len(games))
+        real = os.path.realpath(folder)
+        if real in visited:  # a link may lead in a circle
             children.clear()
             continue
         visited.add(real)

@@ -28,7 +28,9 @@ from erl.envs.protocol import Env, Start, Step
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.envs.suite import Split
 from erl.errors import InputError, RunError, require_extra
+from erl.system.progress import report_progress
 from erl.system.seeds import stable_seed
+from erl.system.waiting import run_to_end
 from erl.tasks.files import Row, read_rows
 from erl.types import Task
 
@@ -61,6 +63,7 @@ class TextWorldOptions:
     precompile: bool = setting(False, "Compile every game before starting, and not each when it is first played.")
     admissible: bool = setting(False, "List the possible commands in every observation.")
     reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
+    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 class TextWorld(Env):
@@ -78,10 +81,14 @@ class TextWorld(Env):
         state = self._game.reset()
         self._walkthrough = state["game"].walkthrough
         self._verbs = {*state["verbs"], *_SYNONYMS}
-        self._score, self._max_score = state["score"] or 0, state["max_score"]
-        system = f"You play a text game. Its verbs are {', '.join(state['verbs'])}. "
+        self._score = state["score"] or 0
+        self._max_score = state["max_score"]
         self._state = state
-        return Start(system + reply_format(self._options.reasoning), self._shown(_tidy(state.feedback)))
+        system = self._options.system
+        if system is None:
+            verbs = ", ".join(state["verbs"])
+            system = f"You play a text game. Its verbs are {verbs}. {reply_format(self._options.reasoning)}"
+        return Start(system, self._shown(_tidy(state.feedback)))
 
     def step(self, text: str) -> Step:
         # Only a game verb reaches the interpreter: its own commands save files, undo, restart and quit.
@@ -90,12 +97,14 @@ class TextWorld(Env):
         if command is None:
             return Step(self._shown(NO_COMMAND), feedback=f"The quest was not finished. {NO_COMMAND}")
         self._state, score, done = self._game.step(command.encode("ascii", "ignore").decode())
-        won, answer = bool(self._state["won"]), _tidy(self._state.feedback)
-        gain, self._score = score - self._score, score
+        won = bool(self._state["won"])
+        answer = _tidy(self._state.feedback)
+        gain = score - self._score
+        self._score = score
         reward = float(won)
         if self._options.reward == "score" and 0 < self._max_score < float("inf"):
             reward = gain / self._max_score
-        outcome = "The game was won" if won else "The game was lost" if done else "The quest was not finished"
+        outcome = _outcome(won, done)
         feedback = f'{outcome}, with a score of {score} out of {self._max_score}. The last command was "{command}".'
         return Step(answer if done else self._shown(answer), reward, bool(done), won, feedback)
 
@@ -103,12 +112,19 @@ class TextWorld(Env):
         return list(self._walkthrough) if self._walkthrough else None
 
     def close(self) -> None:
-        game, self._game = self._game, None
+        game = self._game
+        self._game = None
         if game is not None:
             game.close()
 
     def _shown(self, text: str) -> str:
         return with_commands(text, self._state["admissible_commands"]) if self._options.admissible else text
+
+
+def _outcome(won: bool, done: bool) -> str:
+    if won:
+        return "The game was won"
+    return "The game was lost" if done else "The quest was not finished"
 
 
 def _tidy(text: str) -> str:
@@ -151,28 +167,23 @@ class TextWorldSuite(NativeSuite[TextWorldOptions]):
         return data
 
     def prepare(self, tasks: Sequence[Task]) -> None:
-        async def compile_one(task: Task, slots: asyncio.Semaphore) -> None:
-            async with slots, pool.open(task) as game:
-                await game.reset()
-
-        async def compile_all() -> None:
-            slots = asyncio.Semaphore(_OPEN_GAMES)
-            await asyncio.gather(*(compile_one(task, slots) for task in generated))
-
-        if self.options.precompile and (generated := [task for task in tasks if "game" in task.data]):
-            log.info(f"Compiling those of {len(generated):,} TextWorld games that are not in the cache.")
-            with contextlib.closing(EnvPool({self.name: self})) as pool:
-                try:
-                    asyncio.run(compile_all())
-                except EnvFault as fault:
-                    raise RunError(f"A TextWorld game failed to compile: {fault}") from fault
+        generated = [task for task in tasks if "game" in task.data]
+        if not (self.options.precompile and generated):
+            return
+        log.info(f"Compiling those of {len(generated):,} TextWorld games that are not in the cache.")
+        with contextlib.closing(EnvPool({self.name: self})) as pool:
+            try:
+                run_to_end(_compile(pool, generated))
+            except EnvFault as fault:
+                raise RunError(f"A TextWorld game failed to compile: {fault}") from fault
 
     def make(self) -> Env:
         return TextWorld(self.options)
 
     def _generated(self, split: Split) -> list[Task]:
-        options, held_out = self.options, split == "eval"
-        names = (held_out and options.eval_games) or options.games
+        options = self.options
+        held_out = split == "eval"
+        names = options.eval_games if held_out and options.eval_games else options.games
         tasks = []
         for place in range(options.eval_tasks * len(names) if held_out else options.train_tasks):
             name = names[place % len(names)]
@@ -181,10 +192,26 @@ class TextWorldSuite(NativeSuite[TextWorldOptions]):
         return tasks
 
 
+async def _compile(pool: EnvPool, tasks: Sequence[Task]) -> None:
+    slots = asyncio.Semaphore(_OPEN_GAMES)
+    done = 0
+
+    async def start(task: Task) -> None:
+        nonlocal done
+        async with slots, pool.open(task) as env:
+            report_progress("compiling games", done, len(tasks))
+            await env.reset()
+        done += 1
+        report_progress("compiling games", done, len(tasks))
+
+    await asyncio.gather(*map(start, tasks))
+
+
 def _read_row(row: Row, task_file: Path) -> dict[str, Any]:
     if row.find("file") is not None:
         return _game_file(listed_game(row, task_file))
-    name, seed = str(row.need("game", "file")), str(row.need("seed")).strip()
+    name = str(row.need("game", "file"))
+    seed = str(row.need("seed")).strip()
     check_name(name, row.where)
     if not re.fullmatch(r"[0-9]{1,20}", seed):
         raise InputError(f"{row.where}: seed must be a whole number from 0, not {seed!r:.40}.")

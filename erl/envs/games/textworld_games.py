@@ -41,7 +41,8 @@ def compiled_game(name: str, seed: int, held_out: bool, can_win: Callable[[Path]
         for attempt in range(_TRIES):
             with contextlib.suppress(QuestGenerationError):
                 game, options = _design(name, stable_seed(seed, attempt) % 2**32, held_out)
-                options.path, options.force_recompile = str(folder / "game.z8"), True
+                options.path = str(folder / "game.z8")
+                options.force_recompile = True
                 if can_win(Path(compile_game(game, options))):
                     (folder / "game.ni").unlink(missing_ok=True)
                     return
@@ -63,7 +64,8 @@ def _design(name: str, seed: int, held_out: bool) -> tuple[Any, Any]:
         return textworld.generator.make_game(options), options
     settings: dict[str, Any]
     if simple := _SIMPLE.fullmatch(name):
-        challenge, settings = "tw-simple", {"rewards": simple[1], "goal": simple[2] or "detailed", "test": held_out}
+        challenge = "tw-simple"
+        settings = {"rewards": simple[1], "goal": simple[2] or "detailed", "test": held_out}
     elif cooking := _COOKING.fullmatch(name):
         challenge = "tw-cooking"
         settings = {"recipe": int(cooking[1] or 1), "take": int(cooking[2] or 0), "go": int(cooking[3] or 1)}

@@ -79,11 +79,18 @@ class CheckedEnv:
         return dataclasses.replace(checked, tools=self._toolbox.schemas)
 
     def _use_tools(self, calls: Sequence[ToolCall]) -> Answer:
-        """One after another, until one ends the attempt."""
+        """One after another, until one ends the attempt. A failure is a result, for the model to read."""
         texts = []
         steps = []
+        errors = 0
         for call in calls:
-            result = self._use_tool(call)
+            try:
+                result = self._run(self._toolbox.bound(call))
+            except (InputError, RunError, EnvFault, Overdue, KeyboardInterrupt):
+                raise
+            except BaseException as error:  # left out as a fault, a bad call would never be penalised
+                result = f"Error: {error}" if isinstance(error, BadCall) else described(error, self._max_characters)
+                errors += 1
             if not isinstance(result, Step):
                 texts.append(shortened(result_text(result), self._max_characters))
                 continue
@@ -92,18 +99,7 @@ class CheckedEnv:
             steps.append(step)
             if step.done:
                 break
-        return Answer(tuple(texts), tuple(steps))
-
-    def _use_tool(self, call: ToolCall) -> object:
-        """A failure is the model's to read. Left out as a fault, a bad call would never be penalised."""
-        try:
-            return self._run(self._toolbox.bound(call))
-        except BadCall as mistake:
-            return f"Error: {mistake}"
-        except (InputError, RunError, EnvFault, Overdue, KeyboardInterrupt):
-            raise
-        except BaseException as error:
-            return described(error, self._max_characters)
+        return Answer(tuple(texts), tuple(steps), len(texts), errors)
 
     def _close(self) -> None:
         env = self._env

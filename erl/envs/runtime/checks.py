@@ -22,6 +22,7 @@ _IMMUTABLE = (str, int, float, type(None))
 _LARGEST_NUMBER = 3.4e38  # the loss is computed in float32
 _ERROR_CHARACTERS = 2000
 _LONGEST_METRIC_NAME = 200
+_LONGEST_ANSWER = 20_000  # characters; a reflection does not leak a longer one word for word
 
 
 class EnvFault(Exception):
@@ -76,7 +77,7 @@ def checked_start(start: object, max_characters: int | None = None) -> CheckedSt
     return CheckedStart(
         _text(start.system, "system", max_characters),
         _text(start.observation, "observation", max_characters),
-        tuple(shortened(str(answer), max_characters) for answer in _answers(start.gold)),
+        tuple(shortened(str(answer), _LONGEST_ANSWER) for answer in _answers(start.gold)),
         tuple(_message(message, max_characters) for message in start.messages),
     )
 

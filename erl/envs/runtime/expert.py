@@ -20,10 +20,10 @@ class ExpertAttempt:
 async def play_expert(pool: EnvPool, task: Task) -> ExpertAttempt | None:
     """None if the expert knows no replies for this task. Raises EnvFault."""
     max_turns = pool.suites[task.source].source.max_turns
-    outcome = Outcome()
     turns = []
     async with pool.open(task) as env:
         start = await env.reset()
+        outcome = Outcome(start)
         plan = await env.expert()
         if not plan:
             return None

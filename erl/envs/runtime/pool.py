@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -64,21 +65,23 @@ class EnvPool:
         self._numbers = itertools.count()
         self._using_signals: set[str] = set()  # sources that were moved to worker processes for that
         self._workers: dict[str, _Workers] = {}
+        self._slots: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._threads: weakref.WeakSet[CallThread] = weakref.WeakSet()  # each is held by its thread while that runs
         weakref.finalize(self, _dismiss_if_ours, os.getpid(), self._workers)
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[EnvHandle]:
-        record = Record(next(self._numbers), task, self._max_characters)
-        handle = EnvHandle(record, self._runner(record), functools.partial(self._move_to_process, record))
-        wait = True
-        try:
-            yield handle
-        except BaseException as error:
-            wait = isinstance(error, Exception) and not isinstance(error, Stopped)
-            raise
-        finally:
-            await handle.close(wait)
+        async with self._slot(task.source):
+            record = Record(next(self._numbers), task, self._max_characters)
+            handle = EnvHandle(record, self._runner(record), functools.partial(self._move_to_process, record))
+            wait = True
+            try:
+                yield handle
+            except BaseException as error:
+                wait = isinstance(error, Exception) and not isinstance(error, Stopped)
+                raise
+            finally:
+                await handle.close(wait)
 
     def close(self) -> None:
         _dismiss(self._workers)
@@ -88,6 +91,13 @@ class EnvPool:
         for suite in self.suites.values():
             suite.close()
 
+    def _slot(self, source: str) -> contextlib.AbstractAsyncContextManager[None]:
+        limit = self.suites[source].max_at_once
+        if limit is None:
+            return contextlib.nullcontext()
+        # A semaphore belongs to one event loop. It lasts while an attempt holds it or waits for it.
+        return self._slots.setdefault((asyncio.get_running_loop(), source), asyncio.Semaphore(limit))
+
     def _runner(self, record: Record) -> Runner:
         source = record.task.source
         suite = self.suites[source]
@@ -95,7 +105,7 @@ class EnvPool:
         if place == "process" or source in self._using_signals:
             if source not in self._workers:
                 self._workers[source] = _Workers(suite)
-            return ProcessRunner(self._workers[source].choose(record.task), record, self.serial)
+            return ProcessRunner(suite, self._workers[source].choose(record.task), record, self.serial)
         env = CheckedEnv(suite, record.task.data, record.max_characters)
         if place == "inline":
             return InlineRunner(env)

@@ -70,7 +70,8 @@ class ThreadRunner:
 
 
 class ProcessRunner:
-    def __init__(self, worker: Worker, record: Record, serial: bool) -> None:
+    def __init__(self, suite: Suite[Any], worker: Worker, record: Record, serial: bool) -> None:
+        self._suite = suite
         self._worker = worker
         self._record = record
         self._serial = serial
@@ -82,10 +83,11 @@ class ProcessRunner:
 
     async def close(self, wait: bool) -> None:
         self._worker.load -= 1
-        # Not awaited: the reflection need not wait behind other attempts' steps.
         future = self._worker.thread.submit(self._worker.release, self._record)
         if self._serial and wait:
             _block_on(future)
+        elif self._suite.max_at_once and wait:  # else the reflection need not wait behind other attempts' steps
+            await asyncio.shield(asyncio.wrap_future(future))
 
 
 def _block_on(future: concurrent.futures.Future[Any], seconds: float = math.inf) -> Any:

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from erl.envs.protocol import Step, succeeded
-from erl.types import Message, Reply
+from erl.envs.runtime.checks import CheckedStart
+from erl.types import Attempt, Call, End, Message, Reply
 
 
 @dataclass(frozen=True)
 class Answer:
     texts: tuple[str, ...]  # the observation, or a result for each tool call
     steps: tuple[Step, ...]  # what `Env.step` returned, or those results that were an `erl.Step`
+    tool_calls: int = 0
+    tool_errors: int = 0  # calls that were malformed, or whose tool raised
 
     @property
     def observation(self) -> str:
@@ -38,17 +41,37 @@ class Answer:
 class Outcome:
     """An attempt so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: CheckedStart) -> None:
+        self.turns = 0
         self.reward = 0.0
+        self._start = start
+        self._tool_calls = 0
+        self._tool_errors = 0
         self._last = Step()
         self._metrics: dict[str, list[float]] = defaultdict(list)
 
     def add(self, answer: Answer) -> None:
+        self.turns += 1
         self.reward += answer.reward
+        self._tool_calls += answer.tool_calls
+        self._tool_errors += answer.tool_errors
         for step in answer.steps:
             self._last = step
             for name, value in step.metrics.items():
                 self._metrics[name].append(value)
+
+    def end(self, max_turns: int) -> End | None:
+        """None while the attempt goes on."""
+        if self._last.done:
+            return End.DONE
+        return End.TURNS if self.turns >= max_turns else None
+
+    def attempt(self, system: str, calls: tuple[Call, ...], end: End) -> Attempt:
+        """`system` is the one that the model saw."""
+        start = self._start
+        return Attempt(
+            system, start.observation, calls, end, self.success, self.feedback, start.gold, start.messages, self.metrics
+        )
 
     @property
     def success(self) -> bool:
@@ -60,5 +83,8 @@ class Outcome:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Each one's mean over the steps that gave it."""
-        return {name: fmean(values) for name, values in self._metrics.items()}
+        """Each one's mean over the steps that gave it, and the counts of tool calls."""
+        means = {name: fmean(values) for name, values in self._metrics.items()}
+        if not self._start.tools:
+            return means
+        return {"tool_calls": float(self._tool_calls), "tool_errors": float(self._tool_errors)} | means

@@ -39,7 +39,8 @@ class SweEnv(Env):
         self._sandbox = self._held.enter_context(contextlib.closing(self._open_sandbox(task)))
         self._original = self._sandbox.begin()
         issue = shorten(task["problem_statement"].replace("\r\n", "\n").strip(), self._options.issue_characters)
-        return Start(system=SYSTEM, observation=f"{issue}\n\nYou have {self._max_turns} turns.")
+        system = SYSTEM if self._options.system is None else self._options.system
+        return Start(system, f"{issue}\n\nYou have {self._max_turns} turns.")
 
     def step(self, text: str) -> Step:
         self._turns += 1
@@ -78,7 +79,8 @@ class SweEnv(Env):
             return unchanged
         with contextlib.closing(self._open_sandbox(self._record)) as sandbox:
             add_hidden_tests(sandbox, self._record, self._options.test_seconds)
-            if not (patch := apply_files(sandbox, submission.files)):
+            patch = apply_files(sandbox, submission.files)
+            if not patch:
                 return unchanged
             verdict = run_hidden_tests(sandbox, self._record, self._options.test_seconds)
         feedback = f"You changed {_some(list(submission.files))}. {verdict.describe()}"

@@ -78,5 +78,6 @@ def run_hidden_tests(sandbox: Sandbox, record: Mapping[str, Any], seconds: float
     # Code under test can raise pytest's expected failure itself, so only a pass counts as a fix.
     fixed = sum(statuses.get(name) is Status.PASSED for name in record["FAIL_TO_PASS"])
     broken = sum(statuses.get(name, Status.FAILED) is Status.FAILED for name in record["PASS_TO_PASS"])
-    to_fix, to_keep = len(record["FAIL_TO_PASS"]), len(record["PASS_TO_PASS"])
+    to_fix = len(record["FAIL_TO_PASS"])
+    to_keep = len(record["PASS_TO_PASS"])
     return Verdict(fixed, to_fix, broken, to_keep, outcome.limit, outcome.output[-1000:].strip())

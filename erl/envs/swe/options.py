@@ -21,3 +21,4 @@ class SweOptions:
     memory_mb: int = setting(4096, "Limit on a command's memory, and on each writable folder's size.", at_least=64)
     output_characters: int = setting(4000, "Longer observations are cut in the middle.", at_least=100)
     issue_characters: int = setting(12000, "A longer issue is cut in the middle.", at_least=100)
+    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")

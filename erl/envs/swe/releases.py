@@ -11,6 +11,7 @@ from pathlib import Path
 
 from erl.errors import RunError
 from erl.system.cache import build_once, cache_folder
+from erl.system.progress import report_progress
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +66,16 @@ def rebuild(instance_id: str) -> Path:
 
 def _build_venv(venv: Path) -> None:
     log.info(f"Installing the test dependencies of moto in {venv}")
+    report_progress("installing moto's test dependencies")
     _run(sys.executable, "-m", "venv", "--clear", venv)
     _run(venv / "bin" / "python", "-m", "pip", "install", *_REQUIREMENTS)
 
 
 def _build_task(folder: Path, release: Release, venv: Path) -> None:
     log.info(f"Fetching the source of moto {release.version}")
-    python, name = venv / "bin" / "python", f"moto-{release.version}"
+    report_progress(f"building moto {release.version}")
+    python = venv / "bin" / "python"
+    name = f"moto-{release.version}"
     # pip runs the release's setup.py, so it checks the hash first.
     wanted = folder / "requirement.txt"
     wanted.write_text(f"moto=={release.version} --hash=sha256:{release.sha256}\n")

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from typing import Any
 from erl.envs.swe import driver
 from erl.envs.swe.launch import Launch
 from erl.errors import InputError
+from erl.system.reaper import kill_group
 
 _START = 'exec "$(command -v /usr/bin/python3 || command -v python3)" -I -S -c "$0"'
 _GRACE_SECONDS = 20.0
@@ -56,7 +56,8 @@ class Sandbox:
             start_new_session=True,
         )
         assert self._process.stdin and self._process.stdout  # noqa: PT018
-        self._requests, self._answers = self._process.stdin, self._process.stdout
+        self._requests = self._process.stdin
+        self._answers = self._process.stdout
         try:
             _require_isolation(self._receive(start_seconds), launch.words[0])
             if (filled := self.run(launch.fill, start_seconds)).status:
@@ -92,7 +93,7 @@ class Sandbox:
         try:
             self._process.wait(timeout=_GRACE_SECONDS)
         except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL)
+            kill_group(self._process.pid)
             self._process.wait()
         self._errors.close()
 
@@ -105,7 +106,8 @@ class Sandbox:
         return self._receive(wait + _GRACE_SECONDS)
 
     def _receive(self, seconds: float) -> Any:
-        deadline, line = time.monotonic() + seconds, bytearray()
+        deadline = time.monotonic() + seconds
+        line = bytearray()
         poller = select.poll()  # `select` fails on descriptors past 1023, which hundreds of attempts reach
         poller.register(self._answers, select.POLLIN)
         while not line.endswith(b"\n"):

@@ -32,7 +32,8 @@ def collect(sandbox: Sandbox, record: Mapping[str, Any], original: Collection[st
     tests |= {name.partition("::")[0] for name in record["FAIL_TO_PASS"] + record["PASS_TO_PASS"]}
     known_roots = {_import_root(path) for path in (*original, *reference)}
     files: dict[str, str | None] = {}
-    ignored, room = [], _MAX_CHARACTERS
+    ignored = []
+    room = _MAX_CHARACTERS
     for path, exists in sandbox.changes().items():
         parts = PurePosixPath(path).parts
         # A new top-level module could stand in for pytest, or for any library that the tests import.

@@ -18,7 +18,9 @@ from erl.envs.swe.options import SweOptions
 from erl.envs.swe.records import read_record
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
 from erl.errors import InputError
+from erl.system.progress import report_progress
 from erl.system.user_code import load_object
+from erl.system.user_loop import resolve
 from erl.tasks.files import matching_files, stream_rows
 from erl.types import Task
 
@@ -32,14 +34,16 @@ class SweSuite(Suite[SweOptions]):
     run_in = "thread"
 
     def read_options(self) -> SweOptions:
-        options, key = super().read_options(), f"{self.key}.options"
+        options = super().read_options()
+        key = f"{self.key}.options"
         if (options.reward == "judge") != (options.judge is not None):
             raise InputError(f"{key}.reward=judge and {key}.judge=file.py:function go together: set both or neither.")
         if options.repositories is not None and options.container is not None:
             raise InputError(
                 f"{key}.repositories is for bubblewrap, and an image has its own. Drop it or {key}.container."
             )
-        if (needed := options.command_seconds + options.test_seconds + _SPARE_SECONDS) > self.source.timeout:
+        needed = options.command_seconds + options.test_seconds + _SPARE_SECONDS
+        if needed > self.source.timeout:
             raise InputError(
                 f"A last turn runs a command and then the tests, so {self.key}.timeout must be at least {needed:g}. "
                 f"Raise it, or lower {key}.command_seconds or {key}.test_seconds."
@@ -68,9 +72,11 @@ class SweSuite(Suite[SweOptions]):
         return data["instance_id"]
 
     def prepare(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
+        for done, task in enumerate(tasks):
+            report_progress("preparing the repositories", done, len(tasks))
             self._launch(task.data)
         if tasks:
+            report_progress("trying the sandbox")
             self._try_sandbox(tasks[0].data)
 
     def make(self) -> Env:
@@ -101,7 +107,7 @@ class SweSuite(Suite[SweOptions]):
         judge = load_object(self.options.judge, f"{self.key}.options.judge")
         if not callable(judge):
             raise InputError(f"{self.key}.options.judge must name a function of (task, patch).")
-        return judge
+        return lambda task, patch: resolve(judge(task, patch), self.source.timeout)
 
     def _playable(self, names: list[str], key: str) -> list[str]:
         if self.options.container is not None:
@@ -143,7 +149,8 @@ class SweSuite(Suite[SweOptions]):
                 f"AppArmor withhold by default. Or name a container command in {self.key}.options.container."
             )
             raise InputError(f"The sandbox of {record['instance_id']} did not start: {error}\n{advice}") from error
-        if shown := shown + [file for file in files if repository and file.is_relative_to(repository)]:
+        shown += [file for file in files if repository and file.is_relative_to(repository)]
+        if shown:
             raise InputError(
                 f"The sandbox can see {shown[0]}, which holds the reference patches and the hidden tests. "
                 "Move the file, or stop the container command from mounting its folder."

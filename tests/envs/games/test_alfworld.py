@@ -161,3 +161,8 @@ def test_missing_and_broken_data_are_refused_with_the_way_out(monkeypatch, tmp_p
         suite_of("alfworld", train=tmp_path).tasks("train")
     with pytest.raises(InputError, match=r"env\.run_in=thread"):
         open_suites(load_config("alfworld", ["env.run_in=thread"]).env, 0)
+
+
+def test_the_system_prompt_can_be_replaced():
+    suite = suite_of("alfworld", train=GAMES / "valid_seen", system="Tidy up.")
+    assert suite.make().reset(smallest(suite.tasks("train")).data).system == "Tidy up."

@@ -130,3 +130,7 @@ def test_generated_tasks_mix_their_kinds_keep_splits_apart_and_read_back(tmp_pat
 def test_an_unknown_kind_of_game_is_refused(name):
     with pytest.raises(InputError, match=r"env\.options\.games"):
         suite_of("textworld", games=name)
+
+
+def test_the_system_prompt_can_be_replaced():
+    assert play(suite_of("textworld", system="Play."), QUEST)[0].system == "Play."

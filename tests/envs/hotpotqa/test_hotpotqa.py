@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 import pickle
@@ -8,9 +9,12 @@ from hypothesis import strategies as st
 
 import erl
 from erl.envs.catalog import load_sources
+from erl.envs.replies import CutOff
+from erl.envs.runtime.expert import play_expert
+from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError
 from tests import needs
-from tests.envs.playing import load, play, write_lines
+from tests.envs.playing import load, play, serving, write_lines
 
 ROW = {
     "_id": "q1",
@@ -168,3 +172,43 @@ def test_questions_without_paragraphs_load_with_a_warning(tmp_path, caplog):
     assert "1024 of the 1024 questions" in caplog.text
     _, search, answer = play(source, "search: Ed Wood", "Yes")
     assert (search.observation, answer.reward) == ("Nothing was found. Try other words.", 1)
+
+
+def with_tools(tmp_path, **options):
+    train = write_lines(tmp_path / "train.jsonl", [ROW])
+    return load(name="hotpotqa", train=train, options={"actions": "tools", **options})
+
+
+def expert_attempt(source):
+    return asyncio.run(play_expert(EnvPool({source.suite.name: source.suite}), source.train[0]))
+
+
+def test_with_tools_the_expert_searches_by_tool_call_and_finds_what_a_line_of_text_finds(source, tmp_path):
+    by_text = expert_attempt(source)
+    by_call = expert_attempt(with_tools(tmp_path))
+    assert (by_text.start.tools, by_call.start.tools[0]["function"]["name"]) == ((), "search")
+    assert [len(reply.tool_calls) for reply, _ in by_call.turns] == [1, 1, 0]
+    assert by_call.turns[0][1].observation == by_text.turns[0][1].observation
+    assert by_call.success
+
+
+@pytest.mark.parametrize(
+    ("reply", "done", "reward"),
+    [("Upper Tamsin", True, 1), ("search: Orlo", False, 0), (CutOff("Upper Tamsin, or"), False, 0), ("", False, 0)],
+)
+def test_with_tools_a_finished_reply_with_no_call_is_the_answer(tmp_path, reply, done, reward):
+    step = play(with_tools(tmp_path), reply)[1]
+    assert (step.done, step.reward) == (done, reward)
+
+
+def test_a_failed_search_is_a_fault_and_not_a_tools_result(tmp_path):
+    def answer(path, body):
+        return (200, b'{"result": [[]]}') if b"France" in body else (500, b"")
+
+    with serving(answer) as url, pytest.raises(EnvFault, match="status 500"):
+        expert_attempt(with_tools(tmp_path, url=url, retries=0))
+
+
+@pytest.mark.parametrize("actions", ["text", "tools"])
+def test_the_system_prompt_can_be_replaced(tmp_path, actions):
+    assert play(with_tools(tmp_path, actions=actions, system="Find {it}."))[0].system == "Find {it}."

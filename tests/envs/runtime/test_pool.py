@@ -30,9 +30,9 @@ def make_pool():
 
 
 async def attempt(pool, *texts, task=TASK):
-    async with pool.open(task) as game:
-        await game.reset()
-        return [await game.step(text) for text in texts]
+    async with pool.open(task) as env:
+        await env.reset()
+        return [await env.step(text) for text in texts]
 
 
 def last(pool, *texts):
@@ -72,6 +72,8 @@ def test_an_exception_is_a_fault_of_one_attempt_and_an_input_error_stays_one(mak
         last(pool, "raise value")
     with pytest.raises(EnvFault, match="SystemExit"):
         last(pool, "raise exit")
+    with pytest.raises(EnvFault, match=r"^ValueError: a{900,1000} \[.* left out\] a{900,1000} \("):
+        last(pool, "scream")
     with pytest.raises(InputError, match="boom"):
         last(pool, "raise input")
     assert last(pool, "fine") == "fine"
@@ -118,10 +120,10 @@ def test_a_cancelled_attempt_is_closed(make_pool, run_in, tmp_path):
     pool, marker = make_pool(run_in, workers=1), tmp_path / "closed"
 
     async def cancel():
-        async with pool.open(Task("t", "unruly", {"seen": [], "marker": str(marker)})) as game:
-            await game.reset()
+        async with pool.open(Task("t", "unruly", {"seen": [], "marker": str(marker)})) as env:
+            await env.reset()
             asyncio.get_running_loop().call_later(0.02, asyncio.current_task().cancel)
-            await game.step("sleep 0.3")
+            await env.step("sleep 0.3")
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
@@ -129,7 +131,7 @@ def test_a_cancelled_attempt_is_closed(make_pool, run_in, tmp_path):
     assert eventually(marker.exists)
 
 
-def test_a_frozen_or_crashing_game_costs_only_its_own_attempt(make_pool):
+def test_a_frozen_or_crashing_env_costs_only_its_own_attempt(make_pool):
     """A native game freezes or crashes: the worker is replaced, and its other attempts go on where they were."""
     pool = make_pool("process", workers=1, timeout=1.5)
 
@@ -152,11 +154,11 @@ def test_an_attempt_outlives_a_killed_worker_if_it_repeats_itself(make_pool, fir
     pool = make_pool("process", workers=1)
 
     async def play():
-        async with pool.open(TASK) as game:
-            await game.reset()
-            await game.step(first)
+        async with pool.open(TASK) as env:
+            await env.reset()
+            await env.step(first)
             os.kill(int((await attempt(pool, "pid"))[0].observation), signal.SIGKILL)
-            return (await game.step("b")).observation
+            return (await env.step("b")).observation
 
     if first == "random":
         with pytest.raises(EnvFault, match="other answers"):
@@ -195,8 +197,8 @@ def script(tmp_path, run_in, text, timeout):
     path.write_text(
         "import asyncio\nfrom tests.envs.unruly import TASK, unruly_pool\nprint('main ran', flush=True)\n"
         "async def play():\n"
-        f"    async with unruly_pool({run_in!r}, timeout={timeout}).open(TASK) as game:\n"
-        f"        await game.reset()\n        await game.step({text!r})\n"
+        f"    async with unruly_pool({run_in!r}, timeout={timeout}).open(TASK) as env:\n"
+        f"        await env.reset()\n        await env.step({text!r})\n"
         "asyncio.run(play())\n"
     )
     environment = {**os.environ, "PYTHONPATH": str(needs.ROOT), "TMPDIR": str(tmp_path)}
@@ -209,10 +211,28 @@ def test_a_hung_thread_times_out_and_does_not_block_exit(tmp_path):
     assert "timed out" in script(tmp_path, "thread", "sleep 600", 1).communicate(timeout=60)[0]
 
 
-def test_a_frozen_worker_dies_with_a_killed_parent_whose_main_module_it_never_ran(tmp_path):
+def test_a_frozen_worker_its_children_and_its_files_go_with_a_killed_parent_whose_main_module_it_never_ran(tmp_path):
     marker = tmp_path / "pid"
     parent = script(tmp_path, "process", f"freeze {marker}", 600)
     assert eventually(lambda: marker.exists() and marker.read_text())
     parent.kill()
-    assert eventually(lambda: not alive(marker.read_text()))
+    assert eventually(lambda: not any(map(alive, marker.read_text().split())))
+    assert eventually(lambda: not list(tmp_path.glob("erl-worker-*")))
     assert parent.communicate(timeout=60)[0] == "main ran\n"
+
+
+@pytest.mark.parametrize("run_in", ["thread", "process"])
+def test_a_suite_may_have_each_attempt_wait_until_the_last_is_closed(make_pool, run_in, tmp_path):
+    pool = make_pool(run_in, workers=1)
+    pool.suites["unruly"].max_at_once = 1
+
+    async def closed_before(number):
+        async with pool.open(Task("t", "unruly", {"seen": [], "marker": str(tmp_path / str(number))})) as env:
+            closed = len(list(tmp_path.iterdir()))
+            await env.reset()
+            return closed
+
+    async def together(numbers):
+        return await asyncio.gather(*map(closed_before, numbers))
+
+    assert asyncio.run(together([0, 1, 2])) + asyncio.run(together([3, 4])) == [0, 1, 2, 3, 4]

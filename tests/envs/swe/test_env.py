@@ -164,3 +164,8 @@ def test_any_text_is_one_turn_with_one_short_observation(start):
         assert 0 < len(step.observation.encode().decode()) <= 200
 
     check()
+
+
+def test_the_system_prompt_can_be_replaced(start, make_suite):
+    (task,) = make_suite().tasks("train")
+    assert start(system="Mend it.").reset(task.data).system == "Mend it."

@@ -1,0 +1,51 @@
+"""erl-play --prompts: the messages that would follow an attempt in training."""
+
+from __future__ import annotations
+
+import logging
+
+from erl.config.schema import Config
+from erl.experience.prompts import Prompts
+from erl.types import Attempt, Message
+
+log = logging.getLogger(__name__)
+
+_CHARACTERS_PER_TOKEN = 4  # no tokenizer is loaded, so a long attempt is shortened only about as training would
+_WRITTEN = "(the lesson that the reflector writes)"
+
+
+def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> dict[str, list[Message]]:
+    """The chat of the reflector, where there is one, and that of the retry. If there are none, it logs why."""
+    reason = _why_nothing_follows(attempt, config)
+    if attempt is None or reason:
+        log.warning(f"No prompts follow, as {reason}.")
+        return {}
+    kind = config.algorithm.reflection
+    keep = config.rollout.max_context_tokens * _CHARACTERS_PER_TOKEN
+    chats = {}
+    if kind == "model":
+        question = Message(role="user", content=prompts.reflection(attempt, "", keep))
+        chats["reflector"] = _with_system(prompts.system, [question])
+    lessons = {
+        "model": _WRITTEN,
+        "transcript": prompts.transcript(attempt, keep),
+        "feedback": prompts.feedback(attempt, keep),
+    }
+    lesson = prompts.joined([lessons.get(kind)])
+    system = prompts.with_lesson(attempt.system, lesson) if lesson else attempt.system
+    chats["retry"] = _with_system(system, [*attempt.history, Message(role="user", content=attempt.observation)])
+    return chats
+
+
+def _why_nothing_follows(attempt: Attempt | None, config: Config) -> str:
+    if attempt is None:
+        return "the input ended before the attempt did"
+    if attempt.success:
+        return "a success is not retried"
+    if config.algorithm.name != "erl":
+        return f"algorithm.name={config.algorithm.name} retries nothing"
+    return ""
+
+
+def _with_system(system: str, messages: list[Message]) -> list[Message]:
+    return [Message(role="system", content=system), *messages] if system else messages
