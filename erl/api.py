@@ -10,6 +10,7 @@ from erl.config.schema import Config
 from erl.errors import InputError
 from erl.planning.preflight import read_for_evaluation, read_for_training
 from erl.system.launch import launched
+from erl.system.progress import report_progress
 
 
 def train(config: Config) -> Path:
@@ -18,6 +19,7 @@ def train(config: Config) -> Path:
     It runs in this process. For several ranks, start the script with torchrun or `accelerate launch`.
     """
     inputs = read_for_training(_in_this_process(config))
+    report_progress("loading PyTorch")
     from erl import jobs
 
     jobs.train(inputs)
@@ -25,8 +27,9 @@ def train(config: Config) -> Path:
 
 
 def evaluate(config: Config, *, probe: bool = False) -> dict[str, Any]:
-    """Score `model.name`, which may be a run folder, on `env.eval`. Returns the `eval/` and `probe/` metrics."""
+    """Score `model.name` on `env.eval`: of a run folder, its newest weights. Returns the `eval/` and `probe/` keys."""
     inputs = read_for_evaluation(_in_this_process(config))
+    report_progress("loading PyTorch")
     from erl import jobs
 
     return jobs.evaluate(inputs, probe)

@@ -1,4 +1,4 @@
-"""Training, evaluating and checking, from inputs that have passed preflight. Importing this loads torch."""
+"""Training, evaluating, checking and exporting, from inputs that have passed preflight. Importing this loads torch."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import errno
 import logging
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,10 +18,15 @@ from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
+from erl.planning.exports import Export
 from erl.planning.plan import MEMORY_ADVICE
 from erl.planning.preflight import Inputs
+from erl.system.cache import cache_folder
+from erl.system.files import require_utf8
 from erl.system.hardware import keep_freed_memory
-from erl.system.ranks import Ranks, join_ranks
+from erl.system.progress import report_progress
+from erl.system.ranks import Ranks, joined_ranks
+from erl.training.exporting import export_checkpoint, temporary_export
 from erl.training.parts import open_parts
 from erl.training.run import run
 from erl.training.trial import trial
@@ -46,7 +52,12 @@ def check(inputs: Inputs) -> str:
 
 def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
     config = inputs.config
-    with _working(inputs) as (inputs, ranks), open_parts(inputs, ranks, training=False) as parts:
+    with contextlib.ExitStack() as stack:
+        inputs, ranks = stack.enter_context(_working(inputs))
+        if inputs.export is not None:
+            model = stack.enter_context(temporary_export(_with_base(inputs.export), ranks))
+            inputs = dataclasses.replace(inputs, model=model)
+        parts = stack.enter_context(open_parts(inputs, ranks, training=False))
         played = parts.play_evaluation()
         metrics = summarise(played, config)
         if with_probe:
@@ -55,21 +66,47 @@ def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
         return metrics
 
 
+def export(planned: Export, folder: Path) -> None:
+    with _explained():
+        export_checkpoint(_with_base(planned), folder)
+
+
+def _with_base(planned: Export) -> Export:
+    return dataclasses.replace(planned, base=_made(planned.base, planned.config.seed))
+
+
+def _made(model: str, seed: int) -> str:
+    if model != DEMO_MODEL:
+        return model
+    require_utf8("ERL_CACHE", str(cache_folder()))
+    return str(demo_model(seed))
+
+
 @contextlib.contextmanager
 def _working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
-    """Joins the ranks, tunes the process, and turns the failures that have a known remedy into one message."""
+    """Joins the ranks and tunes the process."""
     threads = torch.get_num_threads()
     deterministic = torch.are_deterministic_algorithms_enabled()
-    try:
-        ranks = join_ranks()
+    with _explained(), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, threads)
+        stack.callback(torch.use_deterministic_algorithms, deterministic)
+        report_progress("joining the ranks")
+        ranks = stack.enter_context(joined_ranks())
         if ranks.device.type == "cpu":
             keep_freed_memory()
             torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
         elif inputs.config.sampler.deterministic:
             torch.use_deterministic_algorithms(True, warn_only=True)
-        if inputs.model == DEMO_MODEL:
-            inputs = dataclasses.replace(inputs, model=str(demo_model(inputs.config.seed)))
+        if inputs.export is None:
+            inputs = dataclasses.replace(inputs, model=_made(inputs.model, inputs.config.seed))
         yield inputs, ranks
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Turns the failures that have a known remedy into one message."""
+    try:
+        yield
     except (MemoryError, RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0][:300]
         if "KV cache" in reason or "cache blocks" in reason:
@@ -84,6 +121,3 @@ def _working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise RunError(f"The disk is full ({error}). Once there is room, the same command resumes.") from error
         raise
-    finally:
-        torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(deterministic)

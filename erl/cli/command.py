@@ -15,6 +15,7 @@ from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.planning.hardware import rank_count
 from erl.system.launch import hand_over, launch, launched
+from erl.system.progress import progress_hidden
 from erl.system.text import printable
 
 
@@ -26,15 +27,33 @@ def run_command(command: Callable[[], int | None]) -> int:
         with terminal():
             return command() or 0
     except (InputError, RunError) as error:
-        if not hand_over(message := printable(str(error))):
-            print(f"error: {message}", file=sys.stderr)
+        _show_error(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _say("Interrupted.")
         return 1
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        _show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
+        return 1
+
+
+def _show_error(message: str) -> None:
+    message = printable(message)
+    if not hand_over(message):
+        _say(f"error: {message}")
+
+
+def _say(line: str) -> None:
+    """The terminal may have gone, and the exit status should still tell what happened."""
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def start_ranks(config: Config, preflight: Callable[[], object], module: str, argv: Sequence[str] | None) -> int | None:
@@ -43,7 +62,8 @@ def start_ranks(config: Config, preflight: Callable[[], object], module: str, ar
         return None
     logging.getLogger("erl").setLevel(logging.ERROR)  # rank 0 will give the same warnings
     preflight()
-    return launch(module, sys.argv[1:] if argv is None else argv, rank_count(config))
+    with progress_hidden():
+        return launch(module, sys.argv[1:] if argv is None else argv, rank_count(config))
 
 
 def config_parser(prog: str, description: str, target: str = "RECIPE | FILE.yaml") -> argparse.ArgumentParser:
@@ -61,5 +81,15 @@ def parse_config_arguments(parser: argparse.ArgumentParser, argv: Sequence[str] 
     arguments = parser.parse_intermixed_args(argv)
     words = arguments.words
     named = bool(words) and ("=" not in words[0] or os.path.exists(words[0]))
-    arguments.recipe, arguments.overrides = (words[0], words[1:]) if named else (None, words)
+    arguments.recipe = words[0] if named else None
+    arguments.overrides = words[1:] if named else words
     return arguments
+
+
+def add_step_option(parser: argparse.ArgumentParser) -> None:
+    def step(text: str) -> int | str:
+        if text != "best" and not text.isdecimal():
+            raise argparse.ArgumentTypeError(f"expected a step's number or `best`, not {text!r}")
+        return text if text == "best" else int(text)
+
+    parser.add_argument("--step", type=step, metavar="N|best", help="the run's weights at that step, not its newest")

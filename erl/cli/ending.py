@@ -7,8 +7,9 @@ import shlex
 from pathlib import Path
 
 from erl.config.schema import DEMO_MODEL, Config
-from erl.report.display import show_episode
-from erl.runs.reading import episode_steps, read_episodes, read_metrics
+from erl.report.transcript import show_episode
+from erl.runs.exports import BEST
+from erl.runs.reading import check_run, episode_steps, read_episodes, read_metrics, success_by_step
 from erl.system.text import printable
 
 _NEXT = """
@@ -20,18 +21,34 @@ With a real model:
 
 def show_ending(folder: Path, config: Config) -> None:
     demo = config.model.name == DEMO_MODEL
-    episodes = (episode for step in episode_steps(folder) if demo for episode in read_episodes(folder, step))
-    if story := next((e for e in episodes if e["reflection"] and e["second"] and e["second"]["success"]), None):
-        print("\nAn early failure, the lesson that the model wrote, and its retry:")
-        show_episode(story)
-    if scores := [record for record in read_metrics(folder) if record.get("eval/success") is not None]:
-        print("\nHeld-out success of first attempts, with no reflection:")
-        for record in {each["step"]: each for each in (scores[0], scores[-1])}.values():
-            print(
-                f"  {record['eval/success']:6.1%} "
-                + (f"after step {record['step']}" if record["step"] else "before training")
-            )
+    if demo:
+        _show_story(folder)
+    _show_scores(folder)
     shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
     print(printable(f"\nReport: {shlex.quote(f'{shown}/report.html')}\nModel:  {shlex.quote(f'{shown}/model')}"))
+    best = check_run(folder).get("exports", {}).get(BEST)
+    if config.run.keep_best and best is not None:
+        print(printable(f"Best:   {shlex.quote(f'{shown}/{BEST}')} ({best['success']:.1%} {_when(best['step'])})"))
     if demo:
         print(_NEXT)
+
+
+def _show_story(folder: Path) -> None:
+    episodes = (episode for step in episode_steps(folder) for episode in read_episodes(folder, step))
+    retried = (episode for episode in episodes if episode["reflection"] and episode["second"])
+    story = next((episode for episode in retried if episode["second"]["success"]), None)
+    if story is not None:
+        print("\nAn early failure, the lesson that the model wrote, and its retry:")
+        show_episode(story)
+
+
+def _show_scores(folder: Path) -> None:
+    scores = success_by_step(read_metrics(folder))
+    if scores:
+        print("\nHeld-out success of first attempts, with no reflection:")
+        for step in sorted({min(scores), max(scores)}):
+            print(f"  {scores[step]:6.1%} {_when(step)}")
+
+
+def _when(step: int) -> str:
+    return f"after step {step}" if step else "before training"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -11,7 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
+from erl.cli.command import add_step_option, config_parser, parse_config_arguments, run_command, start_ranks
+from erl.system.progress import report_progress
 from erl.system.text import printable
 
 _RETRIES = {
@@ -24,6 +26,7 @@ _RETRIES = {
 def main(argv: Sequence[str] | None = None) -> int:
     parser = config_parser("erl-eval", "Score a model by its first attempts on env.eval.", "RECIPE | FILE.yaml | RUN")
     parser.add_argument("--probe", action="store_true", help="also measure whether reflection helps this model")
+    add_step_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parse_config_arguments(parser, argv)
     return run_command(lambda: _evaluate(arguments, argv))
@@ -32,16 +35,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | None:
     from erl.config.load import load_config, recipe_names
     from erl.planning.preflight import read_for_evaluation
-    from erl.runs.evaluating import config_of_run
+    from erl.runs.settings import config_to_evaluate
 
     if arguments.recipe not in (None, *recipe_names()) and Path(arguments.recipe).is_dir():
-        config = config_of_run(Path(arguments.recipe), arguments.overrides)
+        config = config_to_evaluate(Path(arguments.recipe), arguments.overrides)
     else:
         config = load_config(arguments.recipe, arguments.overrides)
-    if (status := start_ranks(config, lambda: read_for_evaluation(config), "erl.cli.evaluate", argv)) is not None:
+    preflight = functools.partial(read_for_evaluation, config, arguments.step)
+    status = start_ranks(config, preflight, "erl.cli.evaluate", argv)
+    if status is not None:
         return status
-    inputs = read_for_evaluation(config)
+    inputs = preflight()
 
+    report_progress("loading PyTorch")
     from erl import jobs
 
     with contextlib.redirect_stdout(sys.stderr):  # libraries and environments may print

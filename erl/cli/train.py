@@ -13,6 +13,7 @@ from pathlib import Path
 from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
 from erl.config.schema import Config
 from erl.errors import InputError
+from erl.system.progress import report_progress
 from erl.system.text import printable
 
 
@@ -37,10 +38,13 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
         _dry_run(config, arguments.gpus)
         return None
     preflight = functools.partial(read_for_training, config, resuming=not arguments.check)
-    if (status := start_ranks(config, preflight, "erl.cli.train", argv)) is not None:
+    status = start_ranks(config, preflight, "erl.cli.train", argv)
+    if status is not None:
         return status
-    inputs, first = preflight(), os.environ.get("RANK", "0") == "0"
+    inputs = preflight()
+    first = os.environ.get("RANK", "0") == "0"
 
+    report_progress("loading PyTorch")
     from erl import jobs
     from erl.cli.ending import show_ending
 

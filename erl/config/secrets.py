@@ -4,6 +4,8 @@ import os
 import re
 from typing import Any
 
+from erl.errors import InputError
+
 HIDDEN = "(hidden)"
 
 _SECRET_NAME = re.compile(r"(^|[._-])(api_?key|(access|secret)_key|(?<!os_)token|secret|password|authorization)$", re.I)
@@ -22,3 +24,17 @@ def without_secrets(value: Any, name: str = "") -> Any:
         if _SECRET_NAME.search(variable) and len(secret := os.environ[variable]) >= 12:
             value = value.replace(secret, HIDDEN)
     return HIDDEN if _SECRET_NAME.search(name) else _URL_CREDENTIALS.sub("", value)
+
+
+def refuse_hidden(value: Any, key: str) -> None:
+    """A stored config has a word in place of each credential, and nothing may be handed that word as if it were one."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            refuse_hidden(item, f"{key}.{name}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            refuse_hidden(item, key)
+    elif isinstance(value, str) and HIDDEN in value:
+        raise InputError(
+            f"{key} holds {HIDDEN}, which a run folder stores in place of a credential. Give it again: {key}=..."
+        )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.config.schema import EnvConfig
+from erl.config.secrets import refuse_hidden
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, suggest
 from erl.types import Task
@@ -29,6 +30,7 @@ BUILT_IN = {
     "swe": "erl.envs.swe:SweSuite",
     "table": "erl.envs.table.suite:TableSuite",
     "textworld": "erl.envs.games.textworld:TextWorldSuite",
+    "tickets": "erl.envs.tickets.suite:TicketSuite",
 }
 _CUSTOM = "erl.envs.adapters.custom:CustomSuite"
 
@@ -50,6 +52,7 @@ def open_suites(env: EnvConfig, seed: int) -> dict[str, Suite[Any]]:
                 f"{key}.name: no environment {source.name!r}. {suggest(source.name, BUILT_IN)} "
                 "Name a class of your own as file.py:Class or module:Class."
             )
+        refuse_hidden(source.options, f"{key}.options")
         module, _, attribute = BUILT_IN.get(source.name, _CUSTOM).partition(":")
         suites[name] = getattr(importlib.import_module(module), attribute)(name, source, key, seed)
     return suites
@@ -64,9 +67,11 @@ def load_sources(env: EnvConfig, seed: int, *, train: bool = True, evaluation: b
         if wanted and not train_tasks:
             raise InputError(f"{suite.key}.train: {suite.source.name} has no training tasks. Name a task file.")
         eval_tasks = suite.tasks("eval") if evaluation else []
-        train_digests, eval_digests = _digests(suite, train_tasks, "train"), _digests(suite, eval_tasks, "eval")
+        train_digests = _digests(suite, train_tasks, "train")
+        eval_digests = _digests(suite, eval_tasks, "eval")
         seen = set(train_digests)
-        if overlap := [task for task, digest in zip(eval_tasks, eval_digests, strict=True) if digest in seen]:
+        overlap = [task for task, digest in zip(eval_tasks, eval_digests, strict=True) if digest in seen]
+        if overlap:
             log.warning(
                 f"{len(overlap)} of the {len(eval_tasks)} tasks of {suite.key}.eval are also in {suite.key}.train "
                 f"(the first is {_place(overlap[0])}), so evaluation is not held out."
@@ -77,11 +82,13 @@ def load_sources(env: EnvConfig, seed: int, *, train: bool = True, evaluation: b
 
 def _digests(suite: Suite[Any], tasks: list[Task], split: Split) -> list[bytes]:
     first_with: dict[bytes, Task] = {}
-    digests, repeats = [], []
+    digests = []
+    repeats = []
     for task in tasks:
         content = json.dumps(suite.identity(task.data), sort_keys=True, default=str)
         digests.append(hashlib.blake2b(content.encode(), digest_size=16).digest())
-        if (original := first_with.setdefault(digests[-1], task)) is not task:
+        original = first_with.setdefault(digests[-1], task)
+        if original is not task:
             repeats.append(f"{_place(task)} repeats {_place(original)}")
     if repeats:
         log.warning(f"{len(repeats)} of the {len(tasks)} tasks of {suite.key}.{split} are duplicates ({repeats[0]}).")

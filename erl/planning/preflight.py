@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
-from erl.config.schema import DEMO_MODEL, Config
+from erl.config.schema import DEMO_MODEL, Config, ModelConfig
 from erl.envs.catalog import Source, load_sources
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
 from erl.experience.schedule import shuffled
 from erl.models.locate import locate_model, read_model_config
 from erl.planning.demo_architecture import ARCHITECTURE
+from erl.planning.exports import Export, plan_export
+from erl.planning.extensions import check_extensions
+from erl.planning.fingerprints import fingerprints
 from erl.planning.hardware import Hardware, rank_count
 from erl.planning.plan import Plan, make_plan
 from erl.rollout.demonstrations import Demonstration, read_chats
-from erl.runs.folder import check_resumable
+from erl.runs.branching import Branch, find_branch
+from erl.runs.callbacks import check_callbacks
+from erl.runs.consent import flattened
+from erl.runs.exports import MODEL
+from erl.runs.reading import SFT_STAGE, check_run, read_metrics
+from erl.runs.resumable import check_resumable
+from erl.runs.weights import Wanted, choose_weights, is_run
+from erl.system.files import require_utf8
+from erl.system.progress import report_progress
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -38,11 +49,18 @@ class Inputs:
     expert_tasks: list[Task]  # for SFT; disjoint from rl_tasks
     chats: list[Demonstration]  # for SFT
     fingerprints: dict[str, str]  # of what is trained on, by config key
+    branch: Branch | None = None  # of a run that has yet to save a step of its own after `run.start_from`
+    export: Export | None = None  # where a checkpoint is to be evaluated; `model` is then its base
 
 
 def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
     """With `hardware`, the plan is for that machine, and what is installed on this one is not checked."""
+    report_progress("reading the tasks")
     check_config(config)
+    for key, value in flattened(dataclasses.asdict(config)).items():
+        require_utf8(key, json.dumps(value, ensure_ascii=False, default=str))
+    check_extensions(config.algorithm)
+    check_callbacks(config.run.callbacks)
     for warning in (*config_warnings(config), *user_settings(config.train)[1]):
         log.warning(warning)
     only_chats = config.algorithm.supervised and config.sft.data is not None
@@ -52,30 +70,36 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         if config.eval.stop_at:
             raise InputError("eval.stop_at needs evaluation tasks. Name them with env.eval.")
         log.warning("env.eval names no tasks, so nothing is evaluated. Name a file, or set eval.every=0.")
+    if config.run.keep_best and not eval_tasks:
+        raise InputError("run.keep_best needs evaluation. Name its tasks with env.eval, and set eval.every above 0.")
     chats = _chats(config)
-    fingerprints = {f"{source.suite.key}.train": source.fingerprint for source in sources.values()}
-    if chats:
-        fingerprints["sft.data"] = hashlib.sha256(ascii(chats).encode()).hexdigest()
+    digests = fingerprints(config, sources, chats)
     expert_tasks, rl_tasks = _split(config, sources)
     prompts = Prompts(config.algorithm)
     if resuming:
-        check_resumable(config, fingerprints)
-    model, plan = _model_and_plan(config, hardware)
+        check_resumable(config, digests)
+    model = _starting_model(config.model.name)
+    plan = _plan(config, model, hardware)
+    branch = find_branch(config, plan.critic) if resuming else None
     if hardware is None:
         _require_extras(config, plan, training=True)
-    return Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, fingerprints)
+    return Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, digests, branch)
 
 
-def read_for_evaluation(config: Config) -> Inputs:
+def read_for_evaluation(config: Config, step: Wanted = None) -> Inputs:
+    """Where `model.name` is a run folder, `step` picks among its weights."""
+    report_progress("reading the tasks")
+    require_utf8("model.name", config.model.name)
     check_config(config)
     sources = load_sources(config.env, config.seed, train=False)
     eval_tasks = _eval_tasks(config, sources)
     if not eval_tasks:
         raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
     alone = dataclasses.replace(config, eval=dataclasses.replace(config.eval, every=1))  # so that a sampler is planned
-    model, plan = _model_and_plan(alone, None)
+    model, export = _model_to_evaluate(config.model, step)
+    plan = _plan(alone, model, None)
     _require_extras(config, plan, training=False)
-    return Inputs(config, model, plan, Prompts(config.algorithm), sources, {}, eval_tasks, [], [], {})
+    return Inputs(config, model, plan, Prompts(config.algorithm), sources, {}, eval_tasks, [], [], {}, export=export)
 
 
 def sft_stage(inputs: Inputs) -> Inputs:
@@ -94,16 +118,54 @@ def sft_stage(inputs: Inputs) -> Inputs:
             minibatches=1,
         ),
         eval=dataclasses.replace(config.eval, every=0, stop_at=None),
-        run=dataclasses.replace(config.run, dir=str(Path(config.run.dir) / "sft"), keep_checkpoints=1),
+        run=dataclasses.replace(
+            config.run,
+            dir=str(Path(config.run.dir) / SFT_STAGE),
+            keep_checkpoints=1,
+            keep_best=False,
+            start_from=None,
+            callbacks=(),
+        ),
     )
     plan = dataclasses.replace(inputs.plan, reference=False, critic=False)
-    return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={})
+    return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={}, branch=None)
 
 
-def _model_and_plan(config: Config, hardware: Hardware | None) -> tuple[str, Plan]:
-    model = locate_model(config.model.name)
+def _is_run(name: str) -> bool:
+    return name != DEMO_MODEL and is_run(name)
+
+
+def _starting_model(name: str) -> str:
+    model = locate_model(name)
+    if _is_run(name):
+        exported = check_run(Path(name)).get("exported_step", 0)
+        reached = max((record["step"] for record in read_metrics(Path(name))), default=0)
+        if exported < reached:
+            log.warning(
+                f"model.name: {name}/{MODEL} holds step {exported}, and that run has reached step {reached}. "
+                "erl-export writes its newest weights."
+            )
+    return model
+
+
+def _model_to_evaluate(config: ModelConfig, step: Wanted) -> tuple[str, Export | None]:
+    if not _is_run(config.name):
+        if step is not None:
+            raise InputError(f"--step picks among the weights of a run folder, and {config.name} is none.")
+        return locate_model(config.name), None
+    weights = choose_weights(Path(config.name), step)
+    if not weights.is_checkpoint:
+        return str(weights.folder), None
+    overrides = [f"model.trust_remote_code={json.dumps(config.trust_remote_code)}"]
+    if config.chat_template is not None:
+        overrides.append(f"model.chat_template={json.dumps(config.chat_template, ensure_ascii=False)}")
+    export = plan_export(weights, overrides)
+    return export.base, export
+
+
+def _plan(config: Config, model: str, hardware: Hardware | None) -> Plan:
     architecture = ARCHITECTURE if model == DEMO_MODEL else read_model_config(model)
-    return model, make_plan(config, architecture, hardware or Hardware.here(rank_count(config)))
+    return make_plan(config, architecture, hardware or Hardware.here(rank_count(config)))
 
 
 def _require_extras(config: Config, plan: Plan, *, training: bool) -> None:

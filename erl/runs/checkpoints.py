@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
-import re
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError, RunError
-from erl.system.files import begin_folder, discard_folder, publish_folder
+from erl.runs.ownership import is_as_written, list_files, make_room, remove_ours, set_aside
+from erl.runs.reading import step_name, step_of
+from erl.system.files import begin_folder, publish_folder
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 _STATE = "state.json"
+_OPTIMIZERS = "optimizers.json"
 
 
 @dataclass(frozen=True)
@@ -26,62 +28,82 @@ class Checkpoint:
     memory: Any  # the memory's state
 
 
+class Damaged(Exception):
+    """A checkpoint is not what was written."""
+
+
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self._root = run / "checkpoints"
 
-    def folders(self) -> list[Path]:
-        """Oldest first."""
-        found = [path for path in self._root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    def folders(self) -> dict[int, Path]:
+        """By step, oldest first. They may be damaged."""
+        named = {step_of(path.name): path for path in self._root.glob("step-*")}
+        steps = sorted(step for step in named if step is not None)
+        return {step: named[step] for step in steps if _is_checkpoint(named[step], step)}
 
     def latest(self) -> Checkpoint | None:
         """The newest whole one. Damaged ones after it are set aside, with a warning."""
-        damaged: dict[Path, str] = {}
-        for folder in reversed(self.folders()):
+        damaged: dict[Path, Damaged] = {}
+        for folder in reversed(self.folders().values()):
             try:
-                checkpoint = _read(folder)
-            except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-                damaged[folder] = str(error)
+                checkpoint = read_checkpoint(folder)
+            except Damaged as error:
+                damaged[folder] = error
                 continue
-            for bad, reason in damaged.items():
-                aside = bad.with_suffix(".damaged")
-                log.warning(
-                    f"{bad} is damaged ({reason}). Moved it to {aside.name}; resuming from step {checkpoint.step}."
-                )
-                discard_folder(aside)
-                bad.rename(aside)
+            for bad, problem in damaged.items():
+                aside = set_aside(bad, "damaged")
+                log.warning(f"{problem}. Moved it to {aside.name}; resuming from step {checkpoint.step}.")
             return checkpoint
-        for bad, reason in damaged.items():
-            raise RunError(f"{bad} is damaged ({reason}), and there is no whole one before it. Use another run.dir.")
+        for problem in damaged.values():
+            raise RunError(f"{problem}, and there is no whole one before it. Use another run.dir.")
         return None
 
     def begin(self, step: int) -> Path:
-        return begin_folder(self._root / f"step-{step:06d}")
+        return begin_folder(self._root / step_name(step))
 
     def commit(self, partial: Path, step: int, memory: Any, keep: int) -> None:
         """Only once the new checkpoint is whole and on disk do old ones go."""
-        files = {path.name: _checksum(path) for path in sorted(partial.iterdir())}
+        files = list_files(partial)
         state = {"format": FORMAT, "step": step, "memory": memory, "files": files}
         (partial / _STATE).write_text(json.dumps(state, indent=1))
-        publish_folder(partial)
-        for folder in self.folders()[:-keep]:
-            discard_folder(folder)
+        final = self._root / step_name(step)
+        make_room(final, ours={}, coming=[*files, _STATE])
+        publish_folder(partial, final)
+        for folder in list(self.folders().values())[:-keep]:
+            if not folder.is_symlink():
+                with contextlib.suppress(Damaged):  # then nothing says which files are ours
+                    remove_ours(folder, [*_read_state(folder)["files"], _STATE])
 
 
-def _read(folder: Path) -> Checkpoint:
-    state = json.loads((folder / _STATE).read_text())
-    if state["format"] > FORMAT:
-        raise InputError(f"{folder} has format {state['format']}, and this erl reads up to {FORMAT}. Upgrade erl.")
-    for name, expected in state["files"].items():
-        if _checksum(folder / name) != expected:
-            raise ValueError(f"{name} is not what was written")
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Reads every byte, and raises `Damaged` if one is wrong."""
+    state = _read_state(folder)
+    for name in state["files"]:
+        if not is_as_written(folder, name, state["files"]):
+            raise Damaged(f"{folder} is damaged ({name} is not what was written)")
     return Checkpoint(folder, state["step"], state["memory"])
 
 
-def _checksum(path: Path) -> dict[str, int]:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            crc = zlib.crc32(block, crc)
-        return {"bytes": file.tell(), "crc32": crc}
+def has_critic(folder: Path) -> bool:
+    return any(folder.glob("critic*.safetensors"))
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    try:
+        state = json.loads((folder / _STATE).read_text())
+        if state["format"] > FORMAT:
+            raise InputError(f"{folder} has format {state['format']}, and this erl reads up to {FORMAT}. Upgrade erl.")
+        return {"step": int(state["step"]), "memory": state["memory"], "files": dict(state["files"])}
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{folder} is damaged ({_STATE}: {error})") from error
+
+
+def _is_checkpoint(folder: Path, step: int) -> bool:
+    """It is none if it is a user's copy under another number, or holds only files of theirs."""
+    if not ((folder / _STATE).is_file() or (folder / _OPTIMIZERS).is_file()):
+        return False
+    try:
+        return _read_state(folder)["step"] == step
+    except Damaged:
+        return True

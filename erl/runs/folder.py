@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import math
 import shutil
@@ -11,41 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from erl import __version__
-from erl.config.changes import changed_keys
-from erl.config.load import read_stored_config, to_yaml
+from erl.config.load import to_yaml
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.runs import reading
 from erl.runs.checkpoints import Checkpoint, Checkpoints
-from erl.system.files import PARTIAL, flush, write_atomically
-
-_LOCK = ".lock"
-
-
-def check_resumable(config: Config, fingerprints: Mapping[str, str]) -> None:
-    """Refuse a `run.dir` that holds anything but this same run."""
-    folder = Path(config.run.dir)
-    if not (folder / "run.json").is_file():
-        ours = {_LOCK, "lost+found", *(path.name for path in folder.glob(f"run.json*{PARTIAL}"))}
-        if folder.is_file() or (folder.is_dir() and {path.name for path in folder.iterdir()} - ours):
-            raise InputError(f"run.dir: {folder} is neither empty nor a run folder, so it is left alone. Name another.")
-        return
-    stored = reading.check_run(folder)
-    if not _has_trained(folder):
-        return
-    if changes := changed_keys(read_stored_config(folder / "config.yaml"), config):
-        raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes)}. For a new run, set run.dir.")
-    for key, fingerprint in fingerprints.items():
-        if stored["fingerprints"].get(key) != fingerprint:
-            raise InputError(
-                f"{key}: the data has changed since the run in {folder} began. For a new run, set run.dir."
-            )
-
-
-def _has_trained(folder: Path) -> bool:
-    """A run that failed before its first step ended binds no one to its settings."""
-    stepped = any(record["step"] for record in reading.read_metrics(folder))
-    return stepped or bool(Checkpoints(folder).folders()) or (folder / "sft" / "checkpoints").exists()
+from erl.runs.exports import our_files
+from erl.runs.ownership import list_files, make_room
+from erl.runs.reading import EPISODES, EVALUATIONS
+from erl.runs.resumable import LOCK, check_resumable, has_trained
+from erl.system.files import PARTIAL, flush, publish_folder, write_atomically
+from erl.system.locks import FileLock
 
 
 class RunFolder:
@@ -56,20 +31,28 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / _LOCK).open("a")
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            self._lock = FileLock(self.path / LOCK, wait=False)
+        except BlockingIOError:
+            raise InputError(f"run.dir: another erl-train is using {self.path}.") from None
+        except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             check_resumable(config, fingerprints)
-            self.facts: dict[str, Any] = reading.check_run(self.path) if _has_trained(self.path) else {}
-            self.note(**{"format": reading.FORMAT, "version": __version__, "fingerprints": fingerprints} | self.facts)
+            self.facts: dict[str, Any] = {"format": reading.FORMAT, "version": __version__}
+            self.note(**{"fingerprints": fingerprints} | self._lasting_facts())
             write_atomically(self.path / "config.yaml", to_yaml(config))
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, BlockingIOError):
-                raise InputError(f"run.dir: another erl-train is using {self.path}.") from None
             raise
+
+    def _lasting_facts(self) -> dict[str, Any]:
+        if not (self.path / "run.json").is_file():
+            return {}
+        facts = reading.check_run(self.path)
+        if has_trained(self.path):
+            return facts
+        # A best/ from before the first step is still ours to replace, but its score was under other settings.
+        return {"exports": {name: entry | {"success": None} for name, entry in facts.get("exports", {}).items()}}
 
     def note(self, **facts: Any) -> None:
         """Update run.json."""
@@ -85,28 +68,39 @@ class RunFolder:
                 f"further, set model.name={self.path} and another run.dir."
             )
         last = -1 if checkpoint is None else checkpoint.step
-        for name, read in (("metrics.jsonl", reading.read_metrics), ("memory.jsonl", reading.read_memory)):
-            self.rewrite(name, [record for record in read(self.path) if record["step"] <= last])
-        for step in reading.episode_steps(self.path):
-            if step > last:
-                reading.episodes_path(self.path, step).unlink()
-        for leftover in (
-            *self.path.glob(f"*{PARTIAL}"),
-            *self.path.glob(f"*/*{PARTIAL}"),
-            *self.path.glob("weights-*"),
-        ):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        self.copy_history(self.path, last)
+        for part in (EPISODES, EVALUATIONS):
+            for step in reading.episode_steps(self.path, part):
+                if step > last:
+                    reading.episodes_path(self.path, step, part).unlink()
+        for leftover in (*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"checkpoints/*{PARTIAL}")):
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
         return checkpoint
 
+    def copy_history(self, run: Path, last: int) -> None:
+        """Make the metrics and the memory's changes those that `run` has up to step `last`."""
+        for name, read in (("metrics.jsonl", reading.read_metrics), ("memory.jsonl", reading.read_memory)):
+            self.rewrite(name, [record for record in read(run) if record["step"] <= last])
+
+    def publish_export(self, name: str, partial: Path, **facts: Any) -> None:
+        """Put a filled folder in the place of the last one. At every moment run.json lists what is ours in there."""
+        files = list_files(partial)
+        make_room(self.path / name, our_files(self.path, self.facts, name, files), files)
+        self.note(exports=self.facts.get("exports", {}) | {name: facts | {"files": files}})
+        publish_folder(partial, self.path / name)
+
     def rewrite(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
-        write_atomically(self.path / name, _lines(records))
+        write_atomically(self.path / name, _lines([_finite(record) for record in records]))
 
     def append(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(_lines([{key: _finite(value) for key, value in record.items()} for record in records]))
+            file.write(_lines([_finite(record) for record in records]))
 
-    def write_episodes(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
-        path = reading.episodes_path(self.path, step)
+    def write_episodes(self, step: int, records: Sequence[Mapping[str, Any]], part: str = EPISODES) -> None:
+        path = reading.episodes_path(self.path, step, part)
         path.parent.mkdir(exist_ok=True)
         path.write_text(_lines(records), encoding="utf-8")
 
@@ -123,6 +117,8 @@ def _lines(records: Sequence[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def _finite(value: Any) -> Any:
+def _finite(record: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ FORMAT = 1
 
 Record = dict[str, Any]
 
-_EPISODES = re.compile(r"step-(\d+)\.jsonl")
+EPISODES = "episodes"  # of training
+EVALUATIONS = "evaluations"  # first attempts at the evaluation tasks, in the same format
+SFT_STAGE = "sft"  # a run folder of its own
 
 
 def check_run(folder: Path) -> Record:
@@ -44,31 +46,46 @@ def read_metrics(folder: Path) -> list[Record]:
     return _read_records(folder / "metrics.jsonl", with_step=True)
 
 
+def success_by_step(metrics: Sequence[Record]) -> dict[int, float]:
+    """`eval/success`, at the steps that were evaluated."""
+    return {record["step"]: record["eval/success"] for record in metrics if record.get("eval/success") is not None}
+
+
 def read_memory(folder: Path) -> list[Record]:
     """One record for each change of memory."""
     return _read_records(folder / "memory.jsonl", with_step=True)
 
 
-def episode_steps(folder: Path) -> list[int]:
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def step_of(name: str) -> int | None:
+    """The step that `step_name` gives this name for. Any other name is not ours."""
+    match = re.fullmatch(r"step-(\d+)", name)
+    return int(match[1]) if match and step_name(int(match[1])) == name else None
+
+
+def episode_steps(folder: Path, part: str = EPISODES) -> list[int]:
     """The steps whose episodes were kept, ascending."""
-    matches = (_EPISODES.fullmatch(path.name) for path in (folder / "episodes").glob("step-*.jsonl"))
-    return sorted(int(match[1]) for match in matches if match)
+    steps = (step_of(path.stem) for path in (folder / part).glob("step-*.jsonl"))
+    return sorted(step for step in steps if step is not None)
 
 
-def episodes_path(folder: Path, step: int) -> Path:
-    return folder / "episodes" / f"step-{step:06d}.jsonl"
+def episodes_path(folder: Path, step: int, part: str = EPISODES) -> Path:
+    return folder / part / f"{step_name(step)}.jsonl"
 
 
-def read_episodes(folder: Path, step: int) -> list[Record]:
-    return _read_records(episodes_path(folder, step), with_step=False)
+def read_episodes(folder: Path, step: int, part: str = EPISODES) -> list[Record]:
+    return _read_records(episodes_path(folder, step, part), with_step=False)
 
 
-def sample_episodes(folder: Path, step: int, count: int) -> Iterator[Record]:
+def sample_episodes(folder: Path, step: int, count: int, part: str = EPISODES) -> Iterator[Record]:
     """Up to `count` episodes from all over a step's file, at a cost that does not grow with the file.
 
     Those that come first are already far apart, so a caller may stop early.
     """
-    path = episodes_path(folder, step)
+    path = episodes_path(folder, step, part)
     try:
         with path.open("rb") as file:
             size = file.seek(0, 2)

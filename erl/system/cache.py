@@ -1,12 +1,13 @@
 """Where downloads, generated games, indexes and the demo's model are kept between runs."""
 
 import contextlib
-import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+from erl.errors import InputError
 from erl.system.files import begin_folder, publish_folder
+from erl.system.locks import FileLock
 
 
 def cache_folder() -> Path:
@@ -16,18 +17,19 @@ def cache_folder() -> Path:
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
     """Have `build` fill an empty folder that then becomes `folder`, unless it exists. Safe among processes."""
-    if not folder.exists():
-        with _locked(folder.with_name(f".{folder.name}.lock")):
-            if not folder.exists():
-                partial = begin_folder(folder)
-                build(partial)
-                publish_folder(partial)
+    with contextlib.ExitStack() as stack:
+        try:
+            if folder.exists():
+                return folder
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stack.callback(FileLock(folder.with_name(f".{folder.name}.lock"), wait=True).close)
+            if folder.exists():
+                return folder
+            partial = begin_folder(folder)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {folder} in the cache: {error.strerror}. Set ERL_CACHE to another folder."
+            ) from error
+        build(partial)
+        publish_folder(partial, folder)
     return folder
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

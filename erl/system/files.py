@@ -4,7 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-PARTIAL = ".partial"
+from erl.errors import InputError
+
+PARTIAL = ".erl.partial"  # ends the name of all that is half-written, and of nothing that a user would make
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -25,21 +27,22 @@ def begin_folder(final: Path) -> Path:
     return partial
 
 
-def publish_folder(partial: Path) -> None:
-    final = partial.with_name(partial.name.removesuffix(PARTIAL))
+def publish_folder(partial: Path, final: Path) -> None:
+    """Give a filled folder its name. If `final` exists, the files join those that it holds."""
     for path in (*partial.iterdir(), partial):
         flush(path)
-    discard_folder(final)
-    partial.rename(final)
+    _move(partial, final)
+    flush(final)
     flush(final.parent)
 
 
-def discard_folder(folder: Path) -> None:
-    """Delete a folder that is never seen half gone under its own name."""
-    if folder.exists():
-        doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+def _move(source: Path, target: Path) -> None:
+    if source.is_dir() and target.is_dir():
+        for path in sorted(source.iterdir()):
+            _move(path, target / path.name)
+        source.rmdir()
+    else:
+        source.rename(target)
 
 
 def flush(path: Path) -> None:
@@ -48,3 +51,13 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def require_utf8(key: str, path: str) -> None:
+    """Neither YAML nor the libraries that read and write weights take any other name."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{key}: {path} is not UTF-8 to Python. Rename it, or if its name is UTF-8, set PYTHONUTF8=1."
+        ) from None

@@ -15,10 +15,12 @@ from pathlib import Path
 
 from erl.errors import InputError, RunError
 from erl.system.hardware import cores, gpu_memory
+from erl.system.signals import handling_stop_signals
 
 RENDEZVOUS = "ERL_RENDEZVOUS"  # a file through which our ranks meet, so that no port is opened for it
 _MESSAGE = ".error"
-_GRACE = 3.0  # seconds for the other ranks to end by themselves after one has failed
+_POLL = 0.05  # seconds
+_GRACE = 15.0  # seconds for the other ranks to end by themselves after one has failed
 
 
 def launched() -> bool:
@@ -27,7 +29,7 @@ def launched() -> bool:
 
 
 def launch(module: str, arguments: Sequence[str], ranks: int) -> int:
-    """Run `python -m module` as `ranks` processes. Returns the exit status of the first to fail, or 0."""
+    """Run `python -m module` as `ranks` processes. Returns 0, or the exit status of one that failed."""
     if 0 < len(gpu_memory()) < ranks:
         raise InputError(f"train.ranks is {ranks}, but {len(gpu_memory())} GPUs are visible.")
     with tempfile.TemporaryDirectory(prefix="erl-ranks-") as folder:
@@ -49,22 +51,24 @@ def launch(module: str, arguments: Sequence[str], ranks: int) -> int:
             for rank in range(ranks)
         ]
 
-        def forward(number: int, _: object) -> None:
+        forwarded: set[int] = set()
+
+        def forward(number: int) -> None:
+            forwarded.add(number)
             for child in children:
                 child.send_signal(number)
 
-        previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+        message = Path(shared[RENDEZVOUS] + _MESSAGE)
         try:
-            status = _watch(children)
-            if (message := Path(shared[RENDEZVOUS] + _MESSAGE)).exists():
+            with handling_stop_signals(forward):
+                status = _watch(children, message, forwarded)
+            if message.exists():
                 raise (InputError if status == 2 else RunError)(message.read_text(encoding="utf-8"))
             return status
         finally:
             for child in children:
                 child.kill()
                 child.wait()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 def hand_over(message: str) -> bool:
@@ -78,21 +82,28 @@ def hand_over(message: str) -> bool:
     return RENDEZVOUS in os.environ
 
 
-def _watch(children: list[subprocess.Popen[bytes]]) -> int:
-    while not any(statuses := [child.poll() for child in children]):
-        if None not in statuses:
-            return 0
-        time.sleep(0.05)
-    rank, status = min(((rank, status) for rank, status in enumerate(statuses) if status), key=lambda pair: pair[1])
-    if status < 0:
-        raise RunError(
-            f"Rank {rank} was killed by {signal.Signals(-status).name}, so the others were stopped. "
-            "The machine may have run out of memory. The same command resumes from the last checkpoint."
-        )
+def _watch(children: list[subprocess.Popen[bytes]], message: Path, forwarded: set[int]) -> int:
+    """A rank that has left its message has failed, even if it then hangs on its way out."""
+    while _any_running(children) and not any(child.returncode for child in children) and not message.exists():
+        time.sleep(_POLL)
+    for rank, child in enumerate(children):
+        number = -(child.returncode or 0)
+        if number in forwarded:  # it came while the ranks were starting
+            raise RunError("Stopped, as a signal asked.")
+        if number > 0:
+            raise RunError(
+                f"Rank {rank} was killed by {signal.Signals(number).name}, so the others were stopped. "
+                "The machine may have run out of memory. The same command resumes from the last checkpoint."
+            )
     deadline = time.monotonic() + _GRACE
-    while time.monotonic() < deadline and any(child.poll() is None for child in children):
-        time.sleep(0.05)
-    return status
+    while time.monotonic() < deadline and _any_running(children):
+        time.sleep(_POLL)
+    failed = [child.returncode for child in children if (child.returncode or 0) > 0]  # 2, for wrong input, says more
+    return max(failed, default=1 if message.exists() else 0)
+
+
+def _any_running(children: list[subprocess.Popen[bytes]]) -> bool:
+    return None in [child.poll() for child in children]
 
 
 def _die_with_parent() -> None:

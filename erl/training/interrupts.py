@@ -1,30 +1,57 @@
-"""SIGTERM and Ctrl-C ask a run to save and stop."""
+"""A signal, or a reader that has gone, asks a run to save and stop."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+
+from erl.experience.collect import Stopped
+from erl.report.screen import open_screen, reader_gone
+from erl.system.signals import handling_stop_signals
 
 _SAME_PRESS = 1.0  # seconds; a launcher may pass on a signal that the terminal has also sent
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether a stop was asked for. A second Ctrl-C stops at once, without saving."""
-    asked: list[float] = []
+class StopRequest:
+    def __init__(self) -> None:
+        self._signalled_at: float | None = None
+        self._at_once = False
 
-    def handle(number: int, _: object) -> None:
-        if asked and number == signal.SIGINT and time.monotonic() - asked[0] > _SAME_PRESS:
+    def asked(self) -> bool:
+        return self._signalled_at is not None or reader_gone()
+
+    @property
+    def cause(self) -> str:
+        return "its output was closed" if self._signalled_at is None and reader_gone() else "a signal asked"
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that leaves nothing to save, such as loading. A signal breaks it off, and `Stopped` is raised."""
+        try:
+            self._at_once = True
+            yield
+        except BaseException:
+            if self._signalled_at is None:
+                raise
+            raise Stopped from None  # a library that is interrupted may fail in any way
+        finally:
+            self._at_once = False
+
+    def receive(self, number: int) -> None:
+        now = time.monotonic()
+        if self._signalled_at is None:
+            self._signalled_at = now
+            if self._at_once:
+                raise KeyboardInterrupt
+        elif number == signal.SIGINT and now - self._signalled_at > _SAME_PRESS:
             raise KeyboardInterrupt
-        asked.append(time.monotonic())
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield lambda: bool(asked)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    """Within this no print fails. A second Ctrl-C stops at once, without saving."""
+    request = StopRequest()
+    with open_screen(), handling_stop_signals(request.receive):
+        yield request

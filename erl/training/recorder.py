@@ -1,4 +1,4 @@
-"""Writes down what a step did: its metrics, its episodes and what it added to the memory."""
+"""Writes down what a step did: its metrics, its episodes, its evaluation and what it added to the memory."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import dataclasses
 from dataclasses import dataclass
 
 from erl.config.schema import Config
+from erl.evaluation.scores import Played
 from erl.runs.folder import RunFolder
-from erl.runs.reading import read_metrics
+from erl.runs.reading import EVALUATIONS, read_metrics
 from erl.runs.records import episode_records
+from erl.system.progress import report_progress
 from erl.training.metrics import Metrics
 from erl.training.store import Store
 from erl.training.trainer import StepResult
+from erl.types import Episode
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,22 @@ class Recorder:
                 self._write_experience(folder, metrics["step"], result)
             folder.append("metrics.jsonl", [metrics])
 
+        report_progress("recording")
         self.store.on_first(write)
+
+    def record_evaluation(self, step: int, played: Played) -> None:
+        def write(folder: RunFolder) -> None:
+            episodes = [
+                Episode(task, slot, member, attempt)
+                for slot, (task, attempts) in enumerate(played)
+                for member, attempt in enumerate(attempts)
+            ]
+            records = zip(episodes, episode_records(episodes, samples=[], trained=[]), strict=True)
+            folder.write_episodes(step, [record | {"kind": each.task.kind} for each, record in records], EVALUATIONS)
+
+        if self.config.run.episodes_every:
+            report_progress("recording")
+            self.store.on_first(write)
 
     def amend(self, metrics: Metrics) -> None:
         """Replace the last step's metrics."""

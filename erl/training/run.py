@@ -1,133 +1,113 @@
-"""A whole run: resume, step, evaluate, save, export."""
+"""A whole run: its SFT stage, its parts, and its steps from where it left off."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from dataclasses import dataclass
+from pathlib import Path
 
-from erl.config.schema import Config
 from erl.errors import RunError
-from erl.evaluation.scores import summarise
 from erl.experience.collect import Stopped
 from erl.planning.preflight import Inputs, sft_stage
+from erl.runs.branching import Branch, adopt, adopt_sft_stage
+from erl.runs.checkpoints import Checkpoint, Checkpoints
+from erl.runs.exports import MODEL, whole_export
+from erl.runs.reading import SFT_STAGE, check_run
+from erl.runs.weights import is_run
 from erl.sampling.protocol import Sampler
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
-from erl.training.interrupts import stop_requests
-from erl.training.metrics import Metrics, Stopwatch
+from erl.training.interrupts import StopRequest, stop_requests
+from erl.training.loop import Loop, reason_to_end
 from erl.training.monitor import Monitor
-from erl.training.parts import Parts, open_parts, open_trainer
+from erl.training.parts import open_parts, open_trainer
 from erl.training.recorder import Recorder
 from erl.training.saving import Saver
 from erl.training.store import Store
-from erl.training.trainer import StepResult, Trainer
 
 log = logging.getLogger(__name__)
 
 
 def run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None = None) -> None:
     """Bring the run in `run.dir` to its last step. A `sampler` that is passed in is used, and left open."""
+    with stop_requests() as stop:
+        try:
+            _run(inputs, ranks, sampler, stop)
+        except Stopped:
+            state = _saved_state(Path(inputs.config.run.dir))
+            raise RunError(f"{state}, as {stop.cause}. The same command resumes.") from None
+
+
+def _run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None, stop: StopRequest) -> None:
     config = inputs.config
     with contextlib.ExitStack() as stack:
+        report_progress("opening the run folder")
         store = stack.enter_context(contextlib.closing(Store(inputs, ranks)))
-        checkpoint = store.rewind()
-        last_metrics = store.last_metrics()
-        if checkpoint is not None and _finished(config, last_metrics) and store.exported_step() == checkpoint.step:
-            log.info(f"{store.path} has finished its {checkpoint.step} steps. Raise train.steps to go on.")
+        own = store.rewind()
+        if own is not None and _has_finished(inputs, store, own):
+            log.info(f"{store.path} has finished its {own.step} steps. Raise train.steps to go on.")
             return
+        checkpoint = own
+        if own is None and inputs.branch is not None and config.run.start_from is not None:
+            checkpoint = _branch_off(inputs, store, inputs.branch)
         if config.sft.steps:
-            inputs = _after_sft(inputs, ranks)
-        if checkpoint is not None:
-            log.info(f"Resuming {store.path} after step {checkpoint.step}.")
+            inputs = _after_sft(inputs, ranks, stop)
+        if own is not None:
+            log.info(f"Resuming {store.path} after step {own.step}.")
+
+        with stop.at_once():
+            if ranks.any(stop.asked()):
+                raise Stopped
+            opening = open_parts(inputs, ranks, training=True, should_stop=stop.asked, sampler=sampler)
+            parts = stack.enter_context(opening)
+            store.bind_template(parts.chat.tokenizer.chat_template, resuming=own is not None)
+            trainer = stack.enter_context(open_trainer(parts, checkpoint))
+            store.bind_model(trainer.learner.origin, checkpoint)
 
         monitor = Monitor(config, ranks)
-        should_stop = stack.enter_context(stop_requests())
-        parts = stack.enter_context(open_parts(inputs, ranks, training=True, should_stop=should_stop, sampler=sampler))
-        trainer = stack.enter_context(open_trainer(parts, checkpoint))
-        store.bind_model(trainer.learner.origin, resuming=checkpoint is not None)
         stack.enter_context(monitor.showing(trainer.done + 1))
-        saver = Saver(store, trainer, parts.chat)
-        _Loop(parts, trainer, Recorder(store, config), saver, monitor, saved=trainer.done).run(last_metrics)
-        saver.export()
+        saver = Saver(store, trainer, parts.chat, saved=0 if own is None else own.step)
+        Loop(parts, trainer, store, Recorder(store, config), saver, monitor).run(store.last_metrics())
 
 
-def _after_sft(inputs: Inputs, ranks: Ranks) -> Inputs:
+def _has_finished(inputs: Inputs, store: Store, checkpoint: Checkpoint) -> bool:
+    reason = reason_to_end(inputs.config, store.last_metrics())
+    if reason is None or store.ranks.on_first(lambda: _exported_step(store.path)) != checkpoint.step:
+        return False
+    store.note_ending(reason, checkpoint.step)
+    return True
+
+
+def _branch_off(inputs: Inputs, store: Store, branch: Branch) -> Checkpoint:
+    log.info(f"Starting {store.path} from {branch.checkpoint}.")
+    checkpoint = store.on_first(functools.partial(adopt, branch=branch))
+    if inputs.config.sft.steps:
+        report_progress("copying the SFT stage's model")
+        store.on_first(functools.partial(adopt_sft_stage, branch=branch))
+    return checkpoint
+
+
+def _after_sft(inputs: Inputs, ranks: Ranks, stop: StopRequest) -> Inputs:
+    """Once the stage has finished, its model is all that is read of it."""
     stage = sft_stage(inputs)
-    run(stage, ranks)
-    return dataclasses.replace(inputs, model=f"{stage.config.run.dir}/model")
+    folder = Path(stage.config.run.dir)
+    if ranks.on_first(lambda: _exported_step(folder)) != stage.config.train.steps:
+        _run(stage, ranks, None, stop)
+    return dataclasses.replace(inputs, model=str(folder / MODEL))
 
 
-def _finished(config: Config, metrics: Metrics) -> bool:
-    goal = config.eval.stop_at
-    reached_goal = goal is not None and metrics.get("eval/success", 0) >= goal
-    return reached_goal or metrics.get("step", 0) >= config.train.steps
+def _exported_step(folder: Path) -> int | None:
+    """The step of the run's last export, if model/ still holds that."""
+    facts = check_run(folder) if is_run(str(folder)) else {}
+    model = whole_export(folder, facts, MODEL)
+    return model["step"] if model is not None and model["step"] == facts.get("exported_step") else None
 
 
-@dataclass
-class _Loop:
-    parts: Parts
-    trainer: Trainer
-    recorder: Recorder
-    saver: Saver
-    monitor: Monitor
-    saved: int  # the step of the newest checkpoint
-
-    def run(self, metrics: Metrics) -> None:
-        """`metrics` are those of the step that the run resumes after, if any."""
-        try:
-            metrics = self._catch_up(metrics)
-            while not _finished(self.trainer.config, metrics):
-                metrics = self._step()
-        except Stopped:
-            self._save()
-            done = self.trainer.done
-            state = f"Saved step {done} and stopped" if done else "Stopped before the first step ended"
-            raise RunError(f"{state}, as a signal asked. The same command resumes.") from None
-
-    def _catch_up(self, metrics: Metrics) -> Metrics:
-        """The evaluation before the first step, or one that a signal cut short."""
-        if self._evaluation_due() and not self.trainer.done:
-            self._record({"step": 0} | self._evaluate(), None)
-        elif self._evaluation_due() and "eval/success" not in metrics:
-            metrics = metrics | self._evaluate()
-            self.recorder.amend(metrics)
-        return metrics
-
-    def _step(self) -> Metrics:
-        config = self.trainer.config
-        if self.parts.ranks.any(self.parts.should_stop()):
-            raise Stopped
-        result = self.trainer.step()
-        metrics = result.metrics
-        try:
-            if self._evaluation_due():
-                metrics = metrics | self._evaluate()
-        finally:  # the step happened, whatever became of its evaluation
-            self._record(metrics, result)
-        every = config.run.checkpoint_every
-        if _finished(config, metrics) or (every and self.trainer.done % every == 0):
-            self._save()
-        return metrics
-
-    def _evaluation_due(self) -> bool:
-        config = self.trainer.config
-        if not (config.eval.every and self.parts.inputs.eval_tasks):
-            return False
-        return self.trainer.done % config.eval.every == 0 or self.trainer.done == config.train.steps
-
-    def _evaluate(self) -> Metrics:
-        clock = Stopwatch(self.parts.ranks.device)
-        with clock("eval"):
-            self.trainer.sync()
-            played = self.parts.play_evaluation()
-        return summarise(played, self.trainer.config) | clock.times
-
-    def _record(self, metrics: Metrics, result: StepResult | None) -> None:
-        self.recorder.record(metrics, result)
-        self.monitor.step(metrics, result)
-
-    def _save(self) -> None:
-        if self.saved < self.trainer.done:
-            self.saver.save_checkpoint()
-            self.saved = self.trainer.done
+def _saved_state(folder: Path) -> str:
+    for run_folder, stage in ((folder, ""), (folder / SFT_STAGE, " of the SFT stage")):
+        steps = Checkpoints(run_folder).folders()
+        if steps:
+            return f"Saved step {max(steps)}{stage} and stopped"
+    return "Stopped before the first step ended"

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 from erl.errors import InputError
+from erl.planning.fingerprints import template_digest
 from erl.planning.preflight import Inputs
 from erl.runs.checkpoints import Checkpoint
+from erl.runs.exports import whole_export
 from erl.runs.folder import RunFolder
-from erl.runs.reading import read_metrics
+from erl.runs.reading import SFT_STAGE, Record, read_metrics
 from erl.system.ranks import Ranks
 from erl.training.metrics import Metrics
 
 T = TypeVar("T")
+
+Reason = Literal["steps", "goal", "callback", "stopped", "failed"]  # for which a run has ended
 
 
 class Store:
     def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
         self.path = Path(inputs.config.run.dir)
         self.ranks = ranks
+        self._config = inputs.config
         self._folder: RunFolder
 
         def open_folder() -> None:
@@ -39,20 +45,41 @@ class Store:
         """Those of the newest step, or none."""
         return self.ranks.on_first(lambda: (read_metrics(self.path) or [{}])[-1])
 
-    def exported_step(self) -> int | None:
-        return self.on_first(
-            lambda folder: folder.facts.get("exported_step") if (self.path / "model").is_dir() else None
-        )
+    def whole_export(self, name: str) -> Record | None:
+        return self.on_first(lambda folder: whole_export(self.path, folder.facts, name))
 
-    def bind_model(self, origin: str, resuming: bool) -> None:
-        """The reference and a LoRA base are loaded anew on every start, so they must be what they were."""
+    def bind_template(self, template: Any, resuming: bool) -> None:
+        """The model's own may change too. A run that stored no digest is not held to one."""
+        digest = template_digest(template)
 
         def bind(folder: RunFolder) -> None:
-            if resuming and folder.facts.get("model") != origin:
-                raise InputError(f"model.name: its weights have changed since the run in {self.path} began.")
-            folder.note(model=origin)
+            if not resuming:
+                folder.note(chat_template=digest)
+            elif folder.facts.get("chat_template", digest) != digest:
+                raise InputError(
+                    f"model.name: its chat template has changed since the run in {self.path} began. Put it back, or "
+                    "for a new run, set run.dir."
+                )
 
         self.on_first(bind)
+
+    def bind_model(self, origin: str, checkpoint: Checkpoint | None) -> None:
+        """The reference and a LoRA base are loaded anew on every start, so they must be what they were."""
+        model = self.path / SFT_STAGE if self._config.sft.steps else "model.name"
+
+        def bind(folder: RunFolder) -> None:
+            if checkpoint is not None and folder.facts.get("model") != origin:
+                run = checkpoint.folder.parent.parent
+                raise InputError(f"{model}: its weights have changed since the run in {run} began.")
+            folder.note(model=origin, ending=None)
+
+        self.on_first(bind)
+
+    def note_ending(self, reason: Reason, step: int, message: str = "") -> None:
+        """It waits for no rank and fails in silence, since whatever ended the run matters more."""
+        if self.ranks.rank == 0:
+            with contextlib.suppress(OSError):
+                self._folder.note(ending={"reason": reason, "step": step, "message": message})
 
     def close(self) -> None:
         if self.ranks.rank == 0:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -41,6 +42,21 @@ def test_wrong_input_exits_2_with_one_message_before_anything_is_made(
     (message,) = capsys.readouterr().err.splitlines()
     assert named in message
     assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_whose_name_is_not_utf8_gives_one_message(tmp_path, capsys, monkeypatch):
+    folder = tmp_path / os.fsdecode(b"essais-\xe9t\xe9")
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    assert train.main(["demo", "--dry-run"]) == 2
+    assert "run.dir" in capsys.readouterr().err
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ERL_CACHE", str(tmp_path / "file" / "cache"))
+    assert train.main(["demo", f"run.dir={tmp_path}/run"]) == 2
+    assert "Set ERL_CACHE" in capsys.readouterr().err
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(settings_for, capsys, monkeypatch):

@@ -1,3 +1,5 @@
+import itertools
+import json
 import os
 import resource
 import signal
@@ -9,11 +11,28 @@ import pytest
 
 import erl
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import read_metrics
+from erl.runs.reading import check_run, read_metrics
+from erl.system.files import PARTIAL
 from tests import needs, tiny
 from tests.processes import wait_until
 
 STEADY = ["env.options.dense=true", "sampler.deterministic=true"]
+
+
+OUTAGE = """
+import os, runpy
+class Echo(runpy.run_path({echo!r})["Echo"]):
+    def step(self, text):
+        if os.path.exists({when!r}):
+            raise ConnectionError("the tool server is down")
+        return super().step(text)
+"""
+
+
+def outage(folder, when):
+    """Settings under which every step of the environment fails while the file `when` exists."""
+    (folder / "outage.py").write_text(OUTAGE.format(echo=f"{needs.ROOT}/tests/echo.py", when=str(when)))
+    return [f"env.name={folder}/outage.py:Echo", "env.max_error_share=0"]
 
 
 def start(*arguments, **options):
@@ -28,20 +47,79 @@ def errors(process):
     return [line for line in text.splitlines() if line.startswith("error:")]
 
 
-def test_twenty_kills_end_in_the_weights_and_metrics_of_an_unbroken_run(settings_for, tmp_path):
+def test_stops_of_every_kind_in_every_stage_spare_a_users_files_and_end_in_the_unbroken_run(settings_for, tmp_path):
+    chat = [{"role": "user", "content": "sun"}, {"role": "assistant", "content": "a"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
     settings = [
         *STEADY,
-        "train={steps: 90, tasks_per_step: 2}",
-        "run={checkpoint_every: 2, keep_checkpoints: 1}",
-        "eval={every: 7, samples: 1}",
+        *outage(tmp_path, when=tmp_path / "outage"),
+        f"sft={{steps: 12, batch_size: 2, data: {tmp_path}/chats.jsonl}}",
+        "train={tasks_per_step: 2, updates_per_step: 2}",
+        "run={checkpoint_every: 3, keep_checkpoints: 1, keep_best: true}",
+        "eval={every: 2, samples: 1}",
     ]
-    command = [sys.executable, "-m", "tests.training.killing", tmp_path / "run", *settings_for(*settings)]
+    run = tmp_path / "run"
+    command = [sys.executable, "-m", "tests.training.stopping", run, *settings_for(*settings)]
     result = subprocess.run(command, cwd=needs.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert int(result.stdout.split()[-1]) >= 2
-    unbroken = erl.train(erl.load_config(None, settings_for(*settings, run="unbroken")))
-    assert tiny.outcome(tmp_path / "run") == tiny.outcome(unbroken)
-    assert not list((tmp_path / "run").rglob("*.partial"))
+    done = json.loads(result.stdout)
+    assert len({stage for stage, _ in done["hits"]}) == 10
+    assert len({way for _, way in done["hits"]}) == 8
+    unbroken = erl.train(erl.load_config(None, settings_for(*settings, f"train.steps={done['steps']}", run="unbroken")))
+    assert tiny.outcome(run) == tiny.outcome(unbroken)
+    assert (run / "best" / "model.safetensors").read_bytes() == (unbroken / "best" / "model.safetensors").read_bytes()
+    evaluations = [{file.name: file.read_text() for file in each.glob("evaluations/step*")} for each in (run, unbroken)]
+    assert evaluations[0] == evaluations[1]
+    assert not [*run.rglob(f"*{PARTIAL}"), *run.rglob("*.kept*")]
+
+
+def test_an_outage_keeps_the_finished_steps(settings_for, tmp_path):
+    run = tmp_path / "run"
+    settings = settings_for(*outage(tmp_path, when=run / "episodes" / "step-000003.jsonl"), "train.steps=9")
+    with pytest.raises(erl.RunError, match="the tool server is down"):
+        erl.train(erl.load_config(None, settings))
+    assert Checkpoints(run).latest().step == 3
+    assert check_run(run)["ending"]["reason"] == "failed"
+
+
+def test_weights_between_two_updates_of_a_step_are_not_saved(settings_for, tmp_path, monkeypatch, caplog):
+    from erl.learning.learner import Learner
+
+    update = Learner.update
+    calls = itertools.count(1)
+
+    def failing_once_step_3_has_moved_the_weights(self, *arguments):
+        if next(calls) == 6:
+            raise MemoryError
+        return update(self, *arguments)
+
+    monkeypatch.setattr(Learner, "update", failing_once_step_3_has_moved_the_weights)
+    with pytest.raises(erl.RunError, match="Out of memory"):
+        erl.train(erl.load_config(None, settings_for("algorithm.name=sft", "train={steps: 9, updates_per_step: 2}")))
+    assert read_metrics(tmp_path / "run")[-1]["step"] == 2
+    assert Checkpoints(tmp_path / "run").latest() is None
+    assert "had moved on from step 2" in caplog.text
+
+
+def test_a_signal_in_the_last_update_of_the_sft_stage_stops_the_run(settings_for, tmp_path, monkeypatch):
+    from erl.training.trainer import Trainer
+
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda self: (self.done and signal.raise_signal(signal.SIGTERM)) or step(self))
+    with pytest.raises(erl.RunError, match="Saved step 2 of the SFT stage"):
+        erl.train(erl.load_config(None, settings_for("sft={steps: 2, demonstrations: 3}")))
+    assert read_metrics(tmp_path / "run") == []
+
+
+def test_a_signal_breaks_off_the_loading(settings_for, monkeypatch):
+    def prepare(self, tasks):
+        signal.raise_signal(signal.SIGTERM)
+        pytest.fail("it went on")
+
+    monkeypatch.setattr("erl.envs.adapters.custom.CustomSuite.prepare", prepare, raising=False)
+    with pytest.raises(erl.RunError, match="Stopped before the first step") as stopped:
+        erl.train(erl.load_config(None, settings_for()))
+    assert isinstance(stopped.value.__context__.__context__, KeyboardInterrupt)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -78,11 +156,15 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(settings_for, monk
 
 
 @needs.package("deepspeed")
-def test_our_own_ranks_save_on_sigterm_and_end_together_when_one_is_killed(settings_for, tmp_path):
+def test_our_own_ranks_save_on_sigterm_and_in_an_outage_and_end_together_when_one_is_killed(settings_for, tmp_path):
     run, settings = (
         tmp_path / "run",
         settings_for(
-            *STEADY, "train={ranks: 2, steps: 9999}", "run.checkpoint_every=0", "env={run_in: process, workers: 1}"
+            *STEADY,
+            *outage(tmp_path, when=tmp_path / "outage"),
+            "train={ranks: 2, steps: 9999}",
+            "run.checkpoint_every=0",
+            "env={run_in: process, workers: 1}",
         ),
     )
     launcher = start(*settings)
@@ -92,6 +174,15 @@ def test_our_own_ranks_save_on_sigterm_and_end_together_when_one_is_killed(setti
     saved = Checkpoints(run).latest().step
     assert (launcher.returncode, saved) == (1, read_metrics(run)[-1]["step"])
     assert f"Saved step {saved}" in message
+
+    launcher = start(*settings)
+    wait_until(lambda: len(read_metrics(run)) > saved, launcher)
+    (tmp_path / "outage").touch()
+    (message,) = errors(launcher)
+    (tmp_path / "outage").unlink()
+    assert "the tool server is down" in message
+    assert saved < Checkpoints(run).latest().step == read_metrics(run)[-1]["step"]
+    saved = Checkpoints(run).latest().step
 
     launcher = start(*settings)
     wait_until(lambda: len(read_metrics(run)) > saved, launcher)

@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -103,6 +104,69 @@ def test_changed_tasks_or_base_weights_are_refused(train, tmp_path):
     tiny.task_file(tmp_path).write_text('{"words": "sun"}')
     with pytest.raises(erl.InputError, match=r"env\.train: the data has changed"):
         train(f"model.name={base}", "train.steps=3")
+
+
+def test_a_changed_gold_answer_prompts_file_or_chat_template_is_refused(settings_for, tmp_path):
+    base = Path(tiny.save(tmp_path / "base"))
+    files = {
+        tmp_path / "table.jsonl": ('{"prompt": "sun", "answer": "a"}', '"a"', r"env\.train: the gold answer"),
+        tmp_path / "prompt.txt": ("reflect a {{ transcript }}", " a ", r"algorithm\.prompts: the file has changed"),
+        tmp_path / "chat.jinja": (tiny.CHATML + "{# a #}", " a ", r"model\.chat_template: the file has changed"),
+    }
+    for path, (text, _, _) in files.items():
+        path.write_text(text)
+    table, prompt, template = files
+
+    def train(*more, run="run"):
+        settings = [f"model.name={base}", f"env={{name: table, train: {table}}}", f"algorithm.prompts={prompt}", *more]
+        return erl.train(erl.load_config(None, settings_for(*settings, run=run)))
+
+    run = train(f"model.chat_template={template}", "train.steps=1")
+    for path, (text, part, refusal) in files.items():
+        path.write_text(text.replace(part, part.replace("a", "b")))
+        with pytest.raises(erl.InputError, match=refusal):
+            train(f"model.chat_template={template}")
+        path.write_bytes(b"\xef\xbb\xbf" + text.encode() + b"\r\n")  # saved again, and no change
+    assert read_metrics(train(f"model.chat_template={template}"))[-1]["step"] == 2
+
+    facts = json.loads((run / "run.json").read_text())
+    as_first_released = facts | {"fingerprints": {"env.train": facts["fingerprints"]["env.train"]}}
+    (run / "run.json").write_text(json.dumps(as_first_released))
+    table.write_text('{"prompt": "sun", "answer": "b"}')
+    assert read_metrics(train(f"model.chat_template={template}", "train.steps=3"))[-1]["step"] == 3
+
+    train("train.steps=1", run="own-template")
+    (base / "chat_template.jinja").write_text(tiny.CHATML + "{# b #}")
+    with pytest.raises(erl.InputError, match="its chat template has changed"):
+        train(run="own-template")
+
+
+@pytest.mark.parametrize("run", ["run", "../on-another-disk"])
+def test_a_run_moves_with_its_project(settings_for, tmp_path, monkeypatch, run):
+    from erl.cli import evaluate
+
+    project = tmp_path / "old"
+    tiny.save(project / "base")
+    shutil.copy(needs.ROOT / "tests" / "echo.py", project)
+    tasks = tiny.task_file(project).name
+    settings = ["model.name=base", f"env={{name: echo.py:Echo, train: {tasks}, eval: {tasks}}}", f"run.dir={run}"]
+    settings = settings_for(*settings, "sft={steps: 1, demonstrations: 3}", "run.checkpoint_every=1")
+    monkeypatch.chdir(project)
+    erl.train(erl.load_config(None, settings))
+    monkeypatch.chdir(project.rename(tmp_path / "new"))
+    if run == "run":
+        assert evaluate.main([run, "--step", "1", "eval.samples=1"]) == 0
+    assert read_metrics(erl.train(erl.load_config(None, [*settings, "train.steps=3"])))[-1]["step"] == 3
+    Path("other").mkdir()
+    Path("other/echo.py").write_text(Path("echo.py").read_text().replace('"wrong"', '"over"'))
+    with pytest.raises(erl.InputError, match=r"other settings: env\.name"):
+        erl.train(erl.load_config(None, [*settings, "env.name=other/echo.py:Echo"]))
+
+
+def test_rl_resumes_without_the_checkpoints_of_its_sft_stage(train):
+    stage = "sft={steps: 1, demonstrations: 3}"
+    shutil.rmtree(train(stage) / "sft" / "checkpoints")
+    assert read_metrics(train(stage, "train.steps=3"))[-1]["step"] == 3
 
 
 def test_a_finished_run_is_left_as_it_is(train, monkeypatch):

@@ -1,0 +1,93 @@
+"""erl-export"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from erl import __version__
+from erl.cli.command import add_step_option, run_command
+from erl.errors import InputError
+from erl.system.files import PARTIAL, begin_folder, publish_folder, require_utf8
+from erl.system.progress import report_progress
+from erl.system.signals import interruptible
+from erl.system.text import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    description = "Write a run's newest weights as a plain Hugging Face folder. The run may be going on."
+    parser = argparse.ArgumentParser(prog="erl-export", description=description, allow_abbrev=False)
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="model.* keys, if the starting model has moved"
+    )
+    add_step_option(parser)
+    parser.add_argument("--version", action="version", version=f"erl {__version__}")
+    arguments = parser.parse_intermixed_args(argv)
+    return run_command(lambda: _export(arguments))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from erl.planning.exports import plan_export
+    from erl.runs.exports import copy_export
+    from erl.runs.reading import check_run
+    from erl.runs.weights import choose_weights
+
+    run = arguments.run.expanduser()
+    out = arguments.out.expanduser()
+    _check_arguments(out, arguments.overrides)
+    # A copy needs neither torch nor the starting model. But the first release's model/ is better written anew.
+    anew = bool(arguments.overrides) or "exports" not in check_run(run)
+    weights = choose_weights(run, arguments.step, checkpoint_first=anew)
+    export = plan_export(weights, arguments.overrides) if weights.is_checkpoint else None
+    if export is None and arguments.overrides:
+        raise InputError(
+            f"Step {weights.step} is kept only as {weights.folder}, which is copied as it is. Set no keys."
+        )
+    with interruptible(), _filling(out) as folder:
+        if export is None:
+            report_progress("copying the model")
+            copy_export(weights.folder, folder)
+        else:
+            report_progress("loading PyTorch")
+            from erl import jobs
+
+            jobs.export(export, folder)
+    print(printable(f"Wrote the model of step {weights.step} to {shlex.quote(str(out))}"))
+
+
+def _check_arguments(out: Path, overrides: Sequence[str]) -> None:
+    require_utf8("OUT", str(out))
+    if os.path.lexists(out) and not (out.is_dir() and all(name.endswith(PARTIAL) for name in os.listdir(out))):
+        raise InputError(f"{out} is not an empty folder, so it is left alone. Name another.")
+    for override in overrides:
+        if not override.startswith("model."):
+            raise InputError(f"erl-export takes RUN, OUT and keys under model, not {override!r}.")
+
+
+@contextlib.contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """A folder whose files become those of `out` once all are written. It lies inside, as `out` may be a mount."""
+    existed = out.exists()
+    try:
+        partial = begin_folder(out / "model")
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
+    try:
+        yield partial
+        publish_folder(partial, out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        if not existed and not os.listdir(out):
+            out.rmdir()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

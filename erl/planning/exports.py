@@ -1,0 +1,45 @@
+"""What it takes to make a model folder from a checkpoint. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from erl.config.schema import Config
+from erl.errors import InputError
+from erl.models.locate import locate_model
+from erl.runs.exports import MODEL
+from erl.runs.reading import SFT_STAGE, check_run
+from erl.runs.settings import config_to_export
+from erl.runs.weights import Weights
+
+
+@dataclass(frozen=True)
+class Export:
+    """A checkpoint holds only what was trained. The rest comes from the model that the run began from."""
+
+    weights: Weights
+    base: str  # that model: a hub id or a folder, or DEMO_MODEL until that has been made
+    config: Config  # only its seed and its model are the run's
+    origin: str | None  # the fingerprint that the base must have
+    template: str | None  # the digest that the chat template must have
+
+
+def plan_export(weights: Weights, overrides: Sequence[str]) -> Export:
+    run = weights.run
+    stored = config_to_export(run, overrides)
+    facts = check_run(run)
+    try:
+        base = locate_model(str(run / SFT_STAGE / MODEL) if stored.sft.steps else stored.model.name)
+    except InputError as error:
+        raise InputError(
+            f"{weights.folder} needs the model that the run began from ({error}). If that has moved, say where: "
+            f"erl-export {run} OUT model.name=..."
+        ) from error
+    template = stored.model.chat_template
+    if template is not None and not Path(template).is_file():
+        raise InputError(f"model.chat_template: no such file: {template}. If it has moved, set that key.")
+    chosen = any(override.startswith("model.chat_template=") for override in overrides)
+    config = Config(seed=stored.seed, model=stored.model)
+    return Export(weights, base, config, facts.get("model"), None if chosen else facts.get("chat_template"))

@@ -1,0 +1,115 @@
+"""`run.start_from`: a new run that goes on from another's checkpoint. The other run is only read."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from erl.config.changes import differences
+from erl.config.load import read_stored_config
+from erl.config.schema import Config
+from erl.errors import InputError
+from erl.runs.checkpoints import Checkpoint, Checkpoints, Damaged, has_critic, read_checkpoint
+from erl.runs.exports import MODEL
+from erl.runs.folder import RunFolder
+from erl.runs.reading import SFT_STAGE, check_run, read_metrics, step_of, success_by_step
+from erl.runs.weights import is_run
+from erl.system.files import begin_folder, publish_folder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Branch:
+    parent: Path  # a run folder
+    checkpoint: Path
+    step: int
+    keeps_memory: bool
+
+
+def find_branch(config: Config, needs_critic: bool) -> Branch | None:
+    """None also once the run has a checkpoint of its own, after which it needs the other run no more."""
+    if config.run.start_from is None or Checkpoints(Path(config.run.dir)).folders():
+        return None
+    parent, step, checkpoint = _locate(Path(config.run.start_from))
+    stored = read_stored_config(parent / "config.yaml")
+    _check_settings(stored, config, parent)
+    _check_unfinished(config, parent, step)
+    if needs_critic and not has_critic(checkpoint):
+        raise InputError(
+            f"run.start_from: {checkpoint} has no critic for this algorithm.estimator. To start from its model alone, "
+            "write it out with erl-export, and set model.name."
+        )
+    keeps_memory = "algorithm.memory" not in differences(stored, config)
+    if not keeps_memory and config.algorithm.memory:
+        log.warning(f"algorithm.memory is not that of {parent}, so the memory starts empty.")
+    if stored.train.tasks_per_step != config.train.tasks_per_step:
+        log.warning(
+            f"train.tasks_per_step is not that of {parent}. The order of tasks goes on from place "
+            f"{step * config.train.tasks_per_step}, and not from {step * stored.train.tasks_per_step}."
+        )
+    return Branch(parent, checkpoint, step, keeps_memory)
+
+
+def adopt(folder: RunFolder, branch: Branch) -> Checkpoint:
+    """Give the new run its parent's history, and return the checkpoint to go on from."""
+    try:
+        checkpoint = read_checkpoint(branch.checkpoint)
+    except Damaged as problem:
+        raise InputError(f"run.start_from: {problem}. Name another checkpoint.") from problem
+    origin = check_run(branch.parent).get("model")
+    folder.note(started_from={"run": str(branch.parent), "step": branch.step}, model=origin)
+    folder.copy_history(branch.parent, branch.step)
+    if not branch.keeps_memory:
+        folder.rewrite("memory.jsonl", [])
+    return checkpoint if branch.keeps_memory else dataclasses.replace(checkpoint, memory=None)
+
+
+def adopt_sft_stage(folder: RunFolder, branch: Branch) -> None:
+    """Its model is the reference and the base of an adapter, so the new run needs it for as long as it lasts."""
+    stage = folder.path / SFT_STAGE
+    if not stage.exists():
+        partial = begin_folder(stage)
+        shutil.copytree(branch.parent / SFT_STAGE / MODEL, partial / MODEL, copy_function=shutil.copyfile)
+        for name in ("run.json", "config.yaml", "metrics.jsonl"):
+            shutil.copyfile(branch.parent / SFT_STAGE / name, partial / name)
+        publish_folder(partial, stage)
+
+
+def _locate(named: Path) -> tuple[Path, int, Path]:
+    """The run folder, the step and the checkpoint."""
+    parent = named if is_run(str(named)) else named.parent.parent
+    if not is_run(str(parent)):
+        raise InputError(f"run.start_from: {named} is neither a run folder nor a checkpoint in one.")
+    checkpoints = Checkpoints(parent).folders()
+    step = max(checkpoints, default=None) if named == parent else step_of(named.name)
+    if step is None or step not in checkpoints:
+        kept = ", ".join(map(str, checkpoints.values())) or "none"
+        raise InputError(f"run.start_from: no checkpoint at {named}. Those of that run: {kept}.")
+    return parent, step, checkpoints[step]
+
+
+def _check_settings(stored: Config, config: Config, parent: Path) -> None:
+    """What made the weights, and their shape, cannot change. The starting model is compared once it has loaded."""
+    fixed: tuple[str, ...] = ("model.lora_",)
+    if stored.sft.steps or config.sft.steps:
+        fixed += ("model.name", "sft.")
+    changes = [change for key, change in differences(stored, config).items() if key.startswith(fixed)]
+    if changes:
+        raise InputError(f"run.start_from: a branch of {parent} cannot change {'; '.join(changes)}.")
+    if stored.sft.steps and not (parent / SFT_STAGE / MODEL).is_dir():
+        raise InputError(f"run.start_from: {parent / SFT_STAGE / MODEL} is gone, and that run's RL began from it.")
+
+
+def _check_unfinished(config: Config, parent: Path, step: int) -> None:
+    if config.train.steps <= step:
+        raise InputError(
+            f"train.steps is {config.train.steps}, and run.start_from is at step {step}. "
+            "Steps count from the start of that run, so raise it."
+        )
+    goal = config.eval.stop_at
+    if goal is not None and success_by_step(read_metrics(parent)).get(step, 0) >= goal:
+        raise InputError(f"run.start_from: step {step} has already reached eval.stop_at={goal}. Raise it, or set null.")

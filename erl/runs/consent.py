@@ -1,0 +1,82 @@
+"""Which code that a run's environment names may run, when all that the user gave is the run folder."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from erl.config.schema import EnvConfig
+from erl.errors import InputError
+
+_CODE_OPTIONS = ("reward", "judge", "id", "function")  # any colon in these makes them code
+_COMMANDS = (".container", ".command", ".judge.url")  # the last is sent a key from the user's variables
+
+
+def require_consent(folder: Path, stored: EnvConfig, env: EnvConfig, given: Collection[str]) -> None:
+    """`env` is `stored` with its files where they now lie. `given` are the keys on the command line."""
+    before = _settings(stored)
+    needed = [
+        shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+        for key, value in _settings(env).items()
+        if key not in given and _needs_consent(key, value, folder, moved=value != before[key])
+    ]
+    if needed:
+        raise InputError(
+            f"{folder} names code to run or a service to call, which a run folder alone may not do. If you trust it, "
+            f"add this to the command: {' '.join(needed)}"
+        )
+
+
+def flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested mappings under dotted keys."""
+    flat = {}
+    for name, value in tree.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
+
+
+def _settings(env: EnvConfig) -> dict[str, Any]:
+    """Each source's name, and its options at any depth. What a user's class does with its own is up to that class."""
+    settings = {}
+    for name, source in env.sources.items():
+        options = flattened(source.options, "options.")
+        if ":" in source.name:
+            options = {key: value for key, value in options.items() if ".py:" in str(value)}
+        prefix = f"env.mix.{name}." if env.mix else "env."
+        settings |= flattened({"name": source.name} | options, prefix)
+    return settings
+
+
+def _needs_consent(key: str, value: Any, folder: Path, moved: bool) -> bool:
+    """The user's own files and environment classes run. Code from the folder, commands and any old function do not."""
+    if key.endswith(_COMMANDS):
+        return bool(value)
+    if isinstance(value, dict):
+        return any(_needs_consent(f"{key}.{name}", item, folder, moved) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(_needs_consent(key, item, folder, moved) for item in value)
+    if not isinstance(value, str) or ":" not in value:
+        return False
+    place = value.rpartition(":")[0]
+    if place.endswith(".py"):
+        # A file that came along with the folder is the user's own only if they work in the folder that holds it.
+        return _lies_in(place, folder) or (moved and not _lies_in(place, Path.cwd()))
+    if ".options." not in key:
+        return _lies_in(place.replace(".", "/"), folder)
+    return key.rpartition(".")[2] in _CODE_OPTIONS or ("://" not in value and _is_module(place))
+
+
+def _lies_in(path: str, folder: Path) -> bool:
+    return Path(path).expanduser().resolve().is_relative_to(folder.resolve())
+
+
+def _is_module(place: str) -> bool:
+    """Whether importing it could find something. Nothing is imported."""
+    package = place.partition(".")[0]
+    if not package.isidentifier():
+        return False
+    return importlib.util.find_spec(package) is not None or Path(package).is_dir() or Path(f"{package}.py").is_file()

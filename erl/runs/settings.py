@@ -1,0 +1,59 @@
+"""A run's stored settings, as `erl-eval` and `erl-export` take them. Opening a run folder runs no code unasked."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from erl.config.load import read_stored_config
+from erl.config.moves import Move
+from erl.config.schema import Config
+from erl.config.secrets import refuse_hidden
+from erl.runs.consent import flattened, require_consent
+from erl.runs.reading import check_run
+
+# What belonged to the training machine, or could make the folder run code, is not taken from it. Nor do these commands
+# ever call what only training calls: an estimator, a loss, a memory or a callback.
+_FORGOTTEN = (
+    "model.trust_remote_code=false",
+    "sampler.url=null",
+    "sampler.backend=auto",
+    "train.ranks=auto",
+    "train.deepspeed_config=null",
+    "run.callbacks=[]",
+    "run.start_from=null",
+)
+_NOT_IN_EVALUATION = (
+    "model.chat_template=null",  # the run's model has it
+    "sft.data=null",
+    "sft.steps=0",
+    "sft.demonstrations=null",
+)
+
+
+def config_to_export(folder: Path, overrides: Sequence[str]) -> Config:
+    """`model.name` is the model that the run began from. The environment is not vouched for, and is never opened."""
+    stored, move = _read(folder, overrides)
+    return move.applied_to(stored)
+
+
+def config_to_evaluate(folder: Path, overrides: Sequence[str]) -> Config:
+    """`model.name` is the run folder, unless the overrides name another."""
+    model = f"model.name={json.dumps(str(folder.absolute()), ensure_ascii=False)}"
+    stored, move = _read(folder, [model, *_NOT_IN_EVALUATION, *overrides])
+    config = move.applied_to(stored)
+    given = flattened(OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides))))
+    require_consent(folder, stored.env, config.env, given)
+    refuse_hidden(dataclasses.asdict(config.model), "model")
+    return config
+
+
+def _read(folder: Path, overrides: Sequence[str]) -> tuple[Config, Move]:
+    check_run(folder)
+    path = folder / "config.yaml"
+    move = Move(read_stored_config(path).run.dir, str(folder.absolute()))
+    return read_stored_config(path, [*_FORGOTTEN, *overrides]), move

@@ -1,0 +1,104 @@
+"""Which of a run's saved weights a command gets. Nothing here writes, so the run may be going on."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from erl.errors import InputError
+from erl.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
+from erl.runs.exports import BEST, MODEL, whole_export
+from erl.runs.reading import SFT_STAGE, Record, check_run, read_metrics, success_by_step
+
+log = logging.getLogger(__name__)
+
+Wanted = int | Literal["best"] | None  # None: the newest
+
+
+@dataclass(frozen=True)
+class Weights:
+    run: Path
+    step: int
+    folder: Path
+    is_checkpoint: bool  # otherwise it is a model folder
+
+
+def is_run(name: str) -> bool:
+    return (Path(name) / "run.json").is_file()
+
+
+def choose_weights(run: Path, wanted: Wanted, *, checkpoint_first: bool = False) -> Weights:
+    """Says which they are, unless they are model/ of a run that has gone no further."""
+    facts = check_run(run)
+    metrics = read_metrics(run)
+    saved = saved_weights(run, facts)
+    if checkpoint_first:
+        saved.sort(key=lambda each: (each.step, each.is_checkpoint), reverse=True)
+    if wanted == "best":
+        return _best(run, saved, facts, metrics)
+    weights = next(_whole([each for each in saved if wanted in (None, each.step)], facts), None)
+    if weights is None:
+        raise InputError(_missing(run, wanted, saved))
+    reached = max((record["step"] for record in metrics), default=0)
+    if wanted is None and weights.step < reached:
+        log.warning(f"{run} has reached step {reached}, but its newest saved weights are those of step {weights.step}.")
+    if wanted is not None or weights.folder != run / MODEL:
+        _announce(weights)
+    return weights
+
+
+def saved_weights(run: Path, facts: Record) -> list[Weights]:
+    """Newest first, and a model folder before a checkpoint of the same step. Some may be damaged."""
+    steps = {name: entry["step"] for name, entry in facts.get("exports", {}).items()}
+    steps.setdefault(MODEL, facts.get("exported_step"))
+    names = [name for name in (MODEL, BEST) if steps.get(name) is not None and (run / name).is_dir()]
+    models = [Weights(run, steps[name], run / name, is_checkpoint=False) for name in names]
+    folders = Checkpoints(run).folders()
+    checkpoints = [Weights(run, step, folder, is_checkpoint=True) for step, folder in folders.items()]
+    return sorted(models + checkpoints, key=lambda each: each.step, reverse=True)
+
+
+def _whole(candidates: list[Weights], facts: Record) -> Iterator[Weights]:
+    for weights in candidates:
+        try:
+            if weights.is_checkpoint:
+                read_checkpoint(weights.folder)
+            elif whole_export(weights.run, facts, weights.folder.name) is None:
+                raise Damaged(f"{weights.folder} does not hold what erl wrote there")
+        except Damaged as problem:
+            log.warning(f"{problem}, so it is passed over.")
+        else:
+            yield weights
+
+
+def _best(run: Path, saved: list[Weights], facts: Record, metrics: list[Record]) -> Weights:
+    """best/, or else the weights of the first step with the highest `eval/success`."""
+    scores = success_by_step(metrics)
+    top = max(scores, key=scores.__getitem__, default=None)
+    kept = [each for each in saved if each.folder == run / BEST]
+    of_top = [each for each in saved if each.step == top and each not in kept]
+    kept_is_top = bool(kept) and (top is None or (facts["exports"][BEST].get("success") or 0) >= scores[top])
+    weights = next(_whole(kept + of_top if kept_is_top else of_top + kept, facts), None)
+    if weights is None and top is None:
+        raise InputError(f"--step best: {run} has no evaluation to choose by. It needs env.eval and eval.every.")
+    if weights is None:
+        raise InputError(f"--step best: that is step {top}. {_missing(run, top, saved)} run.keep_best=true keeps it.")
+    if not kept_is_top and weights.step != top:
+        log.warning(f"Step {top} scored higher than {weights.folder}, but its weights were not kept.")
+    _announce(weights)
+    return weights
+
+
+def _announce(weights: Weights) -> None:
+    log.info(f"Using the weights of step {weights.step}, from {weights.folder}.")
+
+
+def _missing(run: Path, wanted: int | None, saved: list[Weights]) -> str:
+    others = sorted({each.step for each in saved} - {wanted})
+    if wanted is not None and others:
+        return f"{run} has no whole weights of step {wanted}. Its saved steps: {', '.join(map(str, others))}."
+    stage = f" Its SFT stage is the run folder {run / SFT_STAGE}." if is_run(str(run / SFT_STAGE)) else ""
+    return f"{run} has no saved weights{' that are whole' if saved else ' yet'}.{stage}"
