@@ -2,9 +2,15 @@ import pytest
 
 import erl
 from erl.errors import InputError
+from tests import needs
 from tests.envs.playing import load, play, write_lines
 
 CODE = """
+import asyncio
+import erl
+
+loops = set()
+
 def length(reply, task):
     missing = int(task["letters"]) - len(reply)
     return missing == 0, f"{missing} letters short."
@@ -15,6 +21,20 @@ def plain(reply, task):
 def forgetful(reply, task): ...
 
 def lonely(reply): ...
+
+def tidy(reply, task):
+    return reply.startswith("answer:"), "Begin with the label."
+
+def stepping(reply, task):
+    return erl.Step(reward=0.3, success=True, feedback="Near enough.", metrics={"letters": len(reply)})
+
+def careless(reply, task):
+    return erl.Step(reward="high")
+
+async def waiting(reply, task):
+    await asyncio.sleep(0)
+    loops.add(asyncio.get_running_loop())
+    return len(loops)
 """
 
 
@@ -79,6 +99,12 @@ def test_a_chat_prompt_gives_the_system_prompt_and_the_observation(table):
         ({"text": "?", "answer": 1}, "exact", "line 1: no value for prompt"),
         ({"prompt": "?", "answer": "1,5"}, "number", "line 1: the answer '1,5' is not a number"),
         ({"prompt": [{"role": "assistant", "content": "x"}], "answer": 1}, "exact", "one user message"),
+        (
+            {"prompt": [{"role": "robot"}, {"role": "user", "content": "x"}], "answer": 1},
+            "exact",
+            "line 1: the earlier",
+        ),
+        ({"prompt": "?"}, "rewards.py:careless", "env.options.reward must return a number as its reward"),
         ({"prompt": "?"}, "exakt", "Did you mean exact"),
         ({"prompt": "?"}, "rewards.py:lonely", "two arguments"),
         ({"prompt": "?"}, "rewards.py:forgetful", "must return a number"),
@@ -87,3 +113,77 @@ def test_a_chat_prompt_gives_the_system_prompt_and_the_observation(table):
 def test_bad_rows_and_functions_are_refused(table, row, reward, message):
     with pytest.raises(InputError, match=message):
         play(table(row, reward=reward), "x")
+
+
+def test_earlier_turns_are_shown_and_tell_tasks_apart(table):
+    turns = [
+        {"role": "user", "content": [{"type": "text", "text": "I am Ada."}]},
+        {"role": "assistant", "content": "Hi."},
+    ]
+    question = {"role": "user", "content": "Who am I?"}
+    source = table({"messages": [*turns, question], "answer": "Ada"}, system="Be brief.")
+    (start,) = play(source)
+    assert (start.system, start.observation) == ("Be brief.", "Who am I?")
+    assert start.messages == ({"role": "user", "content": "I am Ada."}, turns[1])
+    assert source.fingerprint != table({"messages": [question], "answer": "Ada"}).fingerprint
+
+
+def test_a_function_may_return_a_step(table):
+    step = play(table({"prompt": "?"}, reward="rewards.py:stepping"), "four")[1]
+    assert step == erl.Step("Near enough.", 0.3, True, True, "Near enough.", {"letters": 4})
+
+
+def test_an_async_function_runs_on_one_lasting_loop(table):
+    source = table({"prompt": "?"}, reward="rewards.py:waiting")
+    assert [play(source, "x")[1].reward for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("correct", "tidy", "reply", "reward", "success"),
+    [
+        ({"weight": 0.8}, {"weight": 0.2}, "answer: 4", 1.0, True),
+        ({"weight": 0.8}, {"weight": 0.2}, "answer: 5", 0.2, False),
+        ({"weight": 0.8}, {"weight": 0.2}, "4", 0.8, False),
+        ({"weight": 0.8}, {"weight": 0.2, "required": False}, "4", 0.8, True),
+        ({"weight": 2}, {"weight": 1}, "answer: 5", 1.0, False),
+        ({"weight": 0.5}, {"weight": -0.1}, "4", 0.5, True),
+    ],
+)
+def test_rewards_add_up_and_success_needs_each_required_one(table, correct, tidy, reply, reward, success):
+    rewards = {"correct": {"function": "number", **correct}, "tidy": {"function": "rewards.py:tidy", **tidy}}
+    step = play(table({"prompt": "2+2?", "answer": 4}, rewards=rewards), reply)[1]
+    assert (step.reward, step.success) == (pytest.approx(reward), success)
+    assert step.metrics == {"correct": "4" in reply, "tidy": "answer" in reply}
+    assert step.feedback.endswith("\ntidy: Begin with the label.")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reward": "f1", "rewards": {"a": {"function": "f1"}}}, "both reward and rewards"),
+        ({"rewards": {"a": {"weight": 1}}}, "Set env.options.rewards.a.function"),
+        ({"rewards": {"a": {"function": "numbr"}}}, "rewards.a.function: no reward"),
+        ({"rewards": {"a": {"function": "f1", "weight": 0}}}, "no reward decides success"),
+        ({"rewards": {"a b": {"function": "f1"}}}, "must be letters"),
+        ({"rewards": {"a": {"function": "f1", "criteria": "x"}}}, "judge` only"),
+        ({"judge": {"url": "http://localhost/v1"}}, "no reward uses it"),
+    ],
+)
+def test_bad_rewards_are_refused(table, options, message):
+    with pytest.raises(InputError, match=message):
+        table({"prompt": "?", "answer": 1}, **options)
+
+
+def test_a_worked_solution_is_demonstrated_whole_and_its_result_is_guarded(table):
+    worked = "3*4=12 pens.\n#### 12"
+    source = table({"question": "?", "answer": worked})
+    env = source.suite.make()
+    assert env.reset(source.train[0].data).gold == (worked, "12")
+    assert env.expert() == [worked]
+
+
+@needs.package("math_verify")
+def test_math_runs_where_its_time_limits_work(table):
+    start, step = play(table({"problem": "?", "answer": r"\frac{\sqrt{2}}{2}"}, reward="math"), r"\boxed{2^{-1/2}}")
+    assert "\\boxed{}" in start.system
+    assert step.reward == 1
