@@ -13,11 +13,12 @@ from pathlib import Path
 from erl.config.schema import Config
 from erl.envs.catalog import Source, load_sources, open_suites
 from erl.envs.hotpotqa.suite import HotpotSuite
-from erl.envs.protocol import succeeded
+from erl.envs.runtime.expert import play_expert
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.envs.suite import Split
 from erl.errors import InputError
 from erl.system.files import write_atomically
+from erl.system.progress import report_progress
 from erl.types import Task
 
 
@@ -29,14 +30,9 @@ def check(config: Config, play: int = 0) -> Iterator[str]:
             kinds = sorted(Counter(task.kind for task in tasks if task.kind).items())
             by_kind = f" ({', '.join(f'{kind} {count:,}' for kind, count in kinds[:20])})" if kinds else ""
             yield f"{source.suite.key}.{split}: {len(tasks):,} tasks{by_kind}"
-            if chosen := tasks[:play]:
-                source.suite.prepare(chosen)
-                results = [asyncio.run(_expert_wins(pool, task, source.suite.source.max_turns)) for task in chosen]
-                lost = [task.id for task, won in zip(chosen, results, strict=True) if won is False]
-                yield (
-                    f"  {len(chosen)} started; the expert won {results.count(True)}, lost {len(lost)}"
-                    f"{' (' + ', '.join(lost[:5]) + ')' if lost else ''} and had no plan for {results.count(None)}"
-                )
+            if tasks[:play]:
+                source.suite.prepare(tasks[:play])
+                yield _played(pool, tasks[:play])
 
 
 def generate(config: Config, folder: Path | None) -> Iterator[str]:
@@ -52,6 +48,7 @@ def generate(config: Config, folder: Path | None) -> Iterator[str]:
                 raise InputError(f"{path} exists and holds something else. Remove it, or name another folder.")
             files[path] = text
     for source in sources.values():
+        report_progress(f"preparing the tasks of {source.suite.name}")
         with contextlib.closing(source.suite):
             source.suite.prepare([*source.train, *source.eval])
         yield f"{source.suite.key}: {len(source.train):,} training and {len(source.eval):,} evaluation tasks are ready"
@@ -86,18 +83,19 @@ def _splits(sources: Mapping[str, Source]) -> Iterator[tuple[Source, Split, list
         yield source, "eval", source.eval
 
 
-async def _expert_wins(pool: EnvPool, task: Task, max_turns: int) -> bool | None:
-    try:
-        async with pool.open(task) as game:
-            await game.reset()
-            if not (plan := await game.expert()):
-                return None
-            total = 0.0
-            for reply in plan[:max_turns]:
-                step = await game.step(reply)
-                total += step.reward
-                if step.done:
-                    break
-            return succeeded(step, total)
-    except EnvFault as fault:
-        raise InputError(f"{getattr(task.data, 'where', task.id)}: the environment failed: {fault}") from fault
+def _played(pool: EnvPool, tasks: list[Task]) -> str:
+    won = 0
+    lost = []
+    for number, task in enumerate(tasks):
+        report_progress("the expert is playing", number, len(tasks))
+        try:
+            attempt = asyncio.run(play_expert(pool, task))
+        except EnvFault as fault:
+            raise InputError(f"{getattr(task.data, 'where', task.id)}: the environment failed: {fault}") from fault
+        if attempt is not None and attempt.success:
+            won += 1
+        elif attempt is not None:
+            lost.append(task.id)
+    which = f" ({', '.join(lost[:5])})" if lost else ""
+    unplanned = len(tasks) - won - len(lost)
+    return f"  {len(tasks)} started; the expert won {won}, lost {len(lost)}{which} and had no plan for {unplanned}"

@@ -23,11 +23,13 @@ from erl.tasks import unpacking
 log = logging.getLogger(__name__)
 
 DOWNLOADED = {"train": "hotpot_train_v1.1.json", "eval": "hotpot_dev_distractor_v1.json"}
+BANKING77 = {"train": "train.csv", "eval": "test.csv"}
 WIKIPEDIA = "wikipedia.jsonl"
 
 _ABSTRACTS = "enwiki-20171001-pages-meta-current-withlinks-abstracts.tar.bz2"
 _HOTPOTQA = "{hub}/datasets/hotpotqa/hotpot_qa/resolve/1908d6afbbead072334abe2965f91bd2709910ab/distractor"
 _ALFWORLD = "https://github.com/alfworld/alfworld/releases/download"
+_BANKING77 = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data"
 _TIMEOUT = 60.0  # seconds without a byte
 _CHUNK = 1 << 18
 
@@ -49,6 +51,11 @@ def _questions(split: str, shards: dict[str, str]) -> Part:
 
 def _games(release: str, name: str, checksum: str) -> Part:
     return Part(name, {f"{_ALFWORLD}/{release}/{name}": checksum}, f".{name}.unpacked", unpacking.unzip)
+
+
+def _messages(split: str, checksum: str) -> Part:
+    name = BANKING77[split]
+    return Part(name, {f"{_BANKING77}/{name}": checksum}, name, unpacking.keep_messages)
 
 
 DATA_SETS = {
@@ -77,13 +84,17 @@ DATA_SETS = {
         _games("0.2.2", "json_2.1.1_pddl.zip", "913942ebed06659ea0da2f8122512d98bc6add30d84961ca803132d8fbcad585"),
         _games("0.4.0", "json_2.1.2_tw-pddl.zip", "eea90499df27b9cb3147d1d1927264146d38194b575e25f70a82875545742dcb"),
     ],
+    "banking77": [
+        _messages("train", "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b"),
+        _messages("eval", "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d"),
+    ],
 }
 
 
 def default_folder(name: str) -> Path:
     if name == "alfworld":
         return Path(os.environ.get("ALFWORLD_DATA") or cache_folder() / "alfworld").expanduser()
-    return cache_folder() / "hotpotqa"
+    return cache_folder() / name.removesuffix("-wikipedia")
 
 
 def download(name: str, folder: Path, mirror: str | None = None) -> None:

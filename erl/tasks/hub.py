@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import glob
+import io
 import re
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from erl.errors import InputError
@@ -35,6 +37,7 @@ def _fetched(address: str) -> Path:
             repo_type="dataset",
             revision=unquote(parts["revision"] or "main"),
             allow_patterns=parts["files"],
+            tqdm_class=_reporting_bar(parts["repository"]),
         )
     except Exception as error:  # the Hub's client passes on the errors of whichever HTTP library it uses
         cause = " ".join(str(error).split())[:300]
@@ -43,3 +46,19 @@ def _fetched(address: str) -> Path:
     if not glob.glob(str(path)):
         raise InputError(f"{address}: the data set has no such file. Name one, or a pattern such as train-*.parquet.")
     return path
+
+
+def _reporting_bar(repository: str) -> Any:
+    """The Hub's client would draw bars of its own over our progress line."""
+    from tqdm import tqdm
+
+    class ReportingBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)  # known to the Hub's own bars only
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *arguments: Any, **options: Any) -> None:
+            if self.unit == "B":
+                report_progress(f"fetching {repository} (MB)", int(self.n) >> 20, int(self.total or 0) >> 20)
+
+    return ReportingBar

@@ -46,6 +46,13 @@ def _official_layout(row: Row) -> dict[str, Any]:
     return values
 
 
+def keep_messages(fetched: list[Path], result: Path) -> None:
+    (table,) = fetched
+    for row in stream_rows(table, ("text", "category")):
+        row.need("category")
+    table.rename(result)
+
+
 def unzip(fetched: list[Path], marker: Path) -> None:
     """Unpack beside `marker`. Files that exist are kept."""
     (packed,) = fetched

@@ -14,6 +14,7 @@ import pytest
 
 from erl.cli.data import main
 from erl.tasks import downloads, unpacking
+from tests import needs
 from tests.envs.playing import serving, write_lines
 
 QUESTION = {
@@ -117,6 +118,19 @@ def test_a_download_past_the_limit_is_stopped_and_a_password_is_not_shown(cache,
 def test_a_mirror_must_be_an_address(capsys, mirror):
     assert main(["download", "hotpotqa", "--mirror", mirror]) == 2
     assert "--mirror must look like" in capsys.readouterr().err
+
+
+@needs.data
+def test_the_real_banking77_files_have_the_known_checksums(cache, monkeypatch):
+    with serving(lambda path, _: (200, (needs.DATA / f"banking77{path}").read_bytes())) as url:
+        local = [
+            dataclasses.replace(part, checksums={f"{url}/{part.name}": checksum})
+            for part in downloads.DATA_SETS["banking77"]
+            for checksum in part.checksums.values()
+        ]
+        monkeypatch.setitem(downloads.DATA_SETS, "banking77", local)
+        assert main(["download", "banking77"]) == 0
+    assert files_in(cache) == ["banking77/test.csv", "banking77/train.csv"]
 
 
 def test_alfworld_archives_are_merged_into_alfworld_data_and_keep_existing_files(tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ from typing import Any
 from erl.envs.answers import gold_answers, nested
 from erl.envs.search.passages import Passage, make_passage
 from erl.errors import InputError
-from erl.tasks.downloads import DOWNLOADED as DOWNLOADED
 from erl.tasks.files import Row, stream_rows
 
 
