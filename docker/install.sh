@@ -40,7 +40,9 @@ python - <<'END'
 import importlib.metadata, sys
 from packaging.requirements import Requirement
 
-extras = ("", "vllm", "deepspeed", "alfworld", "textworld", "dense", "gymnasium", "tensorboard", "wandb")
+extras = (
+    "", "vllm", "deepspeed", "alfworld", "textworld", "dense", "gymnasium", "math", "reasoning-gym", "tensorboard", "wandb"
+)
 for wanted in map(Requirement, importlib.metadata.requires("erl")):
     if wanted.marker is None or any(wanted.marker.evaluate({"extra": extra}) for extra in extras):
         found = [package.version for package in importlib.metadata.distributions(name=wanted.name)]

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from erl.api import evaluate, train
     from erl.config.load import load_config
     from erl.credit.estimators import Trajectory
+    from erl.runs.callbacks import FinishedStep
     from erl.types import Episode, Task, Tokens
 
 __version__ = "0.1.0"
 __all__ = [
     "Env",
     "Episode",
+    "FinishedStep",
     "InputError",
     "RunError",
     "Start",
@@ -36,6 +38,7 @@ _LAZY = {
     "evaluate": "erl.api",
     "load_config": "erl.config.load",
     "Episode": "erl.types",
+    "FinishedStep": "erl.runs.callbacks",
     "Task": "erl.types",
     "Tokens": "erl.types",
     "Trajectory": "erl.credit.estimators",

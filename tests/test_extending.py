@@ -55,6 +55,27 @@ def test_a_users_memory_is_recorded_saved_and_resumed(train, tmp_path):
     assert read_memory(unbroken)[-1]["lesson"] == "\n".join(state)
 
 
+def test_a_callback_sees_every_step_and_can_end_the_run(train, capsys):
+    run = train(*command_with("run.callbacks"), "train.steps=9")
+    assert re.findall(r"step (\d): \d+ first attempts won", capsys.readouterr().out) == ["1", "2", "3"]
+    assert read_metrics(run)[-1]["step"] == 3
+
+
+def test_a_memory_that_fails_costs_no_finished_step(train, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "class Mine:\n"
+        "    steps = 0\n"
+        "    recall = lambda *_: ''\n"
+        "    state = lambda self: self.steps\n"
+        "    def update(self, episodes):\n"
+        "        self.steps += 1\n"
+        "        assert self.steps < 3"
+    )
+    with pytest.raises(erl.RunError, match="AssertionError"):
+        train("algorithm.memory=own.py:Mine", "train.steps=5")
+    assert json.loads((tmp_path / "run/checkpoints/step-000002/state.json").read_text())["memory"] == {"state": 2}
+
+
 def test_a_loss_of_ones_own_trains_rows_that_have_no_advantage(train, tmp_path):
     (tmp_path / "mine.py").write_text("def loss(tokens):\n    return -tokens.logprobs")
     settings = ["algorithm={name: rl, kl: 0, loss: 'mine.py:loss'}", "env={max_turns: 1, options: {dense: false}}"]

@@ -130,7 +130,8 @@ def config_warnings(config: Config) -> Iterator[str]:
         return
     if algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
         yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."
-    if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS:
+    retries_need_no_group = algorithm.name == "erl" and (algorithm.chains or algorithm.retry_baseline == "first")
+    if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS and not retries_need_no_group:
         yield (
             f"With rollout.group_size=1, {algorithm.estimator} has no other episode to compare with: "
             "group advantages are all 0."

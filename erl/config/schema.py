@@ -228,11 +228,11 @@ class RunConfig:
     checkpoint_every: int = setting(10, "Steps between checkpoints; 0 saves only at the end.", at_least=0)
     keep_checkpoints: int = setting(2, "How many to keep.", at_least=1)
     episodes_every: int = setting(1, "Steps between files of episodes; 0 writes none.", at_least=0)
-    keep_best: bool = setting(False, "Keep the model with the highest `eval/success` in `best/`.")
+    keep_best: bool = setting(False, "Keep the model with the highest `eval/success` in `best/`. Needs evaluation.")
     start_from: str | None = setting(
-        None, "A run folder or checkpoint to branch from, keeping its weights, optimiser, memory and step."
+        None, "A run folder, or a checkpoint in one, to branch from. Keeps its weights, optimiser, memory and step."
     )
-    callbacks: tuple[str, ...] = setting((), "Functions, each `file.py:name`, that are called after every step.")
+    callbacks: tuple[str, ...] = setting((), "Functions, each `file.py:name`, called after every step with an `erl.FinishedStep`.")
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where metrics also go.")
 
 
