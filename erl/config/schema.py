@@ -232,7 +232,9 @@ class RunConfig:
     start_from: str | None = setting(
         None, "A run folder, or a checkpoint in one, to branch from. Keeps its weights, optimiser, memory and step."
     )
-    callbacks: tuple[str, ...] = setting((), "Functions, each `file.py:name`, called after every step with an `erl.FinishedStep`.")
+    callbacks: tuple[str, ...] = setting(
+        (), "Functions, each `file.py:name`, called after every step with an `erl.FinishedStep`."
+    )
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where metrics also go.")
 
 

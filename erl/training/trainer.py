@@ -64,11 +64,11 @@ class Trainer:
                 rows = score(make_rows(episodes, config, self.context), self.learner, config)
             with clock("credit"):
                 samples = assign_credit(episodes, rows, config.algorithm)
+                remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
             with clock("update"):
                 update_metrics, trained = update(self.learner, episodes, rows, samples, config, step)
             self.guards.check_mismatch(update_metrics["sampler/mismatch"])
             metrics |= update_metrics | no_signal(episodes, samples)
-            remembered = self.memory.update(episodes)
         self.done = step
         metrics |= clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}
         return StepResult(metrics, episodes, samples, trained, remembered)

@@ -37,7 +37,10 @@ def test_a_miss_is_told_the_right_queue_and_repeating_that_wins():
 def test_generated_evaluation_has_new_sentences_and_the_seed_names_the_queues():
     one, other = (source("env.options.generated=true", seed=seed) for seed in (0, 1))
     assert not {task.data["message"] for task in one.train} & {task.data["message"] for task in one.eval}
-    printers = [{task.data["queue"] for task in each.train + each.eval if "printer" in task.data["message"]} for each in (one, other)]
+    printers = [
+        {task.data["queue"] for task in each.train + each.eval if "printer" in task.data["message"]}
+        for each in (one, other)
+    ]
     assert [len(queues) for queues in printers] == [1, 1]
     assert printers[0] != printers[1]
 
