@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,21 +21,13 @@ from erl.learning.optimizer import MOMENTS, Optimizer
 from erl.learning.packing import Packing
 from erl.learning.passes import Passes, Update
 from erl.learning.zero import ZeroOptimizer
-from erl.models.attention import IMPLEMENTATION
-from erl.models.checkpoint_format import in_checkpoint_format
-from erl.models.efficient_layers import use_efficient_layers
+from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
-from erl.models.loading import arithmetic_dtype, freeze, load_model
+from erl.models.loading import arithmetic_dtype, freeze, freeze_towers, load_model
+from erl.models.locate import check_trainable
 from erl.models.shards import StoredTensors, write_tensors
 from erl.system.ranks import Ranks
 from erl.types import Sample
-
-
-class ServedChat(Protocol):
-    """What an exported model needs of the chat that it was trained through."""
-
-    tokenizer: Any
-    stop_ids: frozenset[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,30 +37,38 @@ class Setup:
     reference: bool = False
     critic: bool = False
     moments: bool = True  # False: the learner only scores and exports, and needs no state of the optimiser
+    vllm_context: int | None = None  # the longest input of the vLLM engine that samples, if one does
 
 
 class Learner:
     """Starts from the model at `path`, or continues from a `checkpoint` of a run that did. All calls are collective."""
 
     def __init__(self, path: str, config: Config, ranks: Ranks, setup: Setup, checkpoint: Path | None = None) -> None:
-        self._path, self._config, self._ranks, self._setup = path, config, ranks, setup
+        self._path = path
+        self._config = config
+        self._ranks = ranks
+        self._setup = setup
         dtype = arithmetic_dtype(config.model, ranks.device)
         self._settings = LossSettings.of(config.algorithm)
+        check_trainable(path)
         self.model = load_model(path, config.model)
+        self._exporter = Exporter(self.model, path, config.model)
         self.origin = _fingerprint(self.model)
-        self._fast = enable_fast_path(self.model, "learner")
+        self._fast = enable_fast_path(self.model, "learner", setup.vllm_context)
         shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
-        self._passes = Passes(ranks, shared if self._fast.tree else Packing.PADDED, config.train.micro_batch_tokens)
+        packing = shared if self._fast.tree else Packing.PADDED
+        self._passes = Passes(ranks, packing, config.train.micro_batch_tokens, self._fast.long_after)
 
-        use_efficient_layers(self.model)
         self._adapter = self._make_trainable(self.model)
         self.optimizers = {"policy": self._optimize("policy", Policy(self.model, self._fast, dtype), checkpoint)}
         if setup.critic:
-            self._make_trainable(backbone := self._another_model())
+            backbone = self._another_model()
+            self._make_trainable(backbone)
             self.optimizers["critic"] = self._optimize("critic", Critic(backbone, dtype), checkpoint)
         self._reference = None
         if setup.reference and self._adapter is None:
-            freeze(reference := self._another_model(), dtype)
+            reference = self._another_model()
+            freeze(reference, dtype)
             self._reference = Policy(reference, self._fast, dtype).to(ranks.device)
 
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
@@ -96,9 +96,15 @@ class Learner:
         return self._passes.update(self.optimizers["critic"], loss, samples, tokens, rate)
 
     def weights(self, *, checkpoint_format: bool) -> Iterator[tuple[str, Tensor]]:
-        """The policy's whole weights, one at a time, with any adapter merged in."""
-        weights = lora.merged_weights(self.model, self.optimizers["policy"].whole)
-        return in_checkpoint_format(self.model, weights) if checkpoint_format else weights
+        """The policy's whole weights, one at a time, with any adapter merged in.
+
+        In checkpoint format they are all that an export holds. Otherwise they are the parameters, for a model that was
+        loaded from the same folder, and so has the same buffers.
+        """
+        optimizer = self.optimizers["policy"]
+        if checkpoint_format:
+            return self._exporter.tensors(lora.merged_weights(self.model, distinct_state(self.model), optimizer))
+        return lora.merged_weights(self.model, self.model.named_parameters(), optimizer)
 
     def save(self, folder: Path) -> None:
         """Whole tensors, so that any number of ranks and any ZeRO stage can continue from them."""
@@ -109,22 +115,12 @@ class Learner:
 
     def export_model(self, folder: Path, chat: ServedChat) -> None:
         """A plain Hugging Face folder, in float32: bfloat16 would round small updates away."""
-
-        def describe() -> None:
-            if self.model.is_remote_code():
-                from transformers.dynamic_module_utils import custom_object_save
-
-                custom_object_save(self.model, folder, config=self.model.config)
-            self.model.config.save_pretrained(folder)
-            # Not through save_pretrained, which refuses the sampling settings that some models are published with.
-            self.model.generation_config.to_json_file(folder / "generation_config.json")
-            chat.tokenizer.save_pretrained(folder)
-
         self._write(folder, "model", self.weights(checkpoint_format=True))
-        self._ranks.on_first(describe)
+        self._ranks.on_first(lambda: self._exporter.describe(folder, chat))
 
     def export_adapter(self, folder: Path) -> None:
-        self._write(folder, "adapter_model", lora.adapter_weights(self.model, self.optimizers["policy"].whole))
+        self._adapter.base_model_name_or_path = self._path  # which may itself be an adapter
+        self._write(folder, "adapter_model", lora.adapter_weights(self.model, self.optimizers["policy"]))
         self._ranks.on_first(lambda: self._adapter.save_pretrained(folder))
 
     def close(self) -> None:
@@ -136,16 +132,15 @@ class Learner:
 
     def _another_model(self) -> Any:
         model = load_model(self._path, self._config.model)
-        if self._fast.tree:
-            model.set_attn_implementation(IMPLEMENTATION)
-        use_efficient_layers(model)
+        self._fast.apply(model)
         return model
 
     def _make_trainable(self, model: Any) -> Any:
         """Returns the adapter's config, if there is one."""
-        adapter = (
-            lora.add_adapter(model, self._config.model, self._config.seed) if self._config.model.lora_rank else None
-        )
+        freeze_towers(model)
+        adapter = None
+        if self._config.model.lora_rank:
+            adapter = lora.add_adapter(model, self._config.model, self._config.seed, announce=model is self.model)
         if self._setup.gradient_checkpointing:
             enable_checkpointing(model)
         return adapter

@@ -71,7 +71,7 @@ class ZeroOptimizer(Optimizer):
         return float("inf") if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
     def whole(self, parameter: Tensor) -> Tensor:
-        if self._stage < 3:
+        if self._stage < 3 or not isinstance(parameter, nn.Parameter):  # buffers are whole on every rank
             return parameter.detach()
         with self.gathered([parameter]):
             return parameter.detach().clone()

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from erl.config.schema import ModelConfig
 from erl.errors import InputError
+from erl.models.adapters import merge_adapter
+from erl.models.locate import base_model, lineage, model_file
+from erl.models.stored_names import check_loaded
 from erl.system.hardware import cpu_has_bfloat16
 
 
@@ -27,37 +32,85 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
 
 
 def load_model(path: str, config: ModelConfig) -> Any:
-    """A causal language model in float32 on the CPU, without dropout."""
-    with _loading(path):
-        architecture = load_architecture(path, config)
-        # transformers' default attention silently leaves out the cap on attention scores.
-        capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-        return transformers.AutoModelForCausalLM.from_pretrained(
+    """A causal language model in float32 on the CPU, without dropout. An adapter comes merged into its base."""
+    base, *adapters = lineage(path)
+    model = _load_whole(base, config)
+    for adapter in adapters:
+        with _loading(adapter):
+            model = merge_adapter(model, adapter)
+    return model
+
+
+def _load_whole(path: str, config: ModelConfig) -> Any:
+    architecture = load_architecture(path, config)
+    # transformers' default attention silently leaves out the cap on attention scores.
+    capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+    with _loading(path), _without_load_report():
+        model, report = _auto_class(architecture).from_pretrained(
             path,
             config=architecture,
             dtype=torch.float32,
             attn_implementation="eager" if capped else None,
             trust_remote_code=config.trust_remote_code,
-        ).eval()
+            ignore_mismatched_sizes=True,  # so that they are in the report
+            output_loading_info=True,
+        )
+    check_loaded(path, model, report)
+    return model.eval()
+
+
+def _auto_class(architecture: Any) -> Any:
+    """Some multimodal models, such as Mistral 3, are not listed as causal language models."""
+    kind = type(architecture)
+    multimodal = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not architecture.is_encoder_decoder
+    if multimodal and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def load_architecture(path: str, config: ModelConfig) -> Any:
-    with _loading(path):
-        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+    base = base_model(path)
+    with _loading(base):
+        return transformers.AutoConfig.from_pretrained(base, trust_remote_code=config.trust_remote_code)
 
 
 def load_tokenizer(path: str, config: ModelConfig) -> Any:
-    with _loading(path):
-        return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+    """An adapter's own tokenizer, if it was saved with one."""
+    source, *adapters = lineage(path)
+    for adapter in adapters:
+        if model_file(adapter, "tokenizer_config.json"):
+            source = adapter
+    with _loading(source):
+        return transformers.AutoTokenizer.from_pretrained(
+            source,
+            config=load_architecture(path, config),
+            trust_remote_code=config.trust_remote_code,
+            mistral_format=False,  # or a tekken.json selects mistral-common's tokenizer, which has no chat template
+        )
 
 
 def checkpoint_stop_ids(path: str, architecture: Any) -> set[int]:
     """The ids at which the model's makers end generation."""
     try:
-        ids = transformers.GenerationConfig.from_pretrained(path).eos_token_id
+        ids = transformers.GenerationConfig.from_pretrained(base_model(path)).eos_token_id
     except OSError:
         ids = getattr(architecture.get_text_config(), "eos_token_id", None)
-    return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+    return {ids} if isinstance(ids, int) else set(ids or ())
+
+
+def language_modules(model: Any) -> list[tuple[str, torch.nn.Module]]:
+    """The named modules that text passes through: of a multimodal model, all but its towers and their projections."""
+    if model.config.get_text_config() is model.config:
+        return list(model.named_modules())
+    used = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
+    return [(name, module) for name, module in model.named_modules() if module in used]
+
+
+def freeze_towers(model: Any) -> None:
+    """They get no gradient from text, but would cost an optimiser's state, and shrink by its weight decay."""
+    used = {parameter for _, module in language_modules(model) for parameter in module.parameters(recurse=False)}
+    for parameter in set(model.parameters()) - used:
+        parameter.requires_grad_(False)
 
 
 def freeze(model: torch.nn.Module, dtype: torch.dtype) -> None:
@@ -73,11 +126,33 @@ def freeze(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 @contextlib.contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers' table says that missing weights were made anew, where we refuse them."""
+
+    def other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(other)
+
+
+@contextlib.contextmanager
 def _loading(path: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise InputError(
+            f"model.name: {path} lacks some of the weights that are joined on loading, such as a layer's experts, "
+            "or stores them in other shapes than its config.json asks for."
+        ) from error
+    except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"model.name: {path} comes with its own code. If you trust it, set model.trust_remote_code=true."

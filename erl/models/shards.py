@@ -32,10 +32,12 @@ def write_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
 
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > SHARD_BYTES:
-            count, size = count + 1, 0
+            count += 1
+            size = 0
             flush(f"{stem}-{count:05d}.safetensors")
         shard[name] = tensor.detach().cpu().contiguous()
-        size, total = size + tensor.nbytes, total + tensor.nbytes
+        size += tensor.nbytes
+        total += tensor.nbytes
     flush(f"{stem}-{count + 1:05d}.safetensors" if count else f"{stem}.safetensors")
     if count:
         index = {"metadata": {"total_size": total}, "weight_map": files}
@@ -46,14 +48,24 @@ class StoredTensors:
     """Reads what `write_tensors` wrote, one tensor at a time."""
 
     def __init__(self, folder: Path, stem: str) -> None:
-        self._files = {}
-        for path in sorted(folder.glob(f"{stem}*.safetensors")):
-            with safe_open(path, "pt") as file:
-                self._files.update(dict.fromkeys(file.keys(), path))
+        self._files = tensor_files(sorted(folder.glob(f"{stem}*.safetensors")))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+        return read_tensor(self._files[name], name)
+
+
+def tensor_files(paths: Iterable[Path]) -> dict[str, Path]:
+    """The file that holds each tensor."""
+    files: dict[str, Path] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            files.update(dict.fromkeys(file.keys(), path))
+    return files
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)

@@ -15,7 +15,7 @@ from erl.envs.catalog import Source, load_sources
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
 from erl.experience.schedule import shuffled
-from erl.models.locate import locate_model, read_model_config
+from erl.models.locate import check_trainable, locate_model, read_model_config
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.planning.exports import Export, plan_export
 from erl.planning.extensions import check_extensions
@@ -137,6 +137,8 @@ def _is_run(name: str) -> bool:
 
 def _starting_model(name: str) -> str:
     model = locate_model(name)
+    if model != DEMO_MODEL:
+        check_trainable(model)
     if _is_run(name):
         exported = check_run(Path(name)).get("exported_step", 0)
         reached = max((record["step"] for record in read_metrics(Path(name))), default=0)

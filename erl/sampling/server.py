@@ -19,6 +19,7 @@ from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
 from erl.models.shards import Tensors, write_tensors
 from erl.sampling.protocol import Request
+from erl.sampling.vllm_internals import for_reloading
 from erl.system.files import PARTIAL
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
@@ -34,7 +35,10 @@ class _Unreachable(Exception):
 class ServerSampler:
     reads_checkpoint_format = True
 
-    def __init__(self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int) -> None:
+    def __init__(
+        self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int, model_type: str = ""
+    ) -> None:
+        self._model_type = model_type
         self._config = config
         self._ranks = ranks
         self._dtype = dtype
@@ -86,13 +90,13 @@ class ServerSampler:
         def publish() -> None:
             self.close()
             self._folder.mkdir(parents=True)
-            write_tensors(self._folder, "model", ((name, tensor.to(self._dtype)) for name, tensor in stream))
+            write_tensors(self._folder, "model", ((name, self._as_served(tensor)) for name, tensor in stream))
 
         async def announce() -> None:
             async with self.session():
                 await self._retrying(self._reload)
 
-        stream = iter(weights)
+        stream = for_reloading(self._model_type, weights)
         self._ranks.write_on_first(publish, stream)
         self._ranks.on_first(lambda: run_to_end(announce()))
         self._version = version
@@ -101,6 +105,10 @@ class ServerSampler:
     def close(self) -> None:
         if self._ranks.rank == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _as_served(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Vectors stay as they are: a server keeps some in float32, such as a router's bias or a state's decay."""
+        return tensor.to(self._dtype, copy=True) if tensor.ndim > 1 and tensor.is_floating_point() else tensor.clone()
 
     async def _check_server(self, context: int) -> None:
         async with self.session():

@@ -2,53 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 
 from erl.config.schema import Config
-from erl.errors import RunError
+from erl.errors import InputError, RunError
+from erl.models.locate import base_model
 from erl.models.shards import Tensors
+from erl.sampling import vllm_internals as internals
 from erl.sampling.protocol import Request
 from erl.sampling.pump import PumpedSampler
 from erl.system.ranks import Ranks
 from erl.types import Completion, Stop
+
+_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+_CPU_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",
+}
 
 
 def start_engine(
     path: str, config: Config, ranks: Ranks, dtype: torch.dtype, context: int, *, training: bool, share: float = 0.3
 ) -> Any:
     """An in-process `LLMEngine`. Training starts it from dummy weights, so that a broken sync fails at step 1."""
+    gpu = ranks.device.type == "cuda"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-    options: dict[str, Any]
-    if ranks.device.type == "cuda":
-        options = {"enable_sleep_mode": training, "gpu_memory_utilization": min(share, 0.95)}
-        if config.sampler.cache_gb:
-            options["kv_cache_memory_bytes"] = int(config.sampler.cache_gb * 2**30)
-    else:
-        defaults |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
-        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        # The default block of 128 tokens would give short prompts no cache hits.
-        options = {"enforce_eager": True, "block_size": 32, "gpu_memory_utilization": 0.05}
-        # On a CPU it fails on a seeded request whose prompt is cut into chunks.
-        options |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(context, 2048)}
-        options["kv_cache_memory_bytes"] = int((config.sampler.cache_gb or 2) * 2**30)
-    for name, value in defaults.items():
+    for name, value in (_ENVIRONMENT if gpu else _ENVIRONMENT | _CPU_ENVIRONMENT).items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # calls that vLLM makes
     from vllm import EngineArgs, LLMEngine
 
     arguments = EngineArgs(
-        model=path,
+        model=base_model(path),
         dtype=str(dtype).removeprefix("torch."),
-        load_format="dummy" if training else "auto",
+        config_format="hf",  # as the learner reads it; Mistral's folders also have a format of their own
+        load_format="dummy" if training else "hf",
+        language_model_only=True,
         max_model_len=context,
         logprobs_mode="processed_logprobs",  # at the request's temperature
         generation_config="vllm",  # and not the makers' top-p or penalties
@@ -58,25 +54,46 @@ def start_engine(
         disable_log_stats=True,
         trust_remote_code=config.model.trust_remote_code,
         seed=0,
-        **options,
+        **(_gpu_options(config, training, share) if gpu else _cpu_options(config, context)),
     )
     threads = torch.get_num_threads()
-    with ranks.as_launched(), _llvmlite_hidden():
-        engine = LLMEngine.from_engine_args(arguments)
-    torch.set_num_threads(threads)
-    return engine
+    with ranks.as_launched(), internals.llvmlite_hidden():
+        try:
+            model = arguments.create_model_config()
+        except ValueError as error:
+            raise _unsupported(path, error) from error
+        if not gpu and (model.is_hybrid or model.is_attention_free):
+            arguments.enable_prefix_caching = False  # a recurrent state is cached only with chunked prefill
+        try:
+            return LLMEngine.from_engine_args(arguments)
+        except NotImplementedError as error:
+            raise _unsupported(path, error) from error
+        finally:
+            internals.share_transformers_classes()
+            torch.set_num_threads(threads)
 
 
-@contextlib.contextmanager
-def _llvmlite_hidden() -> Iterator[None]:
-    """On a CPU vLLM scans every loaded module as it starts, and fails on this one, which bm25s loads through numba."""
-    name = "llvmlite.binding.ffi"
-    module = sys.modules.pop(name, None)
-    try:
-        yield
-    finally:
-        if module is not None:
-            sys.modules[name] = module
+def _unsupported(path: str, error: Exception) -> InputError:
+    reason = " ".join(str(error).split())[:300].rstrip(".")
+    return InputError(f"sampler.backend: vLLM cannot run {path} here: {reason}. Set sampler.backend=transformers.")
+
+
+def _gpu_options(config: Config, training: bool, share: float) -> dict[str, Any]:
+    options = {"enable_sleep_mode": training, "gpu_memory_utilization": min(share, 0.95)}
+    if config.sampler.cache_gb:
+        options["kv_cache_memory_bytes"] = int(config.sampler.cache_gb * 2**30)
+    return options
+
+
+def _cpu_options(config: Config, context: int) -> dict[str, Any]:
+    return {
+        "enforce_eager": True,
+        "block_size": 32,  # the default of 128 tokens would give short prompts no cache hits
+        "gpu_memory_utilization": 0.05,
+        "enable_chunked_prefill": False,  # it fails on a seeded request whose prompt is cut into chunks
+        "max_num_batched_tokens": max(context, 2048),
+        "kv_cache_memory_bytes": int((config.sampler.cache_gb or 2) * 2**30),
+    }
 
 
 class VllmSampler(PumpedSampler):
@@ -96,7 +113,7 @@ class VllmSampler(PumpedSampler):
     def load_weights(self, weights: Tensors, version: int) -> None:
         if self._asleep:
             self._wake("weights")
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        internals.reload_weights(self._engine, weights)
         if self._asleep:
             self._wake("kv_cache")
         self._asleep = False
@@ -104,13 +121,10 @@ class VllmSampler(PumpedSampler):
         self._version = version
 
     def close(self) -> None:
-        """vLLM's shutdown would also end the default process group, which is ours and still in use."""
         if self._asleep:  # on CUDA it would release the sleeping memory a second time
             self._wake("weights")
             self._wake("kv_cache")
-        destroy = torch.distributed.destroy_process_group
-        with mock.patch("torch.distributed.destroy_process_group", lambda group=None: group and destroy(group)):
-            self._engine.engine_core.shutdown()
+        internals.shut_down(self._engine)
 
     def _wake(self, part: str) -> None:
         torch.cuda.empty_cache()  # or what the learner has freed is not there for the engine

@@ -10,12 +10,14 @@ from erl.types import End, Episode
 
 log = logging.getLogger(__name__)
 
-_WARN_ABOVE = {True: 1e-4, False: 0.1}  # by whether the arithmetic is float32
-_STOP_ABOVE = 0.5
+# By whether the arithmetic is float32, where rounding gives about 1e-6. The room above that is for GPU kernels that
+# multiply in TF32.
+_WARN_ABOVE = {True: 1e-4, False: 0.1}
+_STOP_ABOVE = {True: 5e-3, False: 0.5}
 _CAUSES = (
     "Likely causes: the weight sync does not reach the sampler; a vLLM server was started without "
-    "--logprobs-mode processed_logprobs; or vLLM and transformers implement this model differently. "
-    "sampler.backend=transformers and model.dtype=float32 each rule some out."
+    "--logprobs-mode processed_logprobs, or with another --dtype than model.dtype; or vLLM and transformers "
+    "implement this model differently. sampler.backend=transformers and model.dtype=float32 each rule some out."
 )
 
 
@@ -48,7 +50,7 @@ class Guards:
         if mismatch is None or mismatch <= _WARN_ABOVE[self._float32]:
             return
         message = f"The sampler's log-probabilities are {mismatch:.3g} from the learner's on average. {_CAUSES}"
-        if not mismatch <= _STOP_ABOVE:
+        if not mismatch <= _STOP_ABOVE[self._float32]:
             raise RunError(message)
         self._warn("mismatch", message)
 

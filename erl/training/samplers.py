@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from erl.config.schema import Config
-from erl.models.checkpoint_format import in_checkpoint_format
+from erl.models.export import Exporter, distinct_state
 from erl.models.loading import arithmetic_dtype, load_model
+from erl.models.locate import check_trainable, lineage, read_model_config
 from erl.planning.plan import Plan
 from erl.sampling.protocol import Sampler
 from erl.system.ranks import Ranks
@@ -17,13 +18,20 @@ from erl.system.ranks import Ranks
 @contextlib.contextmanager
 def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks, *, training: bool) -> Iterator[Sampler]:
     """For training it is asleep until it gets the learner's weights. Otherwise it has those at `path`."""
+    if training:
+        check_trainable(path)
     with contextlib.closing(_BACKENDS[plan.backend](path, config, plan, ranks, training)) as sampler:
         if training:
             sampler.sleep()
-        elif plan.backend == "server":  # which may be serving any weights
+        elif _needs_weights(path, plan):
             model = load_model(path, config.model)
-            sampler.load_weights(in_checkpoint_format(model, model.named_parameters()), version=0)
+            sampler.load_weights(Exporter(model, path, config.model).tensors(distinct_state(model)), version=0)
         yield sampler
+
+
+def _needs_weights(path: str, plan: Plan) -> bool:
+    """A server may be serving any weights, and vLLM has read only the base of an adapter."""
+    return plan.backend == "server" or (plan.backend == "vllm" and len(lineage(path)) > 1)
 
 
 def _transformers(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
@@ -46,7 +54,8 @@ def _server(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool)
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     weights_dir = Path(config.sampler.weights_dir or config.run.dir)
-    return ServerSampler(config.sampler, weights_dir, ranks, dtype, plan.context)
+    model_type = read_model_config(path).get("model_type", "")
+    return ServerSampler(config.sampler, weights_dir, ranks, dtype, plan.context, model_type)
 
 
 _BACKENDS = {"transformers": _transformers, "vllm": _vllm, "server": _server}

@@ -1,5 +1,7 @@
 """vLLM's sleep does nothing on a CPU, so the order of sleep, wake, load and reset is held to a strict double."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -14,6 +16,11 @@ from tests import made, naive
 
 
 class StrictEngine:
+    """It is also its own worker."""
+
+    device = torch.device("cpu")
+    model_config = SimpleNamespace(hf_config=SimpleNamespace(model_type="llama"))
+
     def __init__(self, path):
         self.network, self.asleep, self.stale, self.resets = naive.load(path), set(), False, True
 
@@ -26,9 +33,15 @@ class StrictEngine:
     def wake_up(self, tags):
         self.asleep.remove(*tags)
 
-    def collective_rpc(self, method, kwargs):
+    def collective_rpc(self, method, args):
+        return [method(self, *args)]
+
+    def get_model(self):
+        return self.network
+
+    def reload_weights(self, weights_iterator):
         assert self.asleep == {"kv_cache"}, "weights must be awake, and the cache not yet, while weights load"
-        self.network.load_state_dict(dict(kwargs["weights_iterator"]), strict=False)
+        self.network.load_state_dict(dict(weights_iterator), strict=False)
         self.stale = True
 
     def reset_prefix_cache(self):
@@ -62,7 +75,7 @@ def test_every_step_and_evaluation_finds_the_engine_awake_with_new_weights(model
 
 
 def test_a_sync_that_loads_nothing_stops_the_run_at_step_one(model, settings_for, monkeypatch):
-    monkeypatch.setattr(StrictEngine, "collective_rpc", lambda *_, **__: None)
+    monkeypatch.setattr(StrictEngine, "reload_weights", lambda *_, **__: None)
     (sampler := Sampler(StrictEngine(model))).sleep()
     with pytest.raises(RunError, match="weight sync"):
         run(read_for_training(erl.load_config(None, settings_for("algorithm.kl=0"))), made.ALONE, sampler)
