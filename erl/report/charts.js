@@ -2,17 +2,18 @@
 // With one group a colour is a metric. With several it is a group, and a chart shows one metric at a time.
 
 const compared = report.groups.length > 1;
-const hiddenGroups = new Set();
 const MARGIN = { left: 46, right: 10, top: 10, bottom: 22 };
+const AXES = ["steps", "tokens", "time"];
 
-const currentAxis = () => document.querySelector("#axis :checked").value;
+const currentAxis = () => (AXES.includes(chosen("axis")) ? chosen("axis") : AXES[0]);
+const hiddenGroups = () => chosen("hide").split("-").filter(Boolean).map(Number);
 
 function linesOf(chart, metric, axis) {
   const lines = compared
     ? report.groups.map(({ label, runs }, index) => ({
         label,
         fill: colour(index),
-        points: hiddenGroups.has(index) ? [] : curve(runs, metric, axis),
+        points: hiddenGroups().includes(index) ? [] : curve(runs, metric, axis),
       }))
     : chart.lines.map(([metric, label], index) => ({ label, fill: colour(index), points: curve(allRuns, metric, axis) }));
   return lines.filter(({ points }) => points.length);
@@ -20,7 +21,7 @@ function linesOf(chart, metric, axis) {
 
 // All charts share one horizontal range, so that they can be read against each other.
 function axisEnd(axis) {
-  const runs = report.groups.filter((_, index) => !hiddenGroups.has(index)).flatMap(({ runs }) => runs);
+  const runs = report.groups.filter((_, index) => !hiddenGroups().includes(index)).flatMap(({ runs }) => runs);
   return Math.max(0, ...runs.map(({ clock }) => clock[axis].at(-1) ?? 0)) || 1;
 }
 
@@ -67,56 +68,27 @@ function drawLine(svg, { points, fill }, { x, y }) {
   }
 }
 
-function followPointer(plot, tooltip, chart, lines, frame) {
-  const cursor = shape("line", { class: "cursor", y1: MARGIN.top, y2: frame.bottom });
-  const format = FORMATS[chart.unit];
-  const nearest = (points, at) =>
-    points.reduce((best, point) => (Math.abs(frame.x(point.x) - at) < Math.abs(frame.x(best.x) - at) ? point : best));
-  const row = ({ label, fill, points }, place) => {
-    const point = nearest(points, frame.x(place));
-    const notes = [
-      point.low < point.high && `${format(point.low)} to ${format(point.high)}`,
-      point.seeds < point.of && `${point.seeds} of ${point.of} seeds`,
-      frame.style.place(point.x) !== frame.style.place(place) && `at ${frame.style.place(point.x)}`,
-    ];
-    const note = element("span.muted", " ", notes.filter(Boolean).join(", "));
-    return element("div", key(fill), element("b", format(point.y)), ` ${label}`, note);
-  };
-  plot.onpointermove = plot.onpointerdown = (event) => {
-    if (!lines.length) return;
-    const at = event.clientX - plot.getBoundingClientRect().left;
-    const place = nearest(lines.map(({ points }) => nearest(points, at)), at).x;
-    for (const end of ["x1", "x2"]) cursor.setAttribute(end, frame.x(place));
-    plot.firstChild.append(cursor);
-    tooltip.replaceChildren(element("div.muted", frame.style.place(place)), ...lines.map((line) => row(line, place)));
-    tooltip.hidden = false;
-    const beside = at > plot.clientWidth / 2 ? at - tooltip.offsetWidth - 12 : at + 12;
-    tooltip.style.left = `${plot.offsetLeft + Math.max(0, Math.min(beside, plot.clientWidth - tooltip.offsetWidth))}px`;
-    tooltip.style.top = `${plot.offsetTop + MARGIN.top}px`;
-  };
-  plot.onpointerleave = () => {
-    tooltip.hidden = true;
-    cursor.remove();
-  };
-}
-
-// Adds the chart to its section, and returns the function that draws it.
 function addChart(chart) {
-  const [plot, legend, tooltip] = [element("div.plot"), element("div.legend"), element("div.tooltip")];
-  const choice = offer(element("select"), chart.lines);
+  const plot = element("div.plot");
+  const legend = element("div.legend");
+  const tooltip = element("div.tooltip");
+  Object.assign(plot, { tabIndex: 0, role: "application", ariaLabel: `${chart.title}. The arrow keys read its values.` });
+  tooltip.role = "status";
+  const metricName = `${chart.section}.${chart.title}`; // in the address
+  const choice = bind(element("select"), metricName);
   choice.ariaLabel = `Metric of ${chart.title}`;
   // A lone line needs its label too, unless the note already says what it is.
-  const labelled = chart.lines.length > 1 || !chart.note;
+  const labelled = chart.lines.length > 1 || !chart.note || chart.section === "environment";
   choice.hidden = !(compared && labelled);
-  tooltip.hidden = true;
-  const interval = allRuns.length === 1 && allRuns[0].series[`${chart.lines[0][0]}_low`];
+  const interval = allRuns.length === 1 && chart.lines[0][0] === "eval/success";
   const note = element("span.muted", chart.note, interval && " The band is the 95% interval over tasks.");
   const caption = element("figcaption", element("h3", chart.title), note, choice);
   document.querySelector(`#${chart.section} .charts`).append(element("figure.card", caption, legend, plot, tooltip));
+  const updateReadout = addReadout(plot, tooltip, FORMATS[chart.unit]);
 
   function draw() {
     const axis = currentAxis();
-    const lines = linesOf(chart, choice.value, axis);
+    const lines = linesOf(chart, offer(choice, chart.lines, chosen(metricName)), axis);
     if (chart.stacked && !compared && lines.every(({ points }) => points.length > 1)) stack(lines);
     if (!compared && labelled) {
       legend.replaceChildren(...lines.map(({ label, fill }) => element("span", key(fill), label)));
@@ -125,11 +97,21 @@ function addChart(chart) {
     const frame = drawFrame(svg, chart, lines, axis, plot.getBoundingClientRect());
     for (const line of [...lines].reverse()) drawLine(svg, line, frame);
     plot.replaceChildren(svg);
-    followPointer(plot, tooltip, chart, lines, frame);
+    updateReadout(lines, frame);
   }
-  choice.onchange = draw;
+  follow(["axis", "hide", metricName], draw);
   new ResizeObserver(draw).observe(plot);
-  return draw;
+}
+
+function addGroupButton({ label }, index) {
+  const button = element("button", key(colour(index)), label);
+  button.title = "Show or hide this group";
+  button.onclick = () => {
+    const others = hiddenGroups().filter((hidden) => hidden !== index);
+    choose({ hide: (hiddenGroups().includes(index) ? others : [...others, index]).join("-") });
+  };
+  follow(["hide"], () => (button.ariaPressed = String(!hiddenGroups().includes(index))));
+  byId("groups").append(button);
 }
 
 // Groups cannot share a chart with both, so first attempts and retries get one each.
@@ -144,18 +126,10 @@ function separated(chart) {
 }
 
 if (report.charts.length) {
-  const drawers = report.charts.flatMap(separated).map(addChart);
-  const drawAll = () => drawers.forEach((draw) => draw());
-  byId("axis").onchange = drawAll;
-  for (const [index, group] of compared ? report.groups.entries() : []) {
-    const button = element("button", key(colour(index)), group.label);
-    button.ariaPressed = "true";
-    button.title = "Show or hide this group";
-    button.onclick = () => {
-      if (!hiddenGroups.delete(index)) hiddenGroups.add(index);
-      button.ariaPressed = String(!hiddenGroups.has(index));
-      drawAll();
-    };
-    byId("groups").append(button);
+  report.charts.flatMap(separated).forEach(addChart);
+  if (compared) report.groups.forEach(addGroupButton);
+  for (const radio of document.querySelectorAll("#axis input")) {
+    bind(radio, "axis");
+    follow(["axis"], () => (radio.checked = radio.value === currentAxis()));
   }
 }

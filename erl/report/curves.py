@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,67 +23,99 @@ class Chart:
     stacked: bool = False  # its lines are parts of a whole
 
 
-_TERMS = {"first": "first attempt", "second": "retry", "reflection": "reflection"}
-_LOSSES = _TERMS | {"distill": "distillation", "on_policy": "on-policy"}
-_PHASES = ("collect", "score", "credit", "update", "sync")
+SECTIONS = ("learning", "environment", "health", "cost")
 
-_CHARTS = [
-    Chart("learning", "Evaluation success", {"eval/success": "evaluation"}, "share", "First attempts, no lesson."),
-    Chart(
-        "learning",
-        "Training success",
-        {"success/first": "first attempt", "success/retry": "retry"},
-        "share",
-        "Retries are counted over retried episodes only.",
-    ),
-    Chart("health", "Reward", {"reward/first": "first attempt", "reward/retry": "retry", "eval/reward": "evaluation"}),
-    Chart("health", "Loss", {f"loss/{term}": label for term, label in _LOSSES.items()} | {"loss": "total"}),
-    Chart("health", "KL to the reference", {"kl": "KL"}, note="Mean k3 estimate at sampled tokens."),
-    Chart("health", "Entropy", {"entropy": "entropy"}, note="Nats, at sampled tokens."),
-    Chart("health", "Sampler mismatch", {"sampler/mismatch": "mismatch"}, note="Mean gap in log-probability."),
-    Chart("health", "Groups with no signal", {f"no_signal/{term}": label for term, label in _TERMS.items()}, "share"),
-    Chart(
-        "health",
-        "Truncation",
-        {f"truncated/{limit}": limit for limit in ("replies", "turns", "reflections", "context")},
-        "share",
-    ),
-    Chart("health", "Gradient norm", {"grad_norm": "policy", "critic/grad_norm": "critic"}, note="Before clipping."),
-    Chart("health", "Turns", {"episodes/turns": "turns"}, note="In a first attempt."),
-    Chart("health", "Critic", {"critic/loss": "loss", "critic/explained_variance": "explained variance"}),
-    Chart("cost", "Time by phase", {f"time/{phase}": phase for phase in _PHASES}, "seconds", "In a step.", True),
-    Chart("cost", "Tokens", {"tokens/sampled": "sampled", "tokens/trained": "trained"}, note="In a step."),
-    Chart(
-        "cost",
-        "Distinct against total tokens",
-        {"tokens/distinct": "distinct", "tokens/total": "total"},
-        note="The learner computes a shared prefix once.",
-    ),
-]
-_INTERVAL = ("eval/success_low", "eval/success_high")
+_TERMS = {"first": "first attempt", "second": "retry", "distill": "distillation", "on_policy": "on-policy"}
+_PHASES = ("collect", "score", "credit", "update", "sync")
+_INTERVAL = ["eval/success_low", "eval/success_high"]
+_ENVIRONMENT_CHARTS = 24
 
 
 def charts_of(runs: Sequence[Run]) -> list[Chart]:
     """The charts that have something to show, with only the lines that do."""
-    present = {key for run in runs for key, values in run.columns.items() if np.isfinite(values).any()}
-    present -= {"eval/pass@1"}  # it is eval/success
-    present -= {
-        key for key in present if key.startswith("loss/") and not any(run.measured(key)[1].any() for run in runs)
-    }
-    sets = {
-        key: key.removeprefix("eval/").removesuffix("/success")
-        for key in sorted(present)
-        if key.startswith("eval/") and key.endswith("/success") and key != "eval/success"
-    }
-    passes = {key: key.removeprefix("eval/") for key in sorted(present) if key.startswith("eval/pass@")}
-    extra = [Chart("health", "Evaluation pass@k", passes, "share"), Chart("learning", "Success by set", sets, "share")]
+    keys = dict.fromkeys(key for run in runs for key in run.columns)
+    present = [key for key in keys if _worth_a_line(key, np.concatenate([run.measured(key)[1] for run in runs]))]
     charts = []
-    for chart in _CHARTS + extra:
-        if lines := {key: label for key, label in chart.lines.items() if key in present}:
-            # With no success to show, as under SFT, the loss is the learning curve.
-            section = "learning" if "loss" in lines and "success/first" not in present else chart.section
-            charts.append(Chart(section, chart.title, lines, chart.unit, chart.note, chart.stacked))
+    for chart in [*_learning(present), *_environment(present), *_health(present), *_cost()]:
+        lines = {key: label for key, label in chart.lines.items() if key in present}
+        if lines:
+            charts.append(dataclasses.replace(chart, lines=lines))
     return charts
+
+
+def _worth_a_line(key: str, values: np.ndarray) -> bool:
+    if key.startswith("loss/"):
+        return bool(values.any())
+    if key == "learning_rate":
+        return len(set(values)) > 1
+    return len(values) > 0 and key != "eval/pass@1"  # which is eval/success
+
+
+def _learning(present: Sequence[str]) -> list[Chart]:
+    training = {"success/first": "first attempt", "success/retry": "retry"}
+    sets = _family(sorted(present), r"eval/(.+)/success")
+    return [
+        Chart("learning", "Evaluation success", {"eval/success": "evaluation"}, "share", "First attempts, no lesson."),
+        Chart("learning", "Training success", training, "share", "Retries are counted over retried episodes only."),
+        Chart("learning", "Success by set", sets, "share"),
+    ]
+
+
+def _environment(present: Sequence[str]) -> list[Chart]:
+    """One for each named reward or metric, since each has a scale of its own."""
+    names = sorted(set(_family(present, r"(?:eval_)?env/(.+)").values()))
+    return [
+        Chart(
+            "environment",
+            name,
+            {f"env/{name}": "training", f"eval_env/{name}": "evaluation"},
+            note="Mean in a first attempt.",
+        )
+        for name in names[:_ENVIRONMENT_CHARTS]
+    ]
+
+
+def _health(present: Sequence[str]) -> list[Chart]:
+    rewards = {"reward/first": "first attempt", "reward/retry": "retry", "eval/reward": "evaluation"}
+    critic = {"critic/loss": "loss", "critic/explained_variance": "explained variance"}
+    # With no success to show, as under SFT, the loss is the learning curve.
+    loss_section = "health" if "success/first" in present else "learning"
+    return [
+        Chart("health", "Reward", rewards, note="Mean in an attempt."),
+        Chart(loss_section, "Loss", _terms(present, "loss") | {"loss": "total"}),
+        Chart("health", "KL to the reference", {"kl": "KL"}, note="Nats a sampled token, by the k3 estimate."),
+        Chart("health", "Entropy", {"entropy": "entropy"}, note="Nats, at sampled tokens."),
+        Chart("health", "Sampler mismatch", {"sampler/mismatch": "mismatch"}, note="Mean gap in log-probability."),
+        Chart("health", "Groups with no signal", _terms(present, "no_signal"), "share"),
+        Chart("health", "Truncation", _family(present, "truncated/(.+)"), "share"),
+        Chart(
+            "health", "Gradient norm", {"grad_norm": "policy", "critic/grad_norm": "critic"}, note="Before clipping."
+        ),
+        Chart("health", "Learning rate", {"learning_rate": "rate"}, note="The policy's."),
+        Chart("health", "Turns", {"episodes/turns": "turns"}, note="In a first attempt."),
+        Chart("health", "Critic", critic),
+        Chart("health", "Evaluation pass@k", _family(present, r"eval/(pass@\d+)"), "share"),
+    ]
+
+
+def _cost() -> list[Chart]:
+    phases = {f"time/{phase}": phase for phase in _PHASES}
+    shared = {"tokens/distinct": "distinct", "tokens/total": "total"}
+    return [
+        Chart("cost", "Time by phase", phases, "seconds", "In a step.", stacked=True),
+        Chart("cost", "Tokens", {"tokens/sampled": "sampled", "tokens/trained": "trained"}, note="In a step."),
+        Chart("cost", "Distinct against total tokens", shared, note="The learner computes a shared prefix once."),
+    ]
+
+
+def _family(present: Sequence[str], pattern: str) -> dict[str, str]:
+    """The metrics that match, each labelled by the pattern's group."""
+    matches = (re.fullmatch(pattern, key, re.DOTALL) for key in present)
+    return {match[0]: match[1] for match in matches if match}
+
+
+def _terms(present: Sequence[str], prefix: str) -> dict[str, str]:
+    return {key: _TERMS.get(term, term) for key, term in _family(present, f"{prefix}/(.+)").items()}
 
 
 def drawn_keys(charts: Sequence[Chart]) -> list[str]:

@@ -16,7 +16,6 @@ from erl.report.activity import Activity, bar_width
 from erl.report.pace import Goal, Pace
 from erl.report.printing import grid, print_line, print_plainly
 from erl.report.screen import open_screen, plain_console
-from erl.report.transcript import show_episode as show_episode
 from erl.report.wording import duration, one_line, percent
 
 # Metric: its label in the live panel, its label in a plain line, and its colour.

@@ -32,12 +32,4 @@ function key(fill) {
   return node;
 }
 
-// `options` are [value, label] pairs. The choice is kept if it is still on offer.
-function offer(select, options) {
-  const chosen = select.value;
-  select.replaceChildren(...options.map(([value, label]) => new Option(label, value)));
-  if (options.some(([value]) => String(value) === chosen)) select.value = chosen;
-  return select;
-}
-
 for (const node of document.querySelectorAll(".key[data-group]")) node.style.background = colour(+node.dataset.group);

@@ -1,115 +1,113 @@
-// The episode viewer: attempt, feedback, reflection and retry side by side.
+// The episode viewer: filters, a pager, and an address for each episode.
 
-const attemptsOf = ({ first, second }) => [first, second].filter(Boolean);
-const repliesOf = (episode) => [...attemptsOf(episode).flatMap(({ turns }) => turns), episode.reflection].filter(Boolean);
+const retriesOf = ({ rounds }) => rounds.map(({ retry }) => retry).filter(Boolean);
+const reflectionsOf = ({ rounds }) => rounds.map(({ reflection }) => reflection).filter(Boolean);
+const attemptsOf = (episode) => [episode.first, ...retriesOf(episode)];
+const repliesOf = (episode) => [...attemptsOf(episode).flatMap(({ turns }) => turns), ...reflectionsOf(episode)];
+const idOf = ({ step, slot, member }) => `${step}-${slot}-${member}`;
 
 const OUTCOMES = {
   any: () => true,
   "first attempt succeeded": ({ first }) => first.success,
-  "retry succeeded": ({ second }) => second?.success,
+  "retry succeeded": (episode) => retriesOf(episode).some(({ success }) => success),
   "never succeeded": (episode) => !attemptsOf(episode).some(({ success }) => success),
-  distilled: ({ distilled }) => distilled,
-  truncated: (episode) =>
-    repliesOf(episode).some(({ cut }) => cut) || attemptsOf(episode).some(({ end }) => end === "context" || end === "turns"),
-  "malformed reflection": ({ reflection }) => reflection?.lesson === null,
-  "leaked answer": ({ reflection }) => reflection?.leaked,
+  distilled: ({ rounds }) => rounds.some(({ distilled }) => distilled),
+  truncated: (episode) => repliesOf(episode).some(({ cut }) => cut) || attemptsOf(episode).some(({ end }) => end in ENDS),
+  "malformed reflection": (episode) => reflectionsOf(episode).some(({ malformed }) => malformed),
+  "leaked answer": (episode) => reflectionsOf(episode).some(({ leaked }) => leaked),
   fault: (episode) => attemptsOf(episode).some(({ end }) => end === "error"),
 };
-const ENDS = { turns: "out of turns", context: "out of context" };
+
+// By the name of their folder in the run.
+const PARTS = {
+  episodes: { label: "training", member: "member", stages: trainingStages },
+  evaluations: { label: "evaluation", member: "sample", stages: evaluationStages },
+};
 
 function searchedText(episode) {
-  const prompts = attemptsOf(episode).flatMap(({ observation, feedback }) => [observation, feedback]);
-  const replies = repliesOf(episode).flatMap(({ text, observation }) => [text, observation]);
-  return [episode.task, ...prompts, ...replies].join("\n").toLowerCase();
+  const attempts = attemptsOf(episode);
+  const prompts = attempts.flatMap(({ system, observation, feedback }) => [system, observation, feedback]);
+  const history = attempts.flatMap(({ history }) => history.map(({ text }) => text));
+  const replies = repliesOf(episode).flatMap(({ reasoning, text, calls, observation }) => [reasoning, text, calls, observation]);
+  const lessons = episode.rounds.map(({ lesson }) => lesson);
+  return [episode.task, episode.kind, ...prompts, ...history, ...replies, ...lessons].join("\n").toLowerCase();
 }
 
-const tag = (text, tone) => element(tone ? `span.tag.${tone}` : "span.tag", text);
-const observed = (text) => text && element("div.text.observation", text);
-const stage = (title, ...children) => element("article.card.stage", element("h3", title), ...children);
-const emptyStage = (title, reason) => element("article.card.stage.empty", element("h3", title), element("p.muted", reason));
-
-const creditTags = ({ trained, advantage }) => [
-  advantage !== null && tag(`advantage ${advantage}`),
-  tag(trained ? "trained" : "not trained"),
-];
-
-function reply({ text, tokens, cut, reward }, trained) {
-  const notes = [plural(tokens, "token"), cut && "cut at the limit", reward && reward !== "0" && `reward ${reward}`];
-  const body = text ? element(trained ? "mark.trained" : "span", text) : element("span.muted", "(no text)");
-  return element("div.reply", element("div.text", body), element("small", notes.filter(Boolean).join(" · ")));
+function episodeHeading(episode, part, address) {
+  const { step, source, kind, task, member } = episode;
+  const facts = [source, kind, `task ${task}`, `${PARTS[part].member} ${member}`].filter(Boolean);
+  const link = element("a", "Link to this episode");
+  link.href = address;
+  return element("div.heading", element("p", element("b", `Step ${step}`), element("span.muted", ` · ${facts.join(" · ")}`)), link);
 }
 
-function attemptStage(title, attempt, distilled) {
-  const verdict = attempt.success ? tag("succeeded", "good") : tag(attempt.end === "error" ? "fault" : "failed", "bad");
-  const end = ENDS[attempt.end] && tag(ENDS[attempt.end]);
-  const tags = [verdict, tag(`reward ${attempt.reward}`), end, ...creditTags(attempt), distilled && tag("distilled")];
-  const turns = attempt.turns.flatMap((turn, index) => {
-    const skipped = turn.number - (attempt.turns[index - 1]?.number ?? 0) - 1;
-    const gap = skipped && element("p.muted", `${plural(skipped, "turn")} left out`);
-    return [gap, reply(turn, attempt.trained || distilled), observed(turn.observation)];
-  });
-  const system = attempt.system && element("details", element("summary", "System prompt"), observed(attempt.system));
-  return stage(title, element("div.tags", tags), system, observed(attempt.observation), turns);
-}
-
-function reflectionStage({ first, reflection }) {
-  if (!reflection) return emptyStage("Reflection", first.success ? "None: the first attempt succeeded." : "None was written.");
-  const { text, lesson, leaked, trained } = reflection;
-  const tags = [lesson === null && tag("malformed", "bad"), leaked && tag("holds the answer", "bad"), ...creditTags(reflection)];
-  const taken = lesson !== null && lesson.trim() !== text.trim() && [element("p.muted", "The lesson in it"), observed(lesson)];
-  return stage("Reflection", element("div.tags", tags), reply(reflection, trained), taken);
-}
-
-function episodeNodes(episode) {
-  const { step, task, source, member, first, second, distilled } = episode;
-  const heading = element("p", element("b", `Step ${step}`), element("span.muted", ` · ${source} · task ${task} · member ${member}`));
-  const stages = element(
-    "div.stages",
-    attemptStage("First attempt", first, false),
-    first.feedback ? stage("Feedback", element("div.text", first.feedback)) : emptyStage("Feedback", "None was given."),
-    reflectionStage(episode),
-    second ? attemptStage("Retry", second, distilled) : emptyStage("Retry", "There was no retry."),
-  );
-  return [heading, stages];
+function absenceOf(id, runName, part) {
+  const [step, slot, member] = id.split("-");
+  const file = `${runName}/${part}/step-${step.padStart(6, "0")}.jsonl`;
+  return `This page does not hold that episode. If the run has it, it is in ${file}, with slot ${slot} and member ${member}.`;
 }
 
 if (byId("episodes")) {
-  const runs = allRuns.filter(({ episodes }) => episodes.steps);
-  const [run, step, outcome, source, search] = ["run", "step", "outcome", "source", "search"].map((name) => byId(`episode-${name}`));
-  offer(run, runs.map(({ name }, index) => [index, name]));
+  const partsOf = (run) => Object.keys(PARTS).filter((part) => run[part].steps);
+  const runs = allRuns.filter((run) => partsOf(run).length);
+  const filters = ["run", "from", "step", "outcome", "source", "text"];
+  const controls = Object.fromEntries(filters.map((name) => [name, bind(byId(`episode-${name}`), name, { episode: "" })]));
+  const pick = (name, options) => offer(controls[name], options, chosen(name));
 
-  const show = (matches, index) => {
-    const nodes = matches.length ? episodeNodes(matches[index]) : [element("p.card", "No episode in the sample fits these filters.")];
-    byId("episode").replaceChildren(...nodes);
-    byId("episode-position").value = `${matches.length && index + 1} of ${matches.length}`;
-    for (const [name, to] of [["previous", index - 1], ["next", index + 1]]) {
-      byId(`episode-${name}`).disabled = !matches[to];
-      byId(`episode-${name}`).onclick = () => show(matches, to);
-    }
-  };
-
-  const filter = () => {
-    const { shown, steps } = runs[run.value].episodes;
-    const values = (field) => unique(shown.map((episode) => episode[field])).map((value) => [value, value]);
-    offer(step, [["", "any"], ...values("step")]);
-    offer(source, [["", "any"], ...values("source")]);
-    source.parentNode.hidden = source.length <= 2;
-    const wanted = search.value.trim().toLowerCase();
+  // Sets the controls from the address, and gives the episodes that pass them.
+  function filtered(shown) {
+    const values = (field) => [["", "any"], ...unique(shown.map((episode) => episode[field])).map((value) => [value, value])];
+    const step = pick("step", values("step"));
+    const source = pick("source", values("source"));
+    controls.source.parentNode.hidden = controls.source.length <= 2;
+    const text = typed(controls.text, "text");
     const candidates = shown
-      .filter((episode) => !step.value || String(episode.step) === step.value)
-      .filter((episode) => !source.value || episode.source === source.value)
-      .filter((episode) => !wanted || searchedText(episode).includes(wanted));
-    offer(outcome, Object.entries(OUTCOMES).map(([name, fits]) => [name, `${name} (${candidates.filter(fits).length})`]));
-    const matches = candidates.filter(OUTCOMES[outcome.value]);
-    byId("episode-sample").textContent =
-      `This page holds a sample: ${plural(shown.length, "episode")} from ${step.length - 1} of ${plural(steps, "recorded step")}, ` +
-      "with very long texts shortened. The run's episodes/ folder has them all.";
-    return matches;
-  };
+      .filter((episode) => !step || String(episode.step) === step)
+      .filter((episode) => !source || episode.source === source)
+      .filter((episode) => !text || searchedText(episode).includes(text));
+    const outcomes = Object.entries(OUTCOMES).map(([name, fits]) => [name, `${name} (${candidates.filter(fits).length})`]);
+    return candidates.filter(OUTCOMES[pick("outcome", outcomes)]);
+  }
 
-  for (const control of [run, step, outcome, source, search]) control.oninput = () => show(filter(), 0);
-  // Open on an episode that has all four stages, if there is one.
-  const matches = filter();
-  const rescued = matches.findIndex(OUTCOMES["retry succeeded"]);
-  show(matches, rescued >= 0 ? rescued : Math.max(matches.findIndex(({ second }) => second), 0));
+  // Unasked, the page opens on an episode that has all four stages, if there is one.
+  function opening(matches) {
+    if (["step", "outcome", "source", "text"].some(chosen)) return matches[0];
+    return matches.find(OUTCOMES["retry succeeded"]) ?? matches.find((episode) => retriesOf(episode).length) ?? matches[0];
+  }
+
+  function showPager(matches, index, goTo) {
+    byId("episode-position").value = `${index + 1} of ${matches.length}`;
+    for (const [name, neighbour] of [["previous", matches[index - 1]], ["next", matches[index + 1]]]) {
+      byId(`episode-${name}`).disabled = !neighbour;
+      byId(`episode-${name}`).onclick = () => goTo(neighbour);
+    }
+  }
+
+  follow([...filters, "episode"], () => {
+    const name = pick("run", runs.map(({ name }) => [name, name]));
+    const run = runs.find((run) => run.name === name);
+    const part = pick("from", partsOf(run).map((part) => [part, PARTS[part].label]));
+    controls.from.parentNode.hidden = partsOf(run).join() === "episodes";
+    const { shown, steps } = run[part];
+    const matches = filtered(shown);
+
+    // A page of one run answers to any name, since its folder may have been renamed.
+    const askedRun = allRuns.length > 1 && chosen("run") ? chosen("run") : name;
+    const askedPart = chosen("from") || part;
+    const asked = chosen("episode");
+    const held = askedRun === name && askedPart === part ? shown : [];
+    const episode = asked ? held.find((episode) => idOf(episode) === asked) : opening(matches);
+    const placeOf = (episode) => ({ run: name, from: part, episode: idOf(episode) });
+
+    if (episode) {
+      byId("episode").replaceChildren(episodeHeading(episode, part, addressWith(placeOf(episode))), PARTS[part].stages(episode));
+    } else {
+      const reason = asked ? absenceOf(asked, askedRun, askedPart) : "No episode in the sample fits these filters.";
+      byId("episode").replaceChildren(element("p.card", reason));
+    }
+    showPager(matches, matches.indexOf(episode), (neighbour) => choose(placeOf(neighbour)));
+    byId("episode-sample").textContent =
+      `This page holds a sample: ${plural(shown.length, "episode")} from ${controls.step.length - 1} of ` +
+      `${plural(steps, "recorded step")}, with very long texts shortened. The run's ${part}/ folder has them all.`;
+  });
 }

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from erl.report.measures import RECENT
 from erl.report.runs import Run
 from erl.report.wording import percent
 
-_RECENT = 10  # steps
 _ENOUGH_EPISODES = 256  # for a mean over fewer steps than that to be worth saying while a run goes on
 _CALM_DOWN = "Try a lower train.learning_rate or a higher algorithm.kl."
 
@@ -60,7 +60,7 @@ class Finding:
 def findings(run: Run, *, patient: bool = False) -> list[Finding]:
     """With `patient`, shares that rest on only a few episodes are not judged yet."""
     checks = [_collapse, _entropy_collapse, _mismatch, _mishaps]
-    enough = np.count_nonzero(run.steps) >= _RECENT or run.measured("episodes/total")[1].sum() >= _ENOUGH_EPISODES
+    enough = np.count_nonzero(run.steps) >= RECENT or run.measured("episodes/total")[1].sum() >= _ENOUGH_EPISODES
     if enough or not patient:
         checks += [_no_signal, _truncation, _malformed]
     return [finding for check in checks for finding in check(run)]
@@ -69,7 +69,7 @@ def findings(run: Run, *, patient: bool = False) -> list[Finding]:
 def _collapse(run: Run) -> Iterator[Finding]:
     """Success is under half of its best, by more than chance would explain."""
     steps, success = run.measured("success/first")
-    window = min(_RECENT, len(success) // 2)
+    window = min(RECENT, len(success) // 2)
     if window >= 2:
         means = np.convolve(success, np.ones(window) / window, mode="valid")
         best = int(means.argmax())
@@ -102,9 +102,9 @@ def _collapse(run: Run) -> Iterator[Finding]:
 def _entropy_collapse(run: Run) -> Iterator[Finding]:
     _, entropy = run.measured("entropy")
     success = _recent(run, "success/first")
-    if len(entropy) >= 2 * _RECENT and success is not None and success < 0.5:
-        before = entropy[:_RECENT].mean()
-        now = entropy[-_RECENT:].mean()
+    if len(entropy) >= 2 * RECENT and success is not None and success < 0.5:
+        before = entropy[:RECENT].mean()
+        now = entropy[-RECENT:].mean()
         if now < before / 10:
             yield Finding(
                 "Entropy collapse",
@@ -155,11 +155,11 @@ def _mismatch(run: Run) -> Iterator[Finding]:
 
 def _malformed(run: Run) -> Iterator[Finding]:
     malformed = _recent(run, "reflection/malformed")
-    retried = _recent(run, "episodes/retried")
-    if malformed and retried and malformed > retried / 2:
+    written = (_recent(run, "episodes/retried") or 0) * (_recent(run, "episodes/rounds") or 1)
+    if malformed and written and malformed > written / 2:
         yield Finding(
             "Malformed reflections",
-            f"In {_recent_span(run, 'reflection/malformed')}, {percent(min(malformed / retried, 1))} of reflections "
+            f"In {_recent_span(run, 'reflection/malformed')}, {percent(min(malformed / written, 1))} of reflections "
             "had no usable lesson.",
             "Read some, and raise rollout.max_reflection_tokens if they are cut. "
             "With algorithm.lesson=append, any text that is not empty is a lesson.",
@@ -176,12 +176,12 @@ def _mishaps(run: Run) -> Iterator[Finding]:
 def _recent(run: Run, key: str) -> float | None:
     """The mean over the run's last steps, if it was measured in any of them."""
     steps, values = run.measured(key)
-    values = values[np.isin(steps, run.steps[-_RECENT:])]
+    values = values[np.isin(steps, run.steps[-RECENT:])]
     return float(values.mean()) if len(values) else None
 
 
 def _recent_span(run: Run, key: str) -> str:
-    return _span(np.intersect1d(run.measured(key)[0], run.steps[-_RECENT:]))
+    return _span(np.intersect1d(run.measured(key)[0], run.steps[-RECENT:]))
 
 
 def _span(steps: np.ndarray) -> str:

@@ -1,4 +1,4 @@
-// How memory changed: lessons, newest first, with the words that each one brought.
+// The lessons that entered the memory, newest first. Where one replaces another, its new words are marked.
 
 const words = (text) => text.match(/\s+|\S+/g) ?? [];
 
@@ -23,24 +23,31 @@ function markNewWords(before, after) {
 }
 
 if (byId("memory")) {
-  const runs = allRuns.filter(({ memory }) => memory.changes);
-  const choice = offer(byId("memory-run"), runs.map(({ name }, index) => [index, name]));
+  const FIRST_LESSONS = 5;
+  const runs = allRuns.filter(({ memory }) => memory.admitted);
+  const choice = bind(byId("memory-run"), "memory", { lessons: "" });
+  const search = bind(byId("memory-text"), "lesson", { lessons: "" });
 
-  const show = (count) => {
-    const { shown, changes } = runs[choice.value].memory;
+  follow(["memory", "lesson", "lessons"], () => {
+    const name = offer(choice, runs.map(({ name }) => [name, name]), chosen("memory"));
+    const { shown, admitted, replaces } = runs.find((run) => run.name === name).memory;
+    const text = typed(search, "lesson");
+    const matches = shown.filter(({ source, lesson }) => `${source}\n${lesson}`.toLowerCase().includes(text));
+    const count = Math.max(Number(chosen("lessons")) || 0, FIRST_LESSONS);
     const mixed = unique(shown.map(({ source }) => source)).length > 1;
-    const first = Math.max(shown.length - count, 0);
-    const items = shown.slice(first).map(({ step, source, lesson }, index) => {
-      const before = shown.slice(0, first + index).findLast((change) => change.source === source);
-      const place = element("span.muted", `step ${step}`, mixed && ` · ${source}`);
-      return element("li", place, element("div.text", markNewWords(before?.lesson ?? "", lesson)));
+
+    const items = matches.slice(-count).map((entry) => {
+      const before = shown.slice(0, shown.indexOf(entry)).findLast(({ source }) => source === entry.source);
+      const place = element("span.muted", `step ${entry.step}`, mixed && ` · ${entry.source}`);
+      return element("li", place, element("div.text", replaces ? markNewWords(before?.lesson ?? "", entry.lesson) : entry.lesson));
     });
     byId("lessons").replaceChildren(...items.reverse());
-    byId("memory-more").hidden = first === 0;
-    byId("memory-more").onclick = () => show(count + 20);
-    const sample = shown.length < changes ? `; this page holds ${shown.length} of them, evenly spaced` : "";
-    byId("memory-sample").textContent = `Memory had ${plural(changes, "change")}${sample}.`;
-  };
-  choice.onchange = () => show(5);
-  show(5);
+    byId("lessons").hidden = !items.length;
+    byId("memory-more").hidden = matches.length <= count;
+    byId("memory-more").onclick = () => choose({ lessons: count + 20 });
+    byId("memory-marks").hidden = !replaces;
+    const sample = shown.length < admitted ? `; this page holds ${shown.length} of them, evenly spaced` : "";
+    const found = text ? ` The search finds ${matches.length}.` : "";
+    byId("memory-sample").textContent = `${plural(admitted, "lesson")} entered the memory${sample}.${found}`;
+  });
 }

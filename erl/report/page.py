@@ -16,19 +16,26 @@ import jinja2
 
 from erl import __version__
 from erl.config.schema import is_supervised
-from erl.report.curves import charts_of, clock_of, drawn_keys, series_of
-from erl.report.excerpts import embedded, episodes_of, memory_of
+from erl.report.curves import SECTIONS, Chart, charts_of, clock_of, drawn_keys, series_of
+from erl.report.embedding import embedded
 from erl.report.findings import Finding, findings
-from erl.report.runs import Group, Run, differing_keys, group_runs, load_runs, setting_text
-from erl.report.summary import summary_of
+from erl.report.goals import costs_of, default_goal, goals_on_offer
+from erl.report.groups import Group, differing_keys, group_runs, setting_among, shared_settings
+from erl.report.lessons import memory_of
+from erl.report.runs import Run, load_runs
+from erl.report.selection import episodes_of
+from erl.report.spreadsheet import csv_of
+from erl.report.state import state_of
+from erl.report.summary import summary_across, summary_of
+from erl.runs.reading import EPISODES, EVALUATIONS, Record
 from erl.system.files import write_atomically
 from erl.system.text import printable
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("elements.js", "series.js", "charts.js", "memory.js", "episodes.js")
+_SCRIPTS = ("elements", "address", "series", "readout", "charts", "goals", "memory", "stages", "episodes", "start")
 
 # Shared among the runs, to keep the page under 20 MB.
-_EPISODE_BYTES = 8_000_000
+_EPISODE_BYTES = {EPISODES: 9_000_000, EVALUATIONS: 4_000_000}
 _MEMORY_BYTES = 1_000_000
 _POINTS = 200_000  # of about 20 bytes
 _POINTS_A_LINE = 240
@@ -36,33 +43,23 @@ _POINTS_A_LINE = 240
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
     """Write the page for these run folders. A reader sees the old page or the new one, never a part of one."""
-    write_atomically(output, _render(load_runs(runs)))
+    write_atomically(output, page_of(load_runs(runs)))
 
 
-def _render(runs: list[Run]) -> str:
-    groups, charts = group_runs(runs), charts_of(runs)
+def page_of(runs: Sequence[Run], goal: float | None = None) -> str:
+    """The page opens on the cost of reaching `goal`. With none given, only an overlay has such costs."""
+    groups = group_runs(runs)
+    charts = charts_of(runs)
     keys = drawn_keys(charts)
     points = max(3, min(_POINTS_A_LINE, _POINTS // (len(runs) * (len(keys) + 6))))
-    recorded: dict[str, dict[str, Any]] = {
-        run.name: {
-            "name": printable(run.name),
-            "clock": clock_of(run, 4 * points),
-            "series": {printable(key): series for key, series in series_of(run, keys, points).items()},
-            "episodes": episodes_of(run, _EPISODE_BYTES // len(runs)),
-            "memory": memory_of(run.folder, _MEMORY_BYTES // len(runs)),
-        }
-        for run in runs
-    }
+    recorded = {run.name: _recorded(run, keys, points, len(runs)) for run in runs}
     data = {
-        "charts": [
-            dataclasses.asdict(chart)
-            | {"lines": [[printable(key), printable(label)] for key, label in chart.lines.items()]}
-            for chart in charts
-        ],
+        "charts": [_chart(chart) for chart in charts],
         "groups": [
             {"label": printable(group.label), "runs": [recorded[run.name] for run in group.runs]} for group in groups
         ],
     }
+    compares_costs = goal is not None or len(runs) > 1
     template, script, style = _assets()
     return template.render(
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
@@ -70,14 +67,19 @@ def _render(runs: list[Run]) -> str:
         version=__version__,
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         runs=runs,
-        groups=[(group, summary_of(group)) for group in groups],
+        groups=groups,
+        states={run.name: state_of(run) for run in runs},
+        finished=[sum(state_of(run).finished for run in group.runs) for group in groups],
+        summaries=[summary_of(runs[0])] if len(runs) == 1 else [summary_across(group.runs) for group in groups],
+        goals=_goals(groups, runs, goal or default_goal(runs)) if compares_costs else [],
+        evaluated="eval/success" in keys,
         findings=_gathered_findings(runs),
-        sections={chart.section for chart in charts},
+        sections=[name for name in SECTIONS if any(chart.section == name for chart in charts)],
         thinned_to=points if any(len(run.steps) > points for run in runs) else None,
-        has_memory=any(run["memory"]["changes"] for run in recorded.values()),
-        has_episodes=any(run["episodes"]["steps"] for run in recorded.values()),
-        differences=_settings(groups, differing_keys(runs)),
-        settings=_shared_settings(runs),
+        has_memory=any(run["memory"]["admitted"] for run in recorded.values()),
+        has_episodes=any(run[part]["steps"] for run in recorded.values() for part in _EPISODE_BYTES),
+        differences={key: [setting_among(group.runs, key) for group in groups] for key in differing_keys(runs)},
+        settings=shared_settings(runs),
         data=embedded(data),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -85,9 +87,38 @@ def _render(runs: list[Run]) -> str:
     )
 
 
+def _recorded(run: Run, keys: Sequence[str], points: int, among: int) -> Record:
+    return {
+        "name": printable(run.name),
+        "clock": clock_of(run, 4 * points),
+        "series": {printable(key): series for key, series in series_of(run, keys, points).items()},
+        "memory": memory_of(run, _MEMORY_BYTES // among),
+        **{part: episodes_of(run, part, room // among) for part, room in _EPISODE_BYTES.items()},
+    }
+
+
+def _chart(chart: Chart) -> Record:
+    lines = [[printable(key), printable(label)] for key, label in chart.lines.items()]
+    return dataclasses.asdict(chart) | {"title": printable(chart.title), "lines": lines}
+
+
+def _goals(groups: Sequence[Group], runs: Sequence[Run], chosen: float) -> list[Record]:
+    return [
+        {
+            "value": f"{goal:g}",
+            "label": f"{100 * goal:g}%",
+            "chosen": goal == chosen,
+            "costs": [costs_of(group.runs, goal) for group in groups],
+            "csv": base64.b64encode(csv_of(groups, goal).encode()).decode(),
+        }
+        for goal in goals_on_offer(runs, chosen)
+    ]
+
+
 def _subtitle(runs: Sequence[Run]) -> str:
-    shared = dict(_shared_settings(runs))
-    algorithm, model = shared.get("algorithm.name"), shared.get("model.name", "")
+    shared = shared_settings(runs)
+    algorithm = shared.get("algorithm.name")
+    model = shared.get("model.name", "")
     mixed = dict.fromkeys(key.split(".")[2] for key in shared if key.startswith("env.mix."))
     parts = {
         "algorithm": algorithm,
@@ -107,18 +138,6 @@ def _gathered_findings(runs: Sequence[Run]) -> list[list[tuple[str, Finding]]]:
     return sorted(kinds.values(), key=lambda kind: not kind[0][1].warning)
 
 
-def _settings(groups: Sequence[Group], keys: Sequence[str]) -> list[tuple[str, list[str]]]:
-    return [(key, [setting_text(group.runs[0].settings.get(key)) for group in groups]) for key in keys]
-
-
-def _shared_settings(runs: Sequence[Run]) -> list[tuple[str, str]]:
-    return [
-        (key, setting_text(value))
-        for key, value in runs[0].settings.items()
-        if all(run.settings.get(key) == value for run in runs)
-    ]
-
-
 @functools.cache
 def _assets() -> tuple[jinja2.Template, str, str]:
     def read(name: str) -> str:
@@ -128,7 +147,12 @@ def _assets() -> tuple[jinja2.Template, str, str]:
         return printable(value) if type(value) is str else value  # not Markup, which is our own
 
     environment = jinja2.Environment(
-        autoescape=True, finalize=shown, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(read),
+        autoescape=True,
+        finalize=shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    script = '"use strict";\n' + "\n".join(map(read, _SCRIPTS))
-    return environment.from_string(read("page.html")), script, read("page.css")
+    script = "\n".join(['"use strict";', *(read(f"{name}.js") for name in _SCRIPTS)])
+    return environment.get_template("page.html"), script, read("page.css")

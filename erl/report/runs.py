@@ -1,21 +1,23 @@
-"""The runs of a report, and which of them are seeds of one experiment."""
+"""A run as the report knows it: its settings, and its metrics by column."""
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import math
 import os
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from erl.config.load import read_yaml
+from erl.config.schema import Config, SourceConfig
+from erl.errors import InputError
 from erl.runs.reading import check_run, read_metrics, shareable_settings
-
-_LABELLED_KEYS = 4
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,21 @@ class Run:
     settings: dict[str, Any]  # under dotted keys
     steps: np.ndarray  # ascending
     columns: dict[str, np.ndarray]  # a metric at each of `steps`; NaN where it was not measured
+    facts: Mapping[str, Any] = field(default_factory=dict)  # of run.json
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps[-1]) if len(self.steps) else 0
 
     def measured(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a metric is finite, and its values there."""
         values = self.columns.get(key, np.full(len(self.steps), np.nan))
         finite = np.isfinite(values)
         return self.steps[finite], values[finite]
+
+    def at(self, step: int, key: str) -> float | None:
+        steps, values = self.measured(key)
+        return next(iter(values[steps == step].tolist()), None)
 
     def spent(self, *keys: str) -> np.ndarray:
         """The running total of these metrics at each of `steps`."""
@@ -66,12 +77,6 @@ class History:
         return Run(folder, name, settings, np.array(self._steps), columns)
 
 
-@dataclass(frozen=True)
-class Group:
-    label: str
-    runs: list[Run]
-
-
 def load_runs(folders: Sequence[Path]) -> list[Run]:
     """Each folder once, named by as much of its path as tells it from the others."""
     distinct: dict[Path, Path] = {}
@@ -83,53 +88,23 @@ def load_runs(folders: Sequence[Path]) -> list[Run]:
     return [_load(folder, os.path.relpath(path, common)) for folder, path in zip(distinct.values(), paths, strict=True)]
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Runs whose configs differ only in `seed`, `run.*` and `train.steps` are one group."""
-    members: list[list[Run]] = []
-    for run in runs:
-        same = next((group for group in members if _experiment(group[0]) == _experiment(run)), None)
-        if same is None:
-            members.append([run])
-        else:
-            same.append(run)
-    keys = differing_keys([group[0] for group in members])
-    return [Group(_label(group, keys), group) for group in members]
+def _load(folder: Path, name: str) -> Run:
+    run = History(read_metrics(folder)).as_run(folder, name, _settings(folder / "config.yaml"))
+    return dataclasses.replace(run, facts=check_run(folder))
 
 
-def differing_keys(runs: Sequence[Run]) -> list[str]:
-    experiments = [_experiment(run) for run in runs]
-    keys = dict.fromkeys(key for experiment in experiments for key in experiment)
-    return [key for key in keys if any(other.get(key) != experiments[0].get(key) for other in experiments)]
-
-
-def setting_text(value: Any) -> str:
-    """As it would be typed in an override."""
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return f"[{', '.join(map(setting_text, value))}]" if isinstance(value, list) else str(value)
-
-
-def _experiment(run: Run) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in run.settings.items()
-        if key not in ("seed", "train.steps") and not key.startswith("run.")
-    }
-
-
-def _label(runs: Sequence[Run], keys: Sequence[str]) -> str:
-    if not keys:
-        return runs[0].name if len(runs) == 1 else "all runs"
-    keys = sorted(keys, key=lambda key: not key.endswith(".name"))
-    label = " ".join(f"{key}={setting_text(runs[0].settings.get(key))}" for key in keys[:_LABELLED_KEYS])
-    # The keys that are left out may be the only ones that tell two groups apart.
-    return label if len(keys) <= _LABELLED_KEYS else f"{label} … (as {runs[0].name})"
+def _settings(path: Path) -> dict[str, Any]:
+    """Keys that are newer than the run get their defaults, or it would differ from a new run for lack of them."""
+    stored = shareable_settings(read_yaml(path))
+    defaults = dataclasses.asdict(Config())
+    mixed = dict.fromkeys(key.split(".")[2] for key in stored if key.startswith("env.mix."))
+    defaults["env"]["mix"] = dict.fromkeys(mixed, dataclasses.asdict(SourceConfig()))
+    settings = shareable_settings(json.loads(json.dumps(defaults))) | stored  # with lists for tuples, as YAML has
+    for key in ("train.steps", "train.tasks_per_step", "eval.stop_at"):  # which the report reckons with
+        if not _is_number(settings[key] or 0):
+            raise InputError(f"{path}: {key} must be a number.")
+    return settings
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _load(folder: Path, name: str) -> Run:
-    history = History(read_metrics(folder))
-    return history.as_run(folder, name, shareable_settings(read_yaml(folder / "config.yaml")))

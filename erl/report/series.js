@@ -25,7 +25,7 @@ function curve(runs, metric, axis) {
   const tracks = runs.map((run) => track(run, metric, axis)).filter(Boolean);
   if (!tracks.length) return [];
   if (runs.length === 1) {
-    const [low, high] = ["_low", "_high"].map((end) => runs[0].series[metric + end]?.values);
+    const [low, high] = metric === "eval/success" ? ["_low", "_high"].map((end) => runs[0].series[metric + end]?.values) : [];
     return tracks[0].xs.map((x, index) => ({ x, y: tracks[0].ys[index], low: low?.[index], high: high?.[index] }));
   }
   // Seeds spend tokens and time at their own pace, so each is read at the places where any has a point.

@@ -16,10 +16,12 @@ def rounds_of(episode: Stored) -> list[Stored]:
 
 
 def lesson_of(round_: Stored) -> str | None:
-    """What the retry read. The first release kept it only within a reflection."""
+    """What the retry read. The first release kept it only in the reflection, or else in the retry's system prompt."""
     if "lesson" in round_:
         return round_["lesson"]
-    return (round_.get("reflection") or {}).get("lesson")
+    if round_.get("reflection"):
+        return round_["reflection"]["lesson"]
+    return round_["second"]["system"].removeprefix(round_["first"]["system"]).strip() or None
 
 
 def tool_call_text(call: Stored) -> str:

@@ -4,64 +4,70 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
-from erl.report.runs import Group
-from erl.report.wording import duration, percent
-
-_RECENT = 10  # steps
+from erl.report.measures import BEFORE, FIRST, LATEST, LOSS, MEASURES, RECENT, STEPS, TIME, TOKENS, Measure
+from erl.report.runs import Run
+from erl.report.wording import percent, plural
 
 
 @dataclass(frozen=True)
 class Figure:
-    value: str  # the mean over seeds
-    detail: str  # for one run, what it is measured on; for several, their range
+    value: str  # for several runs, their mean
+    detail: str = ""  # for one run, its unit and what it is measured on; for several, the interval
 
 
-def summary_of(group: Group) -> dict[str, Figure]:
+def summary_of(run: Run) -> dict[str, Figure]:
     """Figures by label, with only those that were measured."""
-    runs = group.runs
-    evaluations = [run.measured("eval/success") for run in runs]
-    before = [values[0] for steps, values in evaluations if len(steps) and steps[0] == 0]
-    after = [(steps[-1], values[-1]) for steps, values in evaluations if len(steps) and steps[-1] > 0]
-    trained = [run for run in runs if len(run.steps) and run.steps[-1] > 0]
-
-    def recent(key: str, text: Callable[[float], str]) -> Figure | None:
-        tails = [values[-_RECENT:] for run in runs if len(values := run.measured(key)[1])]
-        count = len(tails[0]) if tails else 0
-        detail = f"last {count} steps" if count > 1 else "in one step"
-        return _figure([tail.mean() for tail in tails], text, detail)
-
-    first = recent("success/first", percent)
-    figures = {
-        "Evaluation before": _figure(before, percent, "at step 0"),
-        "Evaluation now": _figure([value for _, value in after], percent, f"at step {after[0][0]}" if after else ""),
-        "First attempts": first,
-        "Loss": None if first else recent("loss", "{:.3g}".format),
-        "Steps": _figure([run.steps[-1] for run in trained], "{:,.0f}".format, ""),
-        "Tokens": _figure(
-            [run.spent("tokens/sampled", "tokens/trained")[-1] for run in trained], _count, "sampled + trained"
-        ),
-        "Time": _figure([run.spent("time/step")[-1] for run in trained], _seconds, "in training steps"),
+    return {
+        measure.label: Figure(measure.text(value), _DETAILS[measure.label](run))
+        for measure in MEASURES
+        for value in measure.values([run])
     }
-    return {label: figure for label, figure in figures.items() if figure is not None}
 
 
-def _figure(values: Sequence[float], text: Callable[[float], str], detail: str) -> Figure | None:
-    if not values:
-        return None
-    if len(values) > 1:
-        low, high = text(min(values)), text(max(values))
-        detail = "" if low == high else f"{low} to {high}"
-    return Figure(text(fmean(values)), detail)
+def summary_across(runs: Sequence[Run]) -> dict[str, Figure]:
+    """The same for the seeds of one experiment."""
+    return {measure.label: figure_across(measure, runs) for measure in MEASURES if measure.values(runs)}
 
 
-def _count(value: float) -> str:
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if value >= size * 0.9995:
-            return f"{value / size:.3g}{suffix}"
-    return f"{value:.0f}"
+def figure_across(measure: Measure, runs: Sequence[Run]) -> Figure:
+    values = measure.values(runs)
+    estimate = measure.estimate(values)
+    details = []
+    if estimate.interval and len(set(values)) > 1:
+        details.append(" to ".join(map(measure.text, estimate.interval)))
+    if len(values) < len(runs):
+        details.append(f"{len(values)} of {len(runs)} runs")
+    return Figure(measure.text(estimate.value), ", ".join(details))
 
 
-def _seconds(value: float) -> str:
-    return f"{value:.3g} s" if value < 100 else duration(value)
+def _evaluation(run: Run, index: int) -> str:
+    step = run.measured("eval/success")[0][index]
+    low = run.at(step, "eval/success_low")
+    high = run.at(step, "eval/success_high")
+    tasks = run.at(step, "eval/tasks")
+    faults = run.at(step, "eval/errors")
+    details = [f"success at step {step:,}"]
+    if tasks:
+        details[0] += f", on {plural(int(tasks), 'task')}"
+    if low is not None and high is not None:
+        details.append(f"95% interval {percent(low)} to {percent(high)}")
+    if faults:
+        details.append(f"⚠\ufe0e {plural(int(faults), 'attempt')} lost to faults")
+    return "\n".join(details)
+
+
+def _last_steps(run: Run, key: str) -> str:
+    count = min(len(run.measured(key)[0]), RECENT)
+    return f"the last {count} steps" if count > 1 else "one step"
+
+
+_DETAILS: dict[str, Callable[[Run], str]] = {
+    BEFORE.label: lambda run: _evaluation(run, 0),
+    LATEST.label: lambda run: _evaluation(run, -1),
+    FIRST.label: lambda run: f"success in training, over {_last_steps(run, 'success/first')}",
+    LOSS.label: lambda run: f"nats a token, over {_last_steps(run, 'loss')}",
+    STEPS.label: lambda run: f"of {run.settings['train.steps']:,} in train.steps",
+    TOKENS.label: lambda run: "tokens sampled plus tokens trained",
+    TIME.label: lambda run: "in training steps, without evaluation",
+}

@@ -39,7 +39,7 @@ def _add_feedback(rows: Table, attempt: Stored) -> None:
 def _add_lesson(rows: Table, round_: Stored) -> None:
     lesson = lesson_of(round_)
     if lesson:
-        rows.add_row("lesson", _text(lesson, 600, "italic yellow"))
+        rows.add_row("recalled" if round_.get("recalled") else "lesson", _text(lesson, 600, "italic yellow"))
     elif round_.get("reflection"):
         reflection = round_["reflection"]
         rows.add_row("no lesson in", _text(reflection["text"] or reflection.get("reasoning", ""), 600, "italic yellow"))

@@ -19,8 +19,8 @@ def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
-def write_run(folder, metrics=(), episodes=None, memory=(), settings=None):
-    """`episodes` maps a step to its episodes, and `settings` has dotted keys."""
+def write_run(folder, metrics=(), episodes=None, memory=(), settings=None, evaluations=None, facts=None):
+    """`episodes` and `evaluations` are by step, `settings` has dotted keys, and `facts` go in run.json."""
     config = json.loads(json.dumps(dataclasses.asdict(Config())))
     for key, value in {"run.dir": str(folder), **(settings or {})}.items():
         *sections, name = key.split(".")
@@ -29,12 +29,13 @@ def write_run(folder, metrics=(), episodes=None, memory=(), settings=None):
             section = section[part]
         section[name] = value
     folder.mkdir(parents=True)
-    (folder / "run.json").write_text('{"format": 1}')
+    (folder / "run.json").write_text(json.dumps({"format": 1, **(facts or {})}))
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     write_lines(folder / "metrics.jsonl", metrics)
     write_lines(folder / "memory.jsonl", memory)
-    for step, stored in (episodes or {}).items():
-        write_lines(folder / "episodes" / f"step-{step:06d}.jsonl", stored)
+    for part, by_step in {"episodes": episodes, "evaluations": evaluations}.items():
+        for step, stored in (by_step or {}).items():
+            write_lines(folder / part / f"step-{step:06d}.jsonl", stored)
     return folder
 
 
@@ -102,8 +103,21 @@ def episode(slot=0, **changes):
     } | changes
 
 
+def evaluated(slot=0, **changes):
+    first = attempt(trained=False, advantage=None) | changes
+    return episode(slot, kind="small", first=first, lesson=None, reflection=None, second=None, distilled=False)
+
+
+def reaching(goal_step):
+    """Forty steps whose evaluation, at every tenth, rises from 25% to 75% at `goal_step`."""
+    success = {"eval/success": lambda step: None if step % 10 else 0.25 + 0.5 * (step >= goal_step)}
+    return [{"step": 0, "eval/success": 0.25}, *steps(40, success)]
+
+
 def hostile_episode():
-    both = attempt(HOSTILE, system=HOSTILE, observation=HOSTILE, feedback=HOSTILE)
+    both = attempt(HOSTILE, system=HOSTILE, observation=HOSTILE, feedback=HOSTILE, metrics={HOSTILE: 1})
+    both["history"] = [{"role": "user", "content": HOSTILE}]
+    both["turns"][0] |= {"reasoning": HOSTILE, "tool_calls": [{"name": HOSTILE, "arguments": HOSTILE}]}
     return episode(task=HOSTILE, source=HOSTILE, first=both, reflection=reflection(HOSTILE), second=both)
 
 

@@ -47,3 +47,17 @@ def test_each_evaluation_set_gets_a_line(tmp_path):
     run = loaded(tmp_path, steps(1, {"eval/success": 0.5, "eval/small/success": 1.0, "eval/large/success": 0.0}))
     (chart,) = [chart for chart in charts_of([run]) if chart.title == "Success by set"]
     assert chart.lines == {"eval/large/success": "large", "eval/small/success": "small"}
+
+
+def test_any_term_of_the_loss_and_any_metric_of_the_environment_is_drawn(tmp_path):
+    new = {"loss/teacher": 0.1, "no_signal/teacher": 0.0, "env/tidy": 1.0, "eval_env/tidy": 0.5, "eval_env/right": 0.0}
+    charts = {chart.title: chart.lines for chart in charts_of([loaded(tmp_path, steps(2, new))])}
+    assert charts["Loss"]["loss/teacher"] == charts["Groups with no signal"]["no_signal/teacher"] == "teacher"
+    assert charts["tidy"] == {"env/tidy": "training", "eval_env/tidy": "evaluation"}
+    assert charts["right"] == {"eval_env/right": "evaluation"}
+
+
+@pytest.mark.parametrize(("rate", "drawn"), [(1e-6, False), (lambda step: 1e-6 / step, True)])
+def test_the_learning_rate_is_drawn_if_it_changes(tmp_path, rate, drawn):
+    run = loaded(tmp_path, steps(2, {"learning_rate": rate}))
+    assert ("Learning rate" in [chart.title for chart in charts_of([run])]) is drawn

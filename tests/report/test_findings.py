@@ -57,9 +57,10 @@ def test_each_trouble_is_warned_of_in_words(tmp_path, changes, title, words):
         {"truncated/replies": until(20, 0.9, 0.0)},
         {"truncated/reflections": until(20, 0.9, None)},
         {"sampler/mismatch": 0.02},
+        {"reflection/malformed": 8, "episodes/rounds": 3},
         {"eval/success": until(20, 0.5, 0.0), "eval/success_low": until(20, 0.1, 0.0), "eval/success_high": 0.6},
     ],
-    ids=["healthy", "recovered", "mastered", "mended", "no retries left", "bfloat16", "few tasks"],
+    ids=["healthy", "recovered", "mastered", "mended", "no retries left", "bfloat16", "chains", "few tasks"],
 )
 def test_a_run_that_is_well_gets_no_warning(tmp_path, changes):
     assert found(tmp_path, steps(40, changes)) == []

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 from erl.errors import InputError
 from erl.report.page import write_report
-from tests.report.folders import attempt, episode, steps, write_run
+from tests.report.folders import attempt, episode, steps, write_lines, write_run
 
 
 def data_of(page):
@@ -27,33 +28,55 @@ def long_run(tmp_path_factory):
     return run
 
 
-def test_a_long_run_stays_under_20_mb_and_shows_its_latest_step(long_run, tmp_path):
+def test_a_long_run_stays_under_20_mb_and_shows_every_part_of_it(long_run, tmp_path):
     write_report([long_run], tmp_path / "page.html")
     assert (tmp_path / "page.html").stat().st_size < 20e6
     (run,) = data_of(tmp_path / "page.html")["groups"][0]["runs"]
-    assert run["episodes"]["steps"] == run["memory"]["changes"] == 2000
-    assert run["episodes"]["shown"][-1]["step"] == run["memory"]["shown"][-1]["step"] == 2000
-    assert {(shown["step"] - 1) // 200 for shown in run["episodes"]["shown"]} == set(range(10))
+    assert run["episodes"]["steps"] == run["memory"]["admitted"] == 2000
+    assert run["memory"]["shown"][-1]["step"] == 2000
+    assert {(shown["step"] - 1) // 500 for shown in run["episodes"]["shown"]} == {0, 1, 2, 3}
     assert "characters left out" in run["episodes"]["shown"][0]["first"]["turns"][0]["text"]
 
 
 def test_many_long_runs_share_the_20_mb(long_run, tmp_path):
     runs = [write_run(tmp_path / str(seed), steps(300), settings={"seed": seed}) for seed in range(12)]
     for run in runs:
-        (run / "episodes").symlink_to(long_run / "episodes")
+        for part in ("episodes", "evaluations"):
+            (run / part).symlink_to(long_run / "episodes")
     write_report(runs, tmp_path / "page.html")
     assert (tmp_path / "page.html").stat().st_size < 20e6
     assert all(run["episodes"]["shown"] for run in data_of(tmp_path / "page.html")["groups"][0]["runs"])
 
 
-@pytest.mark.parametrize(("truncated", "cut"), [(1.0, True), (None, False)])
-def test_a_reply_at_its_limit_is_cut_unless_lengths_are_fixed(tmp_path, truncated, cut):
+@pytest.mark.parametrize("longest", [1, 3000])
+def test_an_episode_stays_in_the_page_as_the_run_grows(tmp_path, longest):
+    chance = random.Random(0)
+    folder = write_run(tmp_path / "run")
+    held = set()
+    for step in range(1, 131):
+        stored = [episode(slot, first=attempt("x" * chance.randint(1, longest), turns=4)) for slot in range(20)]
+        write_lines(folder / "episodes" / f"step-{step:06d}.jsonl", stored)
+        if step in (1, 2, 7, 41, 42, 130):
+            write_lines(folder / "metrics.jsonl", steps(step))
+            write_report([folder], tmp_path / "page.html")
+            (run,) = data_of(tmp_path / "page.html")["groups"][0]["runs"]
+            now = {(shown["step"], shown["slot"]) for shown in run["episodes"]["shown"]}
+            assert now >= held
+            assert max(now)[0] >= 0.95 * step
+            held = now
+    assert len(held) < 130 * 20 / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "cut"), [({}, "text"), ({"rollout.ignore_eos": True}, None), ({"rollout.max_turn_tokens": 1}, None)]
+)
+def test_a_reply_at_its_limit_is_cut_unless_lengths_are_fixed(tmp_path, settings, cut):
     first = attempt()
     first["turns"][0]["stop"] = "length"
-    folder = write_run(tmp_path / "run", steps(1, {"truncated/replies": truncated}), {1: [episode(first=first)]})
+    folder = write_run(tmp_path / "run", steps(1), {1: [episode(first=first)]}, settings=settings)
     write_report([folder], tmp_path / "page.html")
     (run,) = data_of(tmp_path / "page.html")["groups"][0]["runs"]
-    assert run["episodes"]["shown"][0]["first"]["turns"][0]["cut"] is cut
+    assert run["episodes"]["shown"][0]["first"]["turns"][0].get("cut") == cut
 
 
 def test_a_failed_write_leaves_the_earlier_page_and_nothing_else(tmp_path, monkeypatch):
@@ -86,5 +109,7 @@ def test_a_line_that_is_no_episode_names_its_file(tmp_path):
 
 
 def test_the_report_imports_neither_torch_nor_the_trainer():
-    code = "import sys, erl.report.page, erl.report.display; print({'torch', 'erl.trainer'} & set(sys.modules))"
+    code = (
+        "import sys, erl.report.page, erl.report.display; print({'torch', 'erl.training.trainer'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,42 @@
+import yaml
+
+from erl.report.groups import differing_keys, group_runs
+from erl.report.runs import load_runs
+from tests.report.folders import steps, write_run
+
+
+def grouped(tmp_path, settings):
+    folders = [write_run(tmp_path / name, steps(1), settings=changes) for name, changes in settings.items()]
+    return {group.label: [run.name for run in group.runs] for group in group_runs(load_runs(folders))}
+
+
+def test_seeds_are_one_group_labelled_by_their_names(tmp_path):
+    settings = {
+        "a": {},
+        "b": {"algorithm.name": "rl", "algorithm.memory": False},
+        "c": {"seed": 1, "train.steps": 7, "run.checkpoint_every": 3},
+    }
+    assert grouped(tmp_path, settings) == {"a, c": ["a", "c"], "b": ["b"]}
+
+
+def test_numbered_runs_have_a_short_label(tmp_path):
+    settings = {f"erl-{seed}": {"seed": seed} for seed in (1, 10, 11)}
+    settings |= {f"rl/s{seed}": {"algorithm.name": "rl"} for seed in range(7)}
+    assert list(grouped(tmp_path, settings)) == ["erl-{1,10,11}", "rl/s{0,1,2,3,4,…}"]
+
+
+def test_an_option_that_only_one_run_has_sets_it_apart(tmp_path):
+    assert list(grouped(tmp_path, {"a": {}, "b": {"env.options": {"side": 4}}})) == ["a", "b"]
+
+
+def test_under_a_falling_rate_the_length_of_a_run_sets_it_apart(tmp_path):
+    falling = {"train.schedule": "cosine"}
+    assert list(grouped(tmp_path, {"a": falling, "b": falling | {"train.steps": 7}})) == ["a", "b"]
+
+
+def test_a_run_from_before_a_setting_existed_has_its_default(tmp_path):
+    folders = [write_run(tmp_path / name) for name in ("old", "new")]
+    config = yaml.safe_load((folders[0] / "config.yaml").read_text())
+    del config["train"]["schedule"], config["run"]["callbacks"]
+    (folders[0] / "config.yaml").write_text(yaml.safe_dump(config))
+    assert differing_keys(load_runs(folders)) == []
