@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from erl.models.shards import write_tensors
 
-END, UNKNOWN = "<end>", "<unknown>"
+END = "<end>"
+UNKNOWN = "<unknown>"
 
 # No role markers: a tiny model learns sooner from short turns. Only the chat's last reply is closed.
 TEMPLATE = (

@@ -13,6 +13,7 @@ from erl.errors import RunError
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
 from erl.rollout.demonstrations import Demonstration
 from erl.system.cache import build_once, cache_folder
+from erl.system.progress import listening, report_progress
 from erl.system.seeds import stable_seed
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,14 @@ def demo_model(seed: int) -> Path:
 def _teach(folder: Path, seed: int) -> None:
     log.info("Teaching a tiny model to reflect, on Paint worlds with redrawn rules. This is done once for a seed.")
     save_tiny_model(folder, WORDS, ARCHITECTURE, seed)
-    student, rng = Student(folder), random.Random(stable_seed(seed, "warm start"))
+    report_progress("teaching the demo's model")
+    with listening(lambda *_: None):  # or every step of the teaching would flicker past
+        student = Student(folder)
+        _give_lessons(student, random.Random(stable_seed(seed, "warm start")))
+        student.save()
 
+
+def _give_lessons(student: Student, rng: random.Random) -> None:
     def batch() -> list[Demonstration]:
         counts = [rng.randint(0, _TURNS) for _ in range(_HALF_BATCH)]
         uses = [retrying(rng, _TURNS, facts, only_known=facts > 0 and rng.random() < 0.5) for facts in counts]
@@ -49,4 +56,3 @@ def _teach(folder: Path, seed: int) -> None:
             writes = student.fidelity([reflecting(rng, _TURNS) for _ in range(64)])
             follows = student.fidelity([retrying(rng, _TURNS, _TURNS, only_known=True, slips=0) for _ in range(64)])
             log.info(f"  step {student.steps}: writes the right lesson {writes:.0%}, follows a lesson {follows:.0%}")
-    student.save()

@@ -14,9 +14,10 @@ _MAX_CHARACTERS = 20_000  # of a reply's end; it bounds the time that the patter
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _VERB = r"(?P<verb>search(?:[ _]query)?|(?:final[ _])?answer|finish)"
 _LINE = r"^[ \t>#*_`\"'-]{0,12}(?:\d{1,2}[.)] )?(?:action ?\d{0,2}[*_]{0,2}:[ *_`]{0,4})?"
+_LABELLED = re.compile(rf"{_LINE}{_VERB}[*_` ]{{0,3}}[:\uff1a][*_\s]*(?:```\w*\n)?(?P<text>.+)", _FLAGS)
 _CLEAR = [
     re.compile(rf"<{_VERB}>(?P<text>[^<]*(?:<(?!/?(?:search|answer))[^<]*)*)(?:</|\Z)", _FLAGS),
-    re.compile(rf"{_LINE}{_VERB}[*_` ]{{0,3}}[:\uff1a][*_\s]*(?:```\w*\n)?(?P<text>.+)", _FLAGS),
+    _LABELLED,
     re.compile(rf"{_LINE}{_VERB} ?[\[(](?:(?:query|answer|text) ?= ?)?(?P<text>.+)[\])]", _FLAGS),
     re.compile(r"\\(?P<verb>boxed)\{(?P<text>(?:[^{}]|\{[^{}]*\})+)\}"),
 ]
@@ -25,6 +26,7 @@ _LOOSE = [
     re.compile(r"\b(?:the|my) (?:final |correct )?(?P<verb>answer) is\b[:\s]*(?P<text>.+)", _FLAGS),
     re.compile(rf"{_LINE}(?P<verb>search(?: for)?|answer) (?P<text>.+)", _FLAGS),
 ]
+_PROSE = re.compile(r"\b(?:because|but|or|if|since|so|is|would|might)\b|(?:\b(?:and|at|from|of|the|to|with)|,)$")
 _IMAGINED_RESULT = re.compile(r"<information>|<tool_response>|^(?:observation ?\d*|(?:search )?results?):", _FLAGS)
 
 
@@ -44,14 +46,34 @@ def text_of(reply: Reply) -> str:
     return reply.text if reply.cut is None else CutOff(reply.text)
 
 
+def reads_as_prose(line: str) -> bool:
+    """Whether a line that the length limit ended is a sentence under way, and not a bare action."""
+    return _PROSE.search(line) is not None
+
+
+class Thought(NamedTuple):
+    reasoning: str
+    text: str
+    unfinished: bool
+
+
+def split_thought(reply: str) -> Thought:
+    """A reply's reasoning, and the rest. A template may have opened the <think> block, and a limit left it open."""
+    *finished, rest = re.split("</think>", reply, flags=_FLAGS)
+    text, *unfinished = re.split("<think>", rest, flags=_FLAGS)
+    thoughts = (re.sub("<think>", "", thought, flags=_FLAGS).strip() for thought in (*finished, *unfinished))
+    return Thought("\n".join(filter(None, thoughts)), text.strip(), bool(unfinished))
+
+
 def without_thoughts(reply: str) -> str:
-    """What follows the reasoning. A template may have opened the <think> block, and a length limit left it open."""
-    return re.split("<think>", re.split("</think>", reply, flags=_FLAGS)[-1], flags=_FLAGS)[0].strip()
+    return split_thought(reply).text
 
 
 def parse_action(reply: str) -> Action | None:
     """The last action of a reply, or the last before search results that the model made up."""
     text = without_thoughts(reply)[-_MAX_CHARACTERS:]
+    if isinstance(reply, CutOff):
+        text = _finished_part(text)
     if (imagined := _IMAGINED_RESULT.search(text)) and (action := _last_action(text[: imagined.start()])):
         return action
     return _last_action(text)
@@ -61,6 +83,14 @@ def final_answer(reply: str) -> str:
     """The answer that a reply marks as such, or else all of it."""
     action = parse_action(reply)
     return action.text if action and action.verb == "answer" else _bare(without_thoughts(reply))
+
+
+def _finished_part(text: str) -> str:
+    """Without a last sentence that the length limit fell in, unless the whole reply is one labelled action."""
+    if "\n" not in text and _LABELLED.match(text) and not reads_as_prose(text):
+        return text
+    finished = re.match(r".*(?:\n|</\w+>|[}\])]$|\})", text, re.DOTALL)
+    return finished.group() if finished else ""
 
 
 def _last_action(text: str) -> Action | None:

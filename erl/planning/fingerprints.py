@@ -10,7 +10,8 @@ from typing import Any
 
 from erl.config.schema import BARE_PROMPTS, Config
 from erl.envs.catalog import Source
-from erl.rollout.demonstrations import Demonstration, fingerprint
+from erl.rollout.chat_files import fingerprint, whole_fingerprint
+from erl.rollout.demonstrations import Demonstration
 from erl.system.text import read_text
 
 # What decides a reward, and is left out where a suite says which tasks are the same task.
@@ -27,6 +28,7 @@ def fingerprints(config: Config, sources: Mapping[str, Source], chats: Sequence[
         found[f"{key}:gold answer of a task"] = digest(gold)
     if chats:
         found["sft.data"] = fingerprint(chats)
+        found["sft.data:reasoning or tools of a chat"] = whole_fingerprint(chats)
     prompts = None if config.algorithm.prompts == BARE_PROMPTS else config.algorithm.prompts
     for key, path in (("algorithm.prompts", prompts), ("model.chat_template", config.model.chat_template)):
         if path is not None:

@@ -22,7 +22,8 @@ from erl.planning.extensions import check_extensions
 from erl.planning.fingerprints import fingerprints
 from erl.planning.hardware import Hardware, rank_count
 from erl.planning.plan import Plan, make_plan
-from erl.rollout.demonstrations import Demonstration, read_chats
+from erl.rollout.chat_files import read_chats
+from erl.rollout.demonstrations import Demonstration
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
 from erl.runs.consent import flattened
@@ -32,6 +33,7 @@ from erl.runs.resumable import check_resumable
 from erl.runs.weights import Wanted, choose_weights, is_run
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
+from erl.tasks.hub import local_path
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -191,7 +193,7 @@ def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Ta
 def _chats(config: Config) -> list[Demonstration]:
     if config.sft.data is None:
         return []
-    chats = read_chats(Path(config.sft.data))
+    chats = read_chats(local_path(config.sft.data))
     wanted = config.sft.demonstrations
     if wanted is not None and wanted > len(chats):
         raise InputError(f"sft.demonstrations is {wanted}, but {config.sft.data} has {len(chats)} chats.")

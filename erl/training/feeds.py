@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,7 @@ from typing import Protocol
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError
 from erl.experience.collect import Collector
-from erl.experience.loop import Experience
 from erl.experience.memory import Memory
-from erl.experience.schedule import Schedule
 from erl.rollout.chat import Chat
 from erl.rollout.demonstrations import Demonstration, encode, from_expert
 from erl.types import End, Episode, Task
@@ -28,22 +27,6 @@ class Feed(Protocol):
 
     def episodes(self, step: int, memory: Memory) -> list[Episode]:
         """The same list on every rank."""
-
-
-@dataclass(frozen=True)
-class ExperienceFeed:
-    experience: Experience
-    schedule: Schedule[Task]
-    collector: Collector
-    samples = True
-
-    def episodes(self, step: int, memory: Memory) -> list[Episode]:
-        members = range(self.experience.config.rollout.group_size)
-        jobs = [
-            [functools.partial(self.experience.episode, task, step, slot, n, memory.recall(task)) for n in members]
-            for slot, task in enumerate(self.schedule.at(step))
-        ]
-        return [episode for group in self.collector.run("collecting", jobs) for episode in group]
 
 
 @dataclass(frozen=True)
@@ -80,7 +63,9 @@ def gather_demonstrations(tasks: Sequence[Task], pool: EnvPool, collector: Colle
 
 
 def check_lengths(demonstrations: Sequence[Demonstration], chat: Chat, context: int) -> None:
-    """Say so if the context cuts demonstrations short, judging by up to 200 of them."""
+    """Refuse what the template does, and say so if the context cuts demonstrations short, judging by up to 200."""
+    for each in {_shape(each): each for each in reversed(demonstrations)}.values():
+        encode(each, chat, context)
     attempts = [encode(each, chat, context) for each in demonstrations[:: len(demonstrations) // 200 + 1]]
     if not any(attempt.calls for attempt in attempts):
         raise InputError(f"rollout.max_context_tokens: no demonstration has a reply within {context} tokens.")
@@ -89,3 +74,12 @@ def check_lengths(demonstrations: Sequence[Demonstration], chat: Chat, context: 
         log.warning(
             f"rollout.max_context_tokens drops the last replies of {cut / len(attempts):.0%} of the demonstrations."
         )
+
+
+def _shape(demonstration: Demonstration) -> frozenset[tuple[object, ...]]:
+    """What a template may refuse a chat for: the order of its roles, and what a message has."""
+    shapes = set()
+    for before, message in itertools.pairwise(demonstration.messages):
+        fields = frozenset(key for key, value in message.items() if value)
+        shapes.add((before["role"], message["role"], fields, len(message.get("tool_calls", ()))))
+    return frozenset(shapes)

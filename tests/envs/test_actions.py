@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from erl.envs.actions import read_command, read_word
+from erl.envs.replies import CutOff
 
 MOVES = ("Up", "Down", "Left", "Right")
 VERBS = ("go", "take", "open", "look", "put")
@@ -64,3 +65,36 @@ def test_any_text_gives_one_plain_command_or_none(pieces):
         assert re.fullmatch(r"[\w '/-]+", command)
         assert command.split()[0] in VERBS
         assert "then" not in command.split()
+
+
+@pytest.mark.parametrize(
+    ("reply", "move"),
+    [
+        ("Left", "Left"),
+        ("**left**.", "Left"),
+        ("Left\nRight would be bad because", "Left"),
+        ("Not Up.\nAction: Left", "Left"),
+        ("Not Up. ```Left``` since Right is", "Left"),
+        ("I could go Left, but Right would be bad because", None),
+        ("I could go Left", None),
+        ("Move: Left would be bad, so", None),
+        ("I can go:\n- Left\n- Right", None),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_a_move_only_where_the_move_is_complete(reply, move):
+    assert read_word(CutOff(reply), MOVES) == move
+
+
+@pytest.mark.parametrize(
+    ("reply", "command"),
+    [
+        ("take mug 1 from desk 2", "take mug 1 from desk 2"),
+        ("I see it. <action>take mug 1</action> Then I", "take mug 1"),
+        ("I see it.\nAction: take mug 1", "take mug 1"),
+        ("take mug 1 from", None),
+        ("I could take mug 1, but", None),
+        ("take mug 1 would be bad because it", None),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_a_command_only_where_the_command_is_complete(reply, command):
+    assert read_command(CutOff(reply), VERBS) == command

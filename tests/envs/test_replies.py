@@ -1,6 +1,6 @@
 import pytest
 
-from erl.envs.replies import parse_action
+from erl.envs.replies import CutOff, parse_action
 
 
 @pytest.mark.parametrize(
@@ -61,3 +61,19 @@ def test_an_answer_is_found(reply):
 )
 def test_other_text_is_no_action(reply):
     assert parse_action(reply) is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "action"),
+    [
+        ("answer: Ed Wood", ("answer", "Ed Wood")),
+        ("<search>Ed Wood</search> and then I", ("search", "Ed Wood")),
+        ("So.\nanswer: Ed Wood\nHe was", ("answer", "Ed Wood")),
+        ("It is \\boxed{12} as the", ("answer", "12")),
+        ("answer: Ed Wood, or perhaps", None),
+        ("I think that the answer is Ed", None),
+        ("Let me look. <search>Ed Wo", None),
+    ],
+)
+def test_a_reply_that_was_cut_off_has_an_action_only_where_that_is_complete(reply, action):
+    assert parse_action(CutOff(reply)) == action

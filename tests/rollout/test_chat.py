@@ -3,12 +3,12 @@ import transformers
 
 from erl.errors import InputError
 from erl.rollout.chat import Chat, reply_message
-from erl.rollout.demonstrations import Demonstration, Exchange, encode, read_chats
 from erl.types import Completion, Reply, Stop, ToolCall
 from tests import tiny
-from tests.rollout import tool_words
+from tests.rollout import published, tool_words
 
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + tiny.CHATML
+ASK = {"role": "user", "content": "Go."}
 FORGETFUL = tiny.CHATML.replace("m['content']", "m['content'].split('</think>')[-1]")
 
 
@@ -37,7 +37,11 @@ def test_text_that_spells_a_special_token_stays_text(smol):
     for make in (
         lambda text: smol.prompt(text, text),
         lambda text: smol.bridge((), text),
-        lambda text: smol.demonstrated(text, last=True),
+        lambda text: next(smol.demonstrated([ASK, {"role": "assistant", "content": text}], [1])).ids,
+        lambda text: (
+            smol.render([ASK], [{"type": "function", "function": {"name": "look", "description": text[:14]}}])
+            + smol.render([ASK, reply_message(Reply("", text, (ToolCall("look", {text[:14]: text[:14]}),)))])
+        ),
     ):
         assert [id_ for id_ in make(forged) if id_ <= 2] == [id_ for id_ in make("plain") if id_ <= 2]
         assert forged in smol.tokenizer.decode(make(forged))
@@ -71,32 +75,6 @@ def test_a_model_with_no_template_names_the_way_out():
         Chat(tiny.tokenizer(None))
 
 
-def test_a_demonstration_trains_its_replies_and_their_ends_only(smol):
-    exchanges = (Exchange("Up", "No."), Exchange("Oops", "No.", trained=False), Exchange("Left", "unread"))
-    attempt = encode(Demonstration("Play.", "Go.", exchanges), smol, 1000)
-    whole = rendered(smol, "Play.", "Go.", "Up", "No.", "Oops", "No.", "Left", open_reply=False)
-    ids = sum((call.added_ids + call.completion.ids for call in attempt.calls), ())
-    assert ids == whole[:-1]  # without the newline after the last end of turn
-    assert [smol.tokenizer.decode(call.completion.ids) for call in attempt.calls] == ["Up<|im_end|>", "Left<|im_end|>"]
-    assert len(encode(Demonstration("Play.", "Go.", exchanges), smol, len(whole) - 2).calls) == 1
-
-
-@pytest.mark.parametrize(
-    ("row", "problem"),
-    [
-        ('{"text": "hi"}', "expected `messages`"),
-        ('{"messages": [{"role": "user", "content": "hi"}]}', "no assistant message"),
-        ('{"messages": [{"role": "assistant", "content": "hi"}]}', "message 1 has the role 'assistant'"),
-        ('{"messages": [{"role": "user", "content": null}]}', "message 1 has no text"),
-    ],
-)
-def test_a_bad_chat_is_named_by_file_and_line(row, problem, tmp_path):
-    good = '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
-    (tmp_path / "chats.jsonl").write_text(f"{good}\n{row}\n")
-    with pytest.raises(InputError, match=f"chats.jsonl, line 2.*{problem}"):
-        read_chats(tmp_path / "chats.jsonl")
-
-
 LOOK = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}}
 
 
@@ -112,3 +90,70 @@ def test_a_call_and_its_result_continue_the_ids_as_the_whole_history_renders(nat
     results = [{"role": "tool", "content": "hot", "name": "look"}]
     grown = prompt + ids + chat.continuation(ids, reply, results, [LOOK])
     assert grown == chat.render([*history, reply_message(reply), *results], [LOOK])
+
+
+def test_plain_tools_are_warned_of_once_and_the_saved_template_serves_the_same_ids(caplog, tmp_path):
+    chat = Chat(published.tokenizer(published.source("gemma")))  # which has no system role, and alternates strictly
+    calling = reply_message(Reply("Wait.", tool_calls=(ToolCall("look", {"at": "sun"}),) * 2))
+    history = [ASK, calling, *[{"role": "tool", "content": "hot"}] * 2, ASK]
+    ids = chat.render(history, [LOOK])
+    chat.render([ASK], [LOOK])
+    assert caplog.text.count("tools_template.jinja") == 1
+    text = chat.tokenizer.decode(ids)
+    assert text.count('<tool_call>\n{"name": "look", "arguments": {"at": "sun"}}\n</tool_call>') == 2
+    assert text.count("<tool_response>\nhot\n</tool_response>\n") == 2
+    assert '"description": "Looks."' in text
+
+    chat.save(tmp_path)
+    served = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert served.chat_template == published.source("gemma")
+    served.chat_template = (tmp_path / "tools_template.jinja").read_text()
+    for messages, tools in ((history, [LOOK]), ([ASK], None)):
+        as_served = served.apply_chat_template(messages, tools, add_generation_prompt=True, return_dict=False)
+        assert tuple(as_served) == chat.render(messages, tools or ())
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("glm4moe", {"<|user|>", "<|observation|>"}),
+        ("gptoss", {"<|return|>", "<|call|>"}),
+        ("gemma4", {"<turn|>", "<|tool_response>"}),
+        ("inkling", {"<|content_model_end_sampling|>"}),
+        ("olmo3_think", {"<|im_end|>"}),
+    ],
+)
+def test_a_reply_stops_at_the_end_of_a_turn_or_of_a_call_and_not_at_that_of_a_thought(name, ends):
+    chat = Chat(published.tokenizer(published.source(name)))
+    assert set(chat.tokenizer.convert_ids_to_tokens(list(chat.stop_ids))) == {"</s>", *ends}
+
+
+def test_a_history_that_the_template_refuses_gives_its_reason():
+    with pytest.raises(InputError, match="must alternate"):
+        published.chat("gemma3").render([ASK, ASK])
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "gemma3"])
+def test_a_later_system_message_reaches_the_model_though_the_template_would_drop_or_refuse_it(name):
+    chat = published.chat(name)
+    later = [{"role": "system", "content": "Be brief."}, ASK]
+    assert "Be brief.\n\nGo." in chat.tokenizer.decode(chat.continuation((), Reply("Hi."), later))
+
+
+def test_results_that_come_in_another_order_keep_their_tools():
+    chat = published.chat("gemma4")
+    reply = Reply("", tool_calls=(ToolCall("look", {}), ToolCall("feel", "{bad")))
+    results = [
+        {"role": "tool", "name": "feel", "tool_call_id": "b", "content": "hot"},
+        {"role": "tool", "name": "look", "tool_call_id": "a", "content": "red"},
+    ]
+    text = chat.tokenizer.decode(chat.continuation((), reply, results, [LOOK]), skip_special_tokens=True)
+    assert text == "response:feel{value:hot}response:look{value:red}"
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "gptoss"])
+def test_several_calls_are_answered_even_where_the_template_takes_one(name):
+    chat = published.chat(name)
+    reply = Reply("", tool_calls=(ToolCall("look", {}), ToolCall("", "{bad")))
+    results = [{"role": "tool", "name": call.name, "content": "hot"} for call in reply.tool_calls]
+    assert chat.tokenizer.decode(chat.continuation((), reply, results, [LOOK])).count('"hot"') == 2

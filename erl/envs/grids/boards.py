@@ -36,10 +36,13 @@ class GridOptions:
     eval_tasks: int = setting(100, "Boards to generate where `env.eval` is null.", at_least=0, at_most=1_000_000)
     max_moves: int = setting(8, "A generated board can be won in this many moves.", at_least=1)
     reasoning: bool = setting(False, "Ask for reasoning before each action, and not for the action alone.")
+    system: str | None = setting(None, "The system prompt, in place of the game's own.")
 
 
-def system_prompt(reasoning: bool) -> str:
-    if reasoning:
+def system_prompt(options: GridOptions) -> str:
+    if options.system is not None:
+        return options.system
+    if options.reasoning:
         return _RULES + (
             "Each turn, describe the grid, predict what the two best actions would do, "
             "and end with one action in triple backticks, such as ```Up```."

@@ -41,7 +41,7 @@ class FrozenLake(Env):
         self._symbols = dict(zip(_MARKS, task.get("symbols") or self._options.symbols, strict=True))
         (self._agent,) = boards.cells(layout, "S")
         self._layout = [line.replace("S", "F") for line in layout]
-        return Start(boards.system_prompt(self._options.reasoning), self._picture())
+        return Start(boards.system_prompt(self._options), self._picture())
 
     def step(self, text: str) -> Step:
         move = read_word(text, tuple(MOVES))

@@ -38,7 +38,7 @@ class Sokoban(Env):
         self._boxes = frozenset(boards.cells(layout, levels.BOX))
         self._goals = frozenset(boards.cells(layout, levels.GOAL))
         self._floor = frozenset(boards.cells(layout, levels.FLOOR))
-        return Start(boards.system_prompt(self._options.reasoning), self._picture())
+        return Start(boards.system_prompt(self._options), self._picture())
 
     def step(self, text: str) -> Step:
         move = read_word(text, tuple(MOVES))

@@ -6,7 +6,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from erl.envs.replies import without_thoughts
+from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.swe.options import SweOptions
 from erl.envs.swe.sandbox import Outcome, Refusal, Sandbox
 from erl.system.text import cut_middle
@@ -42,10 +42,26 @@ class Action:
 
 
 def parse_action(reply: str) -> Action | None:
-    """The first action after the model's thoughts."""
+    """The first action after the model's thoughts. None if the length limit fell inside it."""
     answer = without_thoughts(reply)
     match = _ACTION.search(answer)
-    return None if match is None else Action((match[1] or "submit").lower(), answer[match.end() :])
+    if match is None:
+        return None
+    action = Action((match[1] or "submit").lower(), answer[match.end() :])
+    if isinstance(reply, CutOff) and not _is_whole(action, alone=not answer[: match.start()]):
+        return None
+    return action
+
+
+def _is_whole(action: Action, *, alone: bool) -> bool:
+    """Half of a command may do what the whole would not, so one counts only if something follows it."""
+    if action.name == "edit":
+        return "</new>" in action.rest
+    if action.name != "shell":
+        return alone or "\n" in action.rest
+    if action.rest.lstrip().startswith("```"):
+        return action.rest.count("```") > 1
+    return "\n" in action.rest and not _continues(action.line)
 
 
 def perform(action: Action, sandbox: Sandbox, options: SweOptions) -> str:

@@ -81,3 +81,11 @@ def test_a_bad_board_is_named_by_its_line(tmp_path, row, cause):
 def test_an_empty_range_of_sides_is_refused():
     with pytest.raises(InputError, match=r"env\.options\.min_side"):
         suite_of("frozenlake", min_side=5, max_side=4)
+
+
+@pytest.mark.parametrize("name", ["frozenlake", "sokoban"])
+def test_the_system_prompt_can_be_replaced(name):
+    own = suite_of(name, system="Move.", train_tasks=1)
+    task = own.tasks("train")[0].data
+    assert own.make().reset(task).system == "Move."
+    assert suite_of(name).make().reset(task).system.endswith("Reply with one action.")

@@ -1,0 +1,1 @@
+"""What a chat template does with messages, and how a reply in its format is read."""

@@ -1,0 +1,42 @@
+"""The text that a model would have to sample, after the prompt that it is served, to give a certain reply."""
+
+from __future__ import annotations
+
+import re
+
+from erl.rollout.templates.call_formats import Tools
+from erl.rollout.templates.messages import with_reasoning_apart
+from erl.rollout.templates.probing import Ends
+from erl.rollout.templates.template import Template
+from erl.types import Message
+
+
+def written_turn(template: Template, ends: Ends, reply: Message, tools: Tools) -> str:
+    """The reply between its header and its end, with its reasoning even if the template keeps none."""
+    turn, rest = ends.split(template.turn(reply, tools))
+    if not rest:
+        turn = turn.rstrip()
+    reasoning = with_reasoning_apart(reply).get("reasoning_content", "").strip()
+    if not reasoning or template.channel.split(turn).reasoning:
+        return turn
+    opening, closing = template.channel.written
+    return f"{opening}{template.codec.escaped(reasoning)}{closing}{_without_empty_thought(template, turn)}"
+
+
+def after_prompt(template: Template, prompt: str, turn: str) -> tuple[str, str]:
+    """The prompt and what the model adds to it, where the prompt may already hold the start of a thought."""
+    channel = template.channel
+    start = template.thought_start(prompt)
+    if turn.startswith(start):
+        return prompt, turn.removeprefix(start)
+    if channel.split(start).unfinished:
+        if re.search(channel.closing, turn):
+            return prompt, re.sub(rf"\A\s*(?:{channel.opening})\s*", "", turn)
+        return prompt, channel.written[1] + turn
+    if channel.split(turn).reasoning:  # the prompt turns thinking off, but this reply is for when it is on
+        return prompt.removesuffix(start), turn
+    return prompt, _without_empty_thought(template, turn)
+
+
+def _without_empty_thought(template: Template, turn: str) -> str:
+    return re.sub(rf"\A\s*{template.channel.empty_thought}", "", turn)
