@@ -13,8 +13,8 @@ _ROUND_GOALS = [percent / 100 for percent in range(5, 101, 5)]
 
 
 def default_goal(runs: Sequence[Run]) -> float:
-    """The lowest `eval.stop_at`. Failing that, the highest round goal that all runs reached, or that any did."""
-    stops = _stops(runs)
+    """The lowest `eval.stop_at`, if a run has reached it. Or the highest round goal that all have, or that any has."""
+    stops = [stop for stop in _stops(runs) if count_reached(runs, stop)]
     if stops:
         return min(stops)
     by_all = [goal for goal in _ROUND_GOALS if count_reached(runs, goal) == len(runs)]

@@ -15,7 +15,7 @@ from erl.report.runs import Run
 from erl.runs.reading import Record, episode_steps, episodes_path, sample_episodes
 
 _EPISODES_A_STEP = 16
-_LEAST_COST = 3_000  # bytes, so that tiny episodes do not come in tens of thousands
+_EPISODES = 3_000  # in all, however small they are
 _EARLY_STEPS = 5  # these earn about equal shares; later ones earn in inverse proportion to their number
 _HORIZON = 50_000  # steps, by which all the room is used
 
@@ -31,7 +31,7 @@ def episodes_of(run: Run, part: str, room: int) -> Record:
             continue
         for stored in sample_episodes(run.folder, step, _EPISODES_A_STEP, part):
             episode = _excerpt(run, part, step, stored)
-            cost = max(size_of(episode), _LEAST_COST)
+            cost = max(size_of(episode), room // _EPISODES)
             if spent + cost <= room:
                 shown.append(episode)
             spent += cost  # perhaps more than is earned, which the next steps repay

@@ -48,10 +48,8 @@ def _evaluation(run: Run, index: int) -> str:
     tasks = run.at(step, "eval/tasks")
     faults = run.at(step, "eval/errors")
     details = [f"success at step {step:,}"]
-    if tasks:
-        details[0] += f", on {plural(int(tasks), 'task')}"
-    if low is not None and high is not None:
-        details.append(f"95% interval {percent(low)} to {percent(high)}")
+    if tasks and low is not None and high is not None:
+        details.append(f"{percent(low)} to {percent(high)}: the 95% interval over {plural(int(tasks), 'task')}")
     if faults:
         details.append(f"⚠\ufe0e {plural(int(faults), 'attempt')} lost to faults")
     return "\n".join(details)

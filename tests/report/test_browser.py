@@ -401,8 +401,16 @@ def test_a_run_of_the_first_release_has_a_page(show):
     assert page.locator(".stage h3").all_inner_texts() == ["First attempt", "Feedback", "Reflection", "Retry"]
 
 
-def test_the_page_that_a_real_run_with_kl_and_memory_leaves_reads_on_a_phone(open_page, settings_for):
-    changes = ["algorithm.kl=0.1", "algorithm.memory=true", "train.steps=4", "eval.every=2"]
+def test_the_page_that_a_real_run_with_kl_and_memory_leaves_reads_on_a_phone(open_page, settings_for, tmp_path):
+    (tmp_path / "lucky.py").write_text(
+        "import itertools, erl\n"
+        "rewards = itertools.cycle([0.0, 0.0, 1.0])\n"
+        "class Lucky(erl.Env):\n"
+        "    def reset(self, task): return erl.Start('echo', 'sun')\n"
+        "    def step(self, text): return erl.Step('over', next(rewards), True, metrics={'tidy': 0.25})\n"
+    )
+    changes = [f"env.name={tmp_path}/lucky.py:Lucky", "train.steps=4", "eval.every=2"]
+    changes += ["algorithm.kl=0.1", "algorithm.memory=true"]
     run = erl.train(erl.load_config(None, settings_for(*changes)))
     page = open_page((run / "report.html").as_uri(), "phone")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
@@ -412,6 +420,8 @@ def test_the_page_that_a_real_run_with_kl_and_memory_leaves_reads_on_a_phone(ope
     kl = read_metrics(run)[-1]["kl"]
     assert kl > 0
     assert (step, float(value.split()[0])) == ("step 4", pytest.approx(kl, rel=0.01))
+    chart(page, "tidy").locator(".plot").focus()
+    assert readout(page, "tidy") == ["step 4", "0.25 training", "0.25 evaluation"]
     assert page.locator("#lessons .text").first.text_content() == read_memory(run)[-1]["lesson"]
     page.select_option("#episode-from", label="evaluation")
     assert page.locator("#episode-step option").all_inner_texts() == ["any", "0", "2", "4"]

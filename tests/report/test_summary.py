@@ -66,8 +66,8 @@ def test_figures_have_units_and_tell_of_faults_in_evaluation(tmp_path):
     evaluation = {"eval/success": 0.5, "eval/success_low": 0.3, "eval/success_high": 0.7, "eval/tasks": 20}
     figures = summary_of(loaded(tmp_path, steps(75, evaluation | {"eval/errors": lambda step: 3 * (step == 75)})))
     assert figures["Evaluation now"].detail.splitlines() == [
-        "success at step 75, on 20 tasks",
-        "95% interval 30% to 70%",
+        "success at step 75",
+        "30% to 70%: the 95% interval over 20 tasks",
         "⚠\ufe0e 3 attempts lost to faults",
     ]
     assert [figures[label].value for label in ("Steps", "Tokens", "Time")] == ["75", "7.5k", "2 min 30 s"]
@@ -106,7 +106,9 @@ def test_a_seed_that_never_gets_there_is_not_left_out_of_the_cost(tmp_path):
 def test_the_usual_goal_is_the_one_that_runs_stop_at_or_else_the_highest_that_all_reach(tmp_path):
     runs = seeds(tmp_path, 10, 20, 99)
     assert (default_goal(runs[:2]), default_goal(runs)) == (0.75, 0.25)
-    assert default_goal([*runs, loaded(tmp_path, [], settings={"eval.stop_at": 0.83})]) == 0.83
+    for stop_at, usual in [(0.33, 0.33), (0.83, 0.25)]:  # the second, no run has reached
+        stopping = loaded(tmp_path / str(stop_at), reaching(10), settings={"eval.stop_at": stop_at})
+        assert default_goal([*runs, stopping]) == usual
 
 
 def test_the_csv_has_a_row_for_each_group_and_run_and_no_formula(tmp_path):
