@@ -96,6 +96,8 @@ class Terminal:
             self._lines += [""] * (self._row + 1 - len(self._lines))
         elif piece == "\x1b[A":
             self._row = max(self._row - 1, 0)
+        elif piece == "\x1b[K":
+            self._lines[self._row] = line[: self._column]
         elif piece == "\x1b[J":
             self._lines[self._row :] = [line[: self._column]]
         elif not piece.startswith("\x1b"):

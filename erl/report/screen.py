@@ -28,6 +28,8 @@ Draw = Callable[[int], RenderableType]  # from the terminal's width
 _TICK = 0.25  # seconds between draws
 _UNFINISHED_LINE = 2.0  # seconds for which a line with no end, such as a library's own bar, keeps the frame away
 _ERASE_BELOW = "\x1b[J"
+_ERASE_RIGHT = "\x1b[K"
+_UP = "\x1b[A"
 _NO_WRAP = "\x1b[?7l"
 _WRAP = "\x1b[?7h"
 
@@ -194,10 +196,9 @@ def _frame_of(view: _View) -> str:
     with console.capture() as capture:
         console.print(view.draw(console.width))
     text = capture.get().encode(console.encoding, "replace").decode(console.encoding)
-    lines = ["", *text.splitlines()[: max(console.height - 2, 1)]]
-    body = "\r\n".join(lines)
-    back_up = "\x1b[A" * (len(lines) - 1)
-    return f"\r{_ERASE_BELOW}{_NO_WRAP}{body}{_WRAP}{back_up}\r"
+    *lines, last = ["", *text.splitlines()[: max(console.height - 2, 1)]]
+    body = "".join(f"{_ERASE_RIGHT}{line}\r\n" for line in lines)  # line by line, which does not flicker
+    return f"\r{_NO_WRAP}{body}{_ERASE_BELOW}{last}{_WRAP}{_UP * len(lines)}\r"
 
 
 def _after_fork_in_child() -> None:

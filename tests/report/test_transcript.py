@@ -51,3 +51,10 @@ def test_a_chain_of_retries_is_shown_with_thoughts_tools_and_lessons_of_any_kind
         "lesson Try the vase.",
         "retry 2 succeeded, reward 1",
     ]
+
+
+def test_a_reply_that_may_have_only_one_token_is_not_called_cut(capsys):
+    first = attempt()
+    first["turns"][0] |= {"token_ids": [5], "stop": "length", "cut": "text"}
+    show_episode(episode(first=first))
+    assert "cut off" not in capsys.readouterr().out
