@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from erl.config.schema import Config
+from erl.envs.runtime.turns import opening
 from erl.experience.prompts import Prompts
 from erl.types import Attempt, Message
 
@@ -24,8 +25,7 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
     keep = config.rollout.max_context_tokens * _CHARACTERS_PER_TOKEN
     chats = {}
     if kind == "model":
-        question = Message(role="user", content=prompts.reflection(attempt, "", keep))
-        chats["reflector"] = _with_system(prompts.system, [question])
+        chats["reflector"] = opening(prompts.system, (), prompts.reflection(attempt, "", keep))
     lessons = {
         "model": _WRITTEN,
         "transcript": prompts.transcript(attempt, keep),
@@ -33,7 +33,7 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
     }
     lesson = prompts.joined([lessons.get(kind)])
     system = prompts.with_lesson(attempt.system, lesson) if lesson else attempt.system
-    chats["retry"] = _with_system(system, [*attempt.history, Message(role="user", content=attempt.observation)])
+    chats["retry"] = opening(system, attempt.history, attempt.observation)
     return chats
 
 
@@ -45,7 +45,3 @@ def _why_nothing_follows(attempt: Attempt | None, config: Config) -> str:
     if config.algorithm.name != "erl":
         return f"algorithm.name={config.algorithm.name} retries nothing"
     return ""
-
-
-def _with_system(system: str, messages: list[Message]) -> list[Message]:
-    return [Message(role="system", content=system), *messages] if system else messages

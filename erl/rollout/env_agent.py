@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, shortened
 from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
-from erl.envs.runtime.turns import Answer, Outcome
+from erl.envs.runtime.turns import Answer, Outcome, opening
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Lesson
 from erl.rollout.calls import CallLog
@@ -79,9 +79,7 @@ def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> Ids | None:
 def _rendered(chat: Chat, system: str, start: CheckedStart) -> Ids:
     if not start.messages and not start.tools:
         return chat.prompt(system, start.observation)  # which is cached
-    opening = Message(role="system", content=system)
-    question = Message(role="user", content=start.observation)
-    return chat.render([opening, *start.messages, question], start.tools)
+    return chat.render(opening(system, start.messages, start.observation), start.tools)
 
 
 def _answer_ids(chat: Chat, reply_ids: Ids, reply: Reply, answer: Answer, start: CheckedStart, room: int) -> Ids | None:

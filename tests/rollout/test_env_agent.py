@@ -89,12 +89,18 @@ def test_earlier_turns_stand_between_the_system_prompt_and_the_observation_and_a
     assert list(attempt.history) == EARLIER
 
 
+def test_a_whole_chat_given_as_messages_is_the_same_start(given):
+    whole = [{"role": "system", "content": "Be kind."}, *EARLIER, {"role": "user", "content": "Tea?"}]
+    end = erl.Step(done=True)
+    assert given(erl.Start(messages=whole), end) == given(erl.Start("Be kind.", "Tea?", messages=EARLIER), end)
+
+
 @pytest.mark.parametrize(
     "messages",
     [
         "Hello.",
         ["Hello."],
-        [{"role": "system", "content": "Hi."}],
+        [*EARLIER, {"role": "system", "content": "Hi."}],
         [{"role": "assistant", "tool_calls": [{"id": "1"}]}],
     ],
 )

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.config.fields import setting
+from erl.envs.actions import read_word
 from erl.envs.answers import nested
 from erl.envs.protocol import Env, Start, Step
-from erl.envs.replies import without_thoughts
+from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, require_extra
 from erl.system.seeds import stable_seed
@@ -62,6 +63,9 @@ class GymnasiumEnv(Env):
     def _action(self, text: str) -> int | str | None:
         if self._actions is None:
             return without_thoughts(text)[: getattr(self._env.action_space, "max_length", None)]
+        if isinstance(text, CutOff):  # a sentence that was never finished names no action
+            name = read_word(text, list(self._actions))
+            return None if name is None else self._actions[name]
         text = without_thoughts(text)
         names = "|".join(f"({re.escape(name)})" for name in self._actions)
         named = [match.lastindex for match in re.finditer(rf"(?<![\w-])(?:{names})(?!\w)", text, re.IGNORECASE)]

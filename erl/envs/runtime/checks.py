@@ -69,17 +69,22 @@ class CheckedStart:
 
 
 def checked_start(start: object, max_characters: int | None = None) -> CheckedStart:
-    """All but its tools."""
+    """All but its tools. Where `messages` is a whole chat, its system prompt and its last question are taken out."""
     if not isinstance(start, Start):
         raise WrongType("an erl.Start", start)
     if not isinstance(start.messages, list | tuple):
         raise WrongType("a list as its messages", start.messages)
-    return CheckedStart(
-        _text(start.system, "system", max_characters),
-        _text(start.observation, "observation", max_characters),
-        tuple(shortened(str(answer), _LONGEST_ANSWER) for answer in _answers(start.gold)),
-        tuple(_message(message, max_characters) for message in start.messages),
-    )
+    system = _text(start.system, "system", max_characters)
+    observation = _text(start.observation, "observation", max_characters)
+    messages = [_message(message, max_characters) for message in start.messages]
+    if messages and messages[0]["role"] == "system":
+        system = "\n\n".join(filter(None, [system, messages.pop(0)["content"]]))
+    if any(message["role"] == "system" for message in messages):
+        raise WrongType("messages of which only the first is a system message", [each["role"] for each in messages])
+    if messages and messages[-1]["role"] == "user" and not observation:
+        observation = messages.pop()["content"]
+    gold = tuple(shortened(str(answer), _LONGEST_ANSWER) for answer in _answers(start.gold))
+    return CheckedStart(system, observation, gold, tuple(messages))
 
 
 def checked_step(step: object, max_characters: int | None = None) -> Step:
@@ -117,8 +122,8 @@ def _answers(gold: object) -> list[object]:
 
 
 def _message(given: object, max_characters: int | None) -> Message:
-    if not isinstance(given, Mapping) or given.get("role") not in ("user", "assistant", "tool"):
-        raise WrongType("messages whose role is user, assistant or tool (a system prompt goes in `system`)", given)
+    if not isinstance(given, Mapping) or given.get("role") not in ("system", "user", "assistant", "tool"):
+        raise WrongType("messages whose role is system, user, assistant or tool", given)
     content = "" if given.get("content") is None else given["content"]
     message: Any = {"role": given["role"], "content": _text(content, "message's content", max_characters)}
     for key in ("reasoning_content", "tool_call_id", "name"):

@@ -1,14 +1,24 @@
-"""An environment's answer to a reply, and what the answers of an attempt add up to."""
+"""An attempt's turns: its opening, the answer to each reply, and what the answers add up to."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from erl.envs.protocol import Step, succeeded
 from erl.envs.runtime.checks import CheckedStart
 from erl.types import Attempt, Call, End, Message, Reply
+
+
+def opening(system: str, history: Sequence[Message], observation: str) -> list[Message]:
+    """All that comes before an attempt's first reply."""
+    messages = [Message(role="system", content=system)] if system else []
+    messages += history
+    if observation or not history:  # a history may also end with a tool's result
+        messages.append(Message(role="user", content=observation))
+    return messages
 
 
 @dataclass(frozen=True)
