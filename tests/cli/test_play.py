@@ -4,6 +4,7 @@ import json
 import pytest
 
 from erl.cli.play import main
+from tests import needs
 
 ECHO = """
 import erl
@@ -129,3 +130,12 @@ def test_prompts_follows_the_kind_of_reflection(run, lake, kind, lesson):
 def test_prompts_says_why_there_are_none(run, lake, typed, setting, reason):
     status, output, errors = run(typed, *lake, "env.max_turns=2", setting, "--task", "1", "--prompts")
     assert (status, "===" in output, reason in errors) == (0, False, True)
+
+
+def test_the_manuals_example_of_tools_is_won(run, echo, tmp_path):
+    page = (needs.ROOT / "docs" / "own-environment.md").read_text()
+    (tmp_path / "stock.py").write_text(page.partition("# stock.py\n")[2].partition("```")[0])
+    (tmp_path / "tasks.jsonl").write_text('{"item": "tea"}\n')
+    output = run('count {"item": "tea"}\n12\n', f"env.name={tmp_path}/stock.py:Stock", echo[1])[1]
+    assert '> count {"item": "tea"}\n12\n' in output
+    assert "Success at turn 2" in output

@@ -109,7 +109,8 @@ class AlfworldSuite(NativeSuite[AlfworldOptions]):
 
     def tasks(self, split: Split) -> list[Task]:
         require_extra("alfworld", "alfworld", "ALFWorld")
-        if (path := self.path(split) or self._downloaded(split)) is None:
+        path = self.path(split) or self._downloaded(split)
+        if path is None:
             return []
         if is_task_file(path, _SUFFIX):
             games = {f"{split}-{row.number}": listed_game(row, path) for row in read_rows(path, ["file"])}
@@ -155,7 +156,8 @@ class AlfworldSuite(NativeSuite[AlfworldOptions]):
 
 def _task_type(game: Path) -> str:
     """From the official folder name, which spares reading thousands of large files; else from traj_data.json."""
-    if (named := game.parent.parent.name.partition("-")[0]) in get_args(TaskType):
+    named = game.parent.parent.name.partition("-")[0]
+    if named in get_args(TaskType):
         return named
     record = game.with_name("traj_data.json")
     try:

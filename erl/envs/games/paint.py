@@ -74,7 +74,8 @@ class PaintSuite(Suite[PaintOptions]):
         sequences = (
             self._generate(split) if path is None else [_colours(row.values, row.where) for row in read_rows(path)]
         )
-        if (longest := max(map(len, sequences))) > self.source.max_turns:
+        longest = max(map(len, sequences))
+        if longest > self.source.max_turns:
             raise InputError(f"{self.key}.max_turns is {self.source.max_turns}, but a task has {longest} colours.")
         return [Task(f"{split}-{index}", self.name, {"colours": each}) for index, each in enumerate(sequences)]
 

@@ -27,7 +27,8 @@ def check_name(name: str, where: str) -> None:
             "simple-sparse, simple-balanced, simple-dense-brief, or cooking-recipe2-take2-go6-open-cook-cut-drop "
             "(any of those parts; go is 1, 6, 9 or 12)."
         )
-    if (cooking := _COOKING.fullmatch(name)) and int(cooking[2] or 0) > int(cooking[1] or 1):
+    cooking = _COOKING.fullmatch(name)
+    if cooking and int(cooking[2] or 0) > int(cooking[1] or 1):
         raise InputError(f"{where}: {name} takes more ingredients than its recipe has.")
 
 

@@ -33,7 +33,8 @@ _original: dict[str, tuple[int, ...]] = {}
 def surroundings() -> dict[str, Any]:
     """What tells this process's world from the trainer's."""
     with open("/proc/sys/kernel/random/boot_id") as boot, open("/proc/net/route") as routes:
-        kernel, routed = boot.read(), any(line.split()[0] not in ("Iface", "lo") for line in routes)
+        kernel = boot.read()
+        routed = any(line.split()[0] not in ("Iface", "lo") for line in routes)
     namespaces = {kind: kernel + os.readlink("/proc/self/ns/" + kind) for kind in ("net", "pid", "mnt")}
     return {"namespaces": namespaces, "routed": routed, "variables": CANARY in os.environ}
 
@@ -61,7 +62,9 @@ def run(command: str, seconds: float, memory: int, keep: int, stdin: str = "") -
     if process.stdin:
         with contextlib.suppress(BrokenPipeError), process.stdin:
             process.stdin.write(stdin.encode("utf-8", "surrogateescape"))
-    output, limit, watched = bytearray(), "", [reader, 0]
+    output = bytearray()
+    limit = ""
+    watched = [reader, 0]
     started = checked = time.monotonic()
     while not limit and process.poll() is None:
         ready = select.select(watched, [], [], _POLL_SECONDS if reader in watched else 0.002)[0]
@@ -93,7 +96,8 @@ def _descendants() -> dict[int, int]:
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
             children.setdefault(int(fields[1]), []).append((int(name), int(fields[21]) * resource.getpagesize()))
-    found, parents = {}, [os.getpid()]
+    found = {}
+    parents = [os.getpid()]
     while parents:
         for child, size in children.pop(parents.pop(), []):
             found[child] = size
@@ -143,7 +147,8 @@ def write(path: str, text: str | None) -> None:
     """None deletes the file."""
     if text is None:
         return os.remove(os.path.join(ROOT, path))
-    full, content = _inside(path), text.encode("utf-8", "surrogateescape")
+    full = _inside(path)
+    content = text.encode("utf-8", "surrogateescape")
     os.makedirs(os.path.dirname(full), exist_ok=True)
     with open(full, "wb") as file:
         file.write(content)

@@ -34,7 +34,8 @@ def hidden_test_command(record: Mapping[str, Any]) -> str:
     patched = [diff.path for diff in split_files(record["test_patch"]) if diff.path.endswith(".py")]
     if record["repo"] == "django/django":
         modules = [path.removeprefix("tests/").removesuffix(".py").replace("/", ".") for path in patched]
-        named = [match[1] for name in names if (match := re.fullmatch(r"\w+ \(([\w.]+?)\.[A-Z][\w.]*\)", name))]
+        matches = [re.fullmatch(r"\w+ \(([\w.]+?)\.[A-Z][\w.]*\)", name) for name in names]
+        named = [match[1] for match in matches if match]
         return f"PYTHONIOENCODING=utf8 {_DJANGO} {shlex.join(sorted({*modules, *named}))}"
     if record["repo"] == "sympy/sympy":
         return f"python bin/test -C --verbose --no-colors {shlex.join(patched)}"

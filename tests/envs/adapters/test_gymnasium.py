@@ -1,5 +1,6 @@
 import pytest
 
+from erl.envs.replies import CutOff
 from erl.errors import InputError
 from tests import needs
 from tests.envs.playing import load, play
@@ -67,3 +68,10 @@ def test_discrete_actions_go_by_name_and_the_drawing_marks_the_player():
 def test_an_unusable_environment_is_refused_when_tasks_load(options, message):
     with pytest.raises(InputError, match=message):
         load(name="gymnasium", options=options)
+
+
+def test_a_sentence_that_was_cut_off_is_no_action():
+    replies = [CutOff("I could go down, but right would be bad because"), CutOff("right")]
+    _, unfinished, bare = play(load(name="gymnasium", options=LAKE), *replies)
+    assert unfinished.observation.startswith("That was not an action.")
+    assert "S[F]" in bare.observation

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from erl.envs.games.textworld_games import compiled_game
 from erl.errors import InputError
 from tests import needs
 from tests.envs.game_tasks import play, suite_of
@@ -134,3 +135,9 @@ def test_an_unknown_kind_of_game_is_refused(name):
 
 def test_the_system_prompt_can_be_replaced():
     assert play(suite_of("textworld", system="Play."), QUEST)[0].system == "Play."
+
+
+def test_a_game_is_looked_for_where_the_first_release_cached_it(cache):
+    game = cache / "textworld" / "v1-1.8.0" / "w9-o9-q9" / "test-7" / "game.z8"
+    game.parent.mkdir(parents=True)
+    assert compiled_game("w9-o9-q9", 7, held_out=True, can_win=None) == game
