@@ -41,7 +41,7 @@ class EnvHandle:
         return await self._call("step", text_of(reply))
 
     async def step(self, text: str) -> Step:
-        answer = await self.answer(Reply(text))
+        answer = await self._call("step", text)
         return answer.steps[0]
 
     async def expert(self) -> Sequence[str | ToolCall] | None:
