@@ -12,7 +12,7 @@ import termios
 from tests import needs
 
 _PATIENCE = 120  # seconds; only a test that is going to fail waits that long
-_PIECES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\r|\n|[^\x1b\r\n]+")
+_PIECES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b[D78]|\r|\n|[^\x1b\r\n]+")
 
 
 class Terminal:
@@ -35,6 +35,7 @@ class Terminal:
         self._lines = [""]
         self._row = 0
         self._column = 0
+        self._saved = (0, 0)
         self._unread = b""
 
     def __enter__(self):
@@ -91,11 +92,15 @@ class Terminal:
         line = self._lines[self._row]
         if piece == "\r":
             self._column = 0
-        elif piece == "\n":
+        elif piece in ("\n", "\x1bD"):
             self._row += 1
             self._lines += [""] * (self._row + 1 - len(self._lines))
         elif piece == "\x1b[A":
             self._row = max(self._row - 1, 0)
+        elif piece == "\x1b7":
+            self._saved = (self._row, self._column)
+        elif piece == "\x1b8":
+            self._row, self._column = self._saved
         elif piece == "\x1b[K":
             self._lines[self._row] = line[: self._column]
         elif piece == "\x1b[J":

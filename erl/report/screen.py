@@ -1,7 +1,7 @@
 """The foot of the terminal: a frame that a thread keeps moving, under whatever the program prints.
 
-Between draws the cursor rests on an empty line above the frame. So what a child process prints lands there, and is
-never erased. rich's Live would instead send both streams through one console, and reflow what they carry.
+The frame lies below the cursor's line, and the cursor is put back where it was. So a prompt, an unfinished line and
+what a child process prints are never erased. rich's Live would erase them, and reflow what the two streams carry.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import io
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,10 +25,12 @@ from erl.system.progress import listening
 Draw = Callable[[int], RenderableType]  # from the terminal's width
 
 _TICK = 0.25  # seconds between draws
-_UNFINISHED_LINE = 2.0  # seconds for which a line with no end, such as a library's own bar, keeps the frame away
 _ERASE_BELOW = "\x1b[J"
 _ERASE_RIGHT = "\x1b[K"
 _UP = "\x1b[A"
+_DOWN = "\x1bD"  # in the same column, scrolling if need be
+_SAVE_CURSOR = "\x1b7"
+_RESTORE_CURSOR = "\x1b8"
 _NO_WRAP = "\x1b[?7l"
 _WRAP = "\x1b[?7h"
 
@@ -55,7 +56,7 @@ class Screen:
         self._view = _view_on(self._err, self.stderr, self.activity.draw) if status else None
         self._frame = ""  # as last drawn; empty once there is nothing to draw again
         self._covered = False  # there may be a frame under the cursor
-        self._unfinished_since: float | None = None
+        self._forked = False
 
     @property
     def reader_gone(self) -> bool:
@@ -63,8 +64,7 @@ class Screen:
 
     def note(self, name: str, done: int = 0, total: int = 0) -> None:
         """Listens to `report_progress`."""
-        if self.activity.hidden:  # a person has ended their line, or a rank may have died under its frame
-            self._unfinished_since = None
+        if self.activity.hidden:  # a rank may have died and left its frame
             self._covered = True
         self.activity.note(name, done, total)
         if not name:
@@ -89,14 +89,9 @@ class Screen:
             return
         frame = _frame_of(view)
         with _lock:
-            if view is not self._view or self.activity.hidden:
-                return
-            if self._unfinished_since is not None:
-                if time.monotonic() - self._unfinished_since < _UNFINISHED_LINE:
-                    return
-                self._write(view.outlet, "\n")
-            self._frame = frame
-            self._paint()
+            if view is self._view and not self.activity.hidden:
+                self._frame = frame
+                self._paint()
 
     def clear(self) -> None:
         with _lock:
@@ -110,6 +105,7 @@ class Screen:
     def leave_to_parent(self) -> None:
         """In a forked child, which has no drawing thread."""
         self._frame = ""
+        self._forked = True
 
     def _show(self, view: _View | None) -> None:
         with _lock:
@@ -126,8 +122,7 @@ class Screen:
             outlet.write(text)
             if outlet.is_terminal:
                 outlet.flush()
-                self._unfinished_since = None if text.endswith("\n") else time.monotonic()
-                if self._unfinished_since is None:
+                if text.endswith("\n"):
                     self._paint()
 
     def _flush(self, outlet: Outlet) -> None:
@@ -140,9 +135,9 @@ class Screen:
             self._control(self._frame)
 
     def _erase(self) -> None:
-        if self._covered:
+        if self._covered or self._forked:
             self._covered = False
-            self._control("\r" + _ERASE_BELOW)
+            self._control(_ERASE_BELOW)
 
     def _control(self, text: str) -> None:
         if self._view is not None and self._view.outlet.is_terminal:
@@ -196,9 +191,11 @@ def _frame_of(view: _View) -> str:
     with console.capture() as capture:
         console.print(view.draw(console.width))
     text = capture.get().encode(console.encoding, "replace").decode(console.encoding)
-    *lines, last = ["", *text.splitlines()[: max(console.height - 2, 1)]]
-    body = "".join(f"{_ERASE_RIGHT}{line}\r\n" for line in lines)  # line by line, which does not flicker
-    return f"\r{_NO_WRAP}{body}{_ERASE_BELOW}{last}{_WRAP}{_UP * len(lines)}\r"
+    lines = text.splitlines()[: max(console.height - 2, 1)]
+    room = _DOWN * len(lines) + _UP * len(lines)  # so that nothing scrolls while the cursor's place is saved
+    erasers = [_ERASE_RIGHT] * (len(lines) - 1) + [_ERASE_BELOW]  # line by line, which does not flicker
+    body = "".join(f"\r\n{eraser}{line}" for eraser, line in zip(erasers, lines, strict=True))
+    return f"{room}{_SAVE_CURSOR}{_NO_WRAP}{body}{_WRAP}{_RESTORE_CURSOR}"
 
 
 def _after_fork_in_child() -> None:

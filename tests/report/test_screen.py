@@ -102,7 +102,6 @@ def test_piped_output_stays_plain_while_the_terminal_shows_progress():
 def test_nothing_is_drawn_over_a_prompt():
     body = """
         from erl.report import screen
-        screen._UNFINISHED_LINE = 0
         wait()
         with progress_hidden():
             print("> ", end="", flush=True)
@@ -122,18 +121,21 @@ def test_nothing_is_drawn_over_a_prompt():
 
 def test_what_a_child_process_prints_and_a_line_with_no_end_are_kept():
     body = """
+        from erl.report import screen
         wait()
-        subprocess.run(["echo", "a child"])
-        print("no end", end="")
+        subprocess.run(["printf", "a child\\\\nand its"])
+        screen._screens[0].refresh()
+        print(" line with no end", end="")
         wait()
+        print(", ended")
     """
     with started(body) as terminal:
         terminal.wait_for("starting")
         go_on(terminal)
-        terminal.wait_for(r"no end\n\n. starting")
+        terminal.wait_for(r"no end\n. starting")
         go_on(terminal)
         terminal.finish()
-    assert terminal.seen == "a child\nno end"
+    assert terminal.seen == "a child\nand its line with no end, ended"
 
 
 def test_a_child_that_is_forked_while_the_frame_is_being_written_can_print():
