@@ -113,6 +113,7 @@ class Display:
     def _leave_last_frame(self) -> None:
         self._activity = None
         if self._live:
+            print_line("")  # the cursor's line, which may hold a ^C
             print_plainly(self._draw(plain_console().width))
 
     def _draw(self, terminal_width: int) -> RenderableType:

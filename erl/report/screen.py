@@ -195,7 +195,7 @@ def _frame_of(view: _View) -> str:
     room = _DOWN * len(lines) + _UP * len(lines)  # so that nothing scrolls while the cursor's place is saved
     erasers = [_ERASE_RIGHT] * (len(lines) - 1) + [_ERASE_BELOW]  # line by line, which does not flicker
     body = "".join(f"\r\n{eraser}{line}" for eraser, line in zip(erasers, lines, strict=True))
-    return f"{room}{_SAVE_CURSOR}{_NO_WRAP}{body}{_WRAP}{_RESTORE_CURSOR}"
+    return f"{_ERASE_RIGHT}{room}{_SAVE_CURSOR}{_NO_WRAP}{body}{_WRAP}{_RESTORE_CURSOR}"
 
 
 def _after_fork_in_child() -> None:

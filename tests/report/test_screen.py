@@ -138,6 +138,19 @@ def test_what_a_child_process_prints_and_a_line_with_no_end_are_kept():
     assert terminal.seen == "a child\nand its line with no end, ended"
 
 
+def test_no_trace_of_the_frame_is_left_where_a_child_has_moved_the_cursor():
+    body = """
+        from erl.report import screen
+        screen._screens[0].refresh()
+        subprocess.run(["echo", "a child"])
+        report_progress("saving")
+        wait()
+    """
+    with started(body) as terminal:
+        terminal.wait_for("saving")
+        assert "starting" not in terminal.seen
+
+
 def test_a_child_that_is_forked_while_the_frame_is_being_written_can_print():
     body = """
         import threading, time
