@@ -146,9 +146,9 @@ def _fetch(url: str, checksum: str | None, folder: Path) -> Path:
     downloader = pooch.HTTPDownloader(_Meter(name), chunk_size=_CHUNK, timeout=_TIMEOUT, proxies=proxies)
     try:
         return Path(pooch.retrieve(url, checksum, name, folder, downloader=downloader))
-    except requests.HTTPError as error:
-        raise _unavailable(name, f"status {error.response.status_code}") from error
     except requests.RequestException as error:
+        if error.response is not None:
+            raise _unavailable(name, f"status {error.response.status_code}") from error
         raise _unavailable(name, f"{type(error).__name__} from {host}") from error
     except ValueError as error:
         raise _unavailable(name, f"what came does not have the checksum {checksum}") from error

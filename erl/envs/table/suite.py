@@ -70,7 +70,6 @@ class TableEnv(Env):
 
 class TableSuite(Suite[TableOptions]):
     options_type = TableOptions
-    run_in = "thread"
 
     def read_options(self) -> TableOptions:
         options: TableOptions = super().read_options()
@@ -83,8 +82,7 @@ class TableSuite(Suite[TableOptions]):
         self._functions = {reward.function for reward in self._named.values()}
         if options.judge.url is not None and "judge" not in self._functions:
             raise InputError(f"{key}.judge is set, but no reward uses it. Set {key}.reward=judge.")
-        if "math" in self._functions:
-            self.run_in = "process"  # its time limits are alarms
+        self.run_in = "process" if "math" in self._functions else "thread"  # math's time limits are alarms
         return options
 
     def tasks(self, split: Split) -> list[Task]:
