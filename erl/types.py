@@ -88,6 +88,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     cut: Cut | None = None
+    decoded: str = field(default="", compare=False)  # all of the completion, where that is more than `text`
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """FrozenLake with hidden symbols: ERL against GRPO, from a small model taught to reflect on redrawn symbols."""
 
 import argparse
-import dataclasses
 import random
 import statistics
 from pathlib import Path
@@ -52,10 +51,10 @@ def teach(folder):
             return (
                 example(kind)
                 if step.success
-                else Demonstration("", f"{start.observation} {step.feedback} reflect", (Exchange(lesson),))
+                else Demonstration.of("", f"{start.observation} {step.feedback} reflect", [Exchange(lesson)])
             )
-        attempt = Demonstration(start.system, start.observation, (*exchanges, Exchange("", trained=False)))
-        return dataclasses.replace(attempt, system=f"{start.system} {lesson}") if kind == "follow" else attempt
+        system = f"{start.system} {lesson}" if kind == "follow" else start.system
+        return Demonstration.of(system, start.observation, [*exchanges, Exchange("", trained=False)])
 
     save_tiny_model(folder, WORDS, ARCHITECTURE | {"num_hidden_layers": 3, "num_attention_heads": 4}, seed=0)
     student = Student(folder)

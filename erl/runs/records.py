@@ -90,7 +90,9 @@ def _turn(call: Call) -> Record:
 
 def _reply(reply: Reply, completion: Completion) -> Record:
     tool_calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
-    record = {"text": reply.text, "token_ids": completion.ids, "stop": completion.stop}
+    record = {"text": reply.decoded or reply.text, "token_ids": completion.ids, "stop": completion.stop}
+    if record["text"] != reply.text:
+        record["answer"] = reply.text
     return record | _if_any(reasoning=reply.reasoning, tool_calls=tool_calls, cut=reply.cut)
 
 

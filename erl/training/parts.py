@@ -108,7 +108,9 @@ def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Traine
     config = inputs.config
     plan = inputs.plan
     feed = _demonstration_feed(parts) if config.algorithm.supervised else _experience_feed(parts)
-    setup = Setup(plan.zero_stage, plan.gradient_checkpointing, plan.reference, plan.critic)
+    trains_on_vllm = plan.backend != "transformers" and not config.algorithm.supervised
+    vllm_context = plan.context if trains_on_vllm else None
+    setup = Setup(plan.zero_stage, plan.gradient_checkpointing, plan.reference, plan.critic, vllm_context=vllm_context)
     report_progress("loading the model")
     learner = Learner(inputs.model, config, parts.ranks, setup, checkpoint.folder if checkpoint else None)
     with contextlib.closing(learner):
