@@ -11,12 +11,12 @@ import torch
 
 from erl.config.schema import AlgorithmConfig, Config, ModelConfig, TrainConfig
 from erl.credit.rows import make_rows
+from erl.demo.word_feed import WordFeed
 from erl.experience.memory import NoMemory
 from erl.learning.learner import Learner, Setup
 from erl.rollout.demonstrations import Demonstration
 from erl.rollout.loading import load_chat
 from erl.system.ranks import Ranks
-from erl.training.feeds import DemonstrationFeed
 from erl.training.guards import Guards
 from erl.training.trainer import Trainer
 
@@ -31,8 +31,9 @@ class Student:
         config = Config(model=ModelConfig(dtype="float32"), algorithm=AlgorithmConfig(name="sft"))
         alone = Ranks(0, 1, torch.device("cpu"))
         self._chat = load_chat(str(folder), config.model)
+        self._feed = WordFeed(self._chat)
         learner = Learner(str(folder), config, alone, Setup())
-        self._trainer = Trainer(config, _CONTEXT, alone, self._feed(list), learner, None, Guards(float32=True))
+        self._trainer = Trainer(config, _CONTEXT, alone, self._feed, learner, None, Guards(float32=True))
 
     @property
     def steps(self) -> int:
@@ -40,18 +41,16 @@ class Student:
 
     def study(self, batch: Callable[[], Sequence[Demonstration]], steps: int, rate: float) -> None:
         trainer = self._trainer
-        trainer.feed = self._feed(batch)
+        self._feed.batch = batch
         trainer.config = dataclasses.replace(trainer.config, train=TrainConfig(learning_rate=rate, warmup_steps=30))
         for _ in range(steps):
             trainer.step()
 
     def fidelity(self, demonstrations: Sequence[Demonstration]) -> float:
         """The mean probability of giving all of a demonstration's replies exactly."""
-        rows = make_rows(self._feed(lambda: demonstrations).episodes(0, NoMemory()), self._trainer.config, _CONTEXT)
+        self._feed.batch = lambda: demonstrations
+        rows = make_rows(self._feed.episodes(0, NoMemory()), self._trainer.config, _CONTEXT)
         return float(np.mean([np.exp(logprobs.sum()) for logprobs in self._trainer.learner.logprobs(rows)]))
 
     def save(self) -> None:
         self._trainer.learner.export_model(self._folder, self._chat)
-
-    def _feed(self, batch: Callable[[], Sequence[Demonstration]]) -> DemonstrationFeed:
-        return DemonstrationFeed(lambda step: batch(), self._chat, _CONTEXT)

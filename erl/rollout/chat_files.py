@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,10 @@ _ROLES = {
 
 
 def read_chats(path: Path) -> list[Demonstration]:
-    return [_chat(row) for row in read_rows(path, _COLUMNS)]
+    rows = read_rows(path, _COLUMNS)
+    if path.suffix.lower() == ".parquet":
+        rows = [replace(row, values=_without_nulls(row.values)) for row in rows]
+    return [_chat(row) for row in rows]
 
 
 def fingerprint(chats: Sequence[Demonstration]) -> str:
@@ -194,6 +198,13 @@ def _decoded(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each call the arguments of every other, and each schema their properties, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _first(item: Mapping[str, Any], *keys: str) -> Any:

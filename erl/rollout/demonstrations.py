@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from erl.envs.runtime.expert import play_expert
+from erl.envs.runtime.turns import opening
 from erl.errors import InputError
 from erl.rollout.calls import CallLog
 from erl.rollout.chat import Chat, Tools, reply_message
@@ -82,8 +83,7 @@ async def from_expert(pool: EnvPool, task: Task) -> Demonstration | None:
     if played is None or not played.success:
         return None
     start = played.start
-    messages = [Message(role="system", content=start.system), *start.messages]
-    messages.append(Message(role="user", content=start.observation))
+    messages = opening(start.system, start.messages, start.observation)
     trained = []
     for reply, answer in played.turns:
         trained.append(len(messages))

@@ -77,8 +77,8 @@ def check_lengths(demonstrations: Sequence[Demonstration], chat: Chat, context: 
 
 
 def _shape(demonstration: Demonstration) -> frozenset[tuple[object, ...]]:
-    """What a template may refuse a chat for: the order of its roles, and what a message has."""
-    shapes = set()
+    """What a template may refuse a chat for: the order of its roles, and what fields a message or a tool has."""
+    shapes: set[tuple[object, ...]] = {tuple(tool["function"]) for tool in demonstration.tools}
     for before, message in itertools.pairwise(demonstration.messages):
         fields = frozenset(key for key, value in message.items() if value)
         shapes.add((before["role"], message["role"], fields, len(message.get("tool_calls", ()))))

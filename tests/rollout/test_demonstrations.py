@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import json
 import string
 
@@ -7,12 +9,14 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import erl
 from erl.errors import InputError
 from erl.rollout.chat import Chat
 from erl.rollout.chat_files import fingerprint, read_chats, whole_fingerprint
-from erl.rollout.demonstrations import Demonstration, Exchange, encode
+from erl.rollout.demonstrations import Demonstration, Exchange, encode, from_expert
 from erl.training.feeds import check_lengths
 from erl.types import End
+from tests.envs import playing
 from tests.rollout import published
 
 TOOL = {"name": "tide", "description": "Tides.", "parameters": {"type": "object", "properties": {}}}
@@ -89,7 +93,8 @@ def test_reasoning_calls_and_schemas_are_trained_as_the_template_writes_them(row
 
 
 def test_the_empty_fields_that_parquet_adds_change_nothing(tmp_path):
-    messages = [ASK, reply("", tool_calls=[{"function": CALL}]), {"role": "tool", "content": "6"}, reply("Six.")]
+    calls = [{"function": CALL}, {"function": CALL | {"arguments": {"days": 3}}}]
+    messages = [ASK, reply("", tool_calls=calls), {"role": "tool", "content": "6"}, reply("Six.")]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": messages}]), tmp_path / "chats.parquet")
     assert read_chats(tmp_path / "chats.parquet")[0].messages == chats(tmp_path, {"messages": messages})[0].messages
 
@@ -179,3 +184,33 @@ def test_chats_have_the_fingerprint_that_the_first_release_stored_and_another_th
         fingerprint(first) == fingerprint(second) == "9bc1bd8ef2bee6bd492ecfe0a0a7218169a17850000f6f4c6d5c6c5b99fcb129"
     )
     assert whole_fingerprint(first) != whole_fingerprint(second)
+
+
+def tide(port: str) -> str:
+    """Tides."""
+    return f"06:10 at {port}"
+
+
+class Harbour(erl.Env):
+    def reset(self, task):
+        return erl.Start("", "At Cork.", messages=[ASK, reply("Where?")], tools=[tide])
+
+    def step(self, text):
+        return erl.Step(reward=1.0, done=True)
+
+    def expert(self):
+        return [CALL, "Six."]
+
+
+def test_an_expert_is_imitated_with_its_calls_and_the_turns_before_its_own_are_not():
+    with contextlib.closing(playing.pool_of(Harbour, run_in="inline")) as pool:
+        demonstration = asyncio.run(from_expert(pool, playing.TASK))
+    chat = published.chat("qwen2_5")
+    assert trained(chat, demonstration) == [
+        f"<tool_call>\n{json.dumps(CALL)}\n</tool_call><|im_end|>",
+        "Six.<|im_end|>",
+    ]
+    first, second = (chat.tokenizer.decode(call.added_ids) for call in encode(demonstration, chat, 10_000).calls)
+    assert "Tides." in first
+    assert "Where?" in first
+    assert "06:10 at Cork" in second

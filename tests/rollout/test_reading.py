@@ -15,6 +15,7 @@ TIDE = {"name": "tide", "description": "Tides.", "parameters": {"type": "object"
 TOOLS = [{"type": "function", "function": TIDE}]
 CORK = ToolCall("tide", {"port": "Cork"})
 HERMES = '<tool_call>\n{"name": "tide", "arguments": {"port": "Cork"}}\n</tool_call>'
+DEEP = "[" * 600 + "]" * 600
 FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
 chat = functools.cache(published.chat)
 
@@ -69,6 +70,9 @@ def xml(*parameters):
         ("qwen3", '<tool_call>{"name": "tide"}</tool_call>', ToolCall("tide", {})),
         ("qwen3", '<tool_call>{"name": "tide", port}</tool_call>', ToolCall("tide", '{"name": "tide", port}')),
         ("qwen3", "<tool_call>NaN</tool_call>", ToolCall("", "NaN")),
+        ("qwen3", HERMES.replace("Cork", "\\ud800"), ToolCall("tide", {"port": "?"})),
+        ("qwen3_coder", xml(("days", "1e999")), ToolCall("tide", {"days": "1e999"})),
+        ("qwen3_coder", xml(("days", DEEP)), ToolCall("tide", {"days": DEEP})),
         ("qwen3_coder", xml(("port", "7"), ("days", "7")), ToolCall("tide", {"port": "7", "days": 7})),
         ("qwen3_coder", xml(("days", "many"), ("note", "null")), ToolCall("tide", {"days": "many", "note": None})),
         ("qwen3_coder", xml(("port", "  a\n\n")), ToolCall("tide", {"port": "  a\n\n"})),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ Schema = Mapping[str, Any]  # JSON Schema
 
 _STRING = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'"
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_MAX_DEPTH = 64  # so that whatever copies or stores a call can recurse
 _GEMMA_QUOTE = '<|"|>'
 
 
 def json_value(text: str) -> Any:
     """Strings may hold line breaks, as models write them."""
-    return json.loads(text, strict=False, parse_constant=_refuse)
+    value = json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
+    _check_depth(value, _MAX_DEPTH)
+    return value
 
 
 def literal(text: str) -> Any:
@@ -117,5 +121,17 @@ def _as_json(match: re.Match[str]) -> str:
     return '"' + re.sub(r'\\(.)|"', requoted, token[1:-1], flags=re.DOTALL) + '"'
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+def _finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not a number of JSON's")
+    return number
+
+
+def _check_depth(value: Any, levels: int) -> None:
+    if not isinstance(value, dict | list):
+        return
+    if not levels:
+        raise ValueError("nested too deeply")
+    for each in value.values() if isinstance(value, dict) else value:
+        _check_depth(each, levels - 1)

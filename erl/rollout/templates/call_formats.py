@@ -86,7 +86,7 @@ def _call(value: Any) -> ToolCall:
     call = arguments.as_object(value)
     if not isinstance(call.get("name"), str):
         raise ValueError("no name")
-    given = next((call[key] for key in ("arguments", "parameters", "args") if call.get(key)), {})
+    given: Any = next((call[key] for key in ("arguments", "parameters", "args") if call.get(key)), {})
     return ToolCall(call["name"], arguments.as_object(arguments.json_value(given) if isinstance(given, str) else given))
 
 

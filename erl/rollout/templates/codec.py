@@ -33,7 +33,7 @@ class Codec:
         return _map_strings(self._escape, value)
 
     def unescaped(self, value: Any) -> Any:
-        return _map_strings(lambda marked: marked.replace(_ESCAPE, ""), value)
+        return _map_strings(lambda marked: _encodable(marked).replace(_ESCAPE, ""), value)
 
     def plain(self, marked: str) -> str:
         """Without its special tokens."""
@@ -72,14 +72,17 @@ class Codec:
         return both[len(head) :] if both[: len(head)] == head else self.encode(marked)
 
     def _escape(self, text: str) -> str:
-        if not text.isascii():
-            text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
-        return self.any_special.sub(lambda match: match.group()[0] + _ESCAPE + match.group()[1:], text)
+        return self.any_special.sub(lambda match: match.group()[0] + _ESCAPE + match.group()[1:], _encodable(text))
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(spellings, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def _encodable(text: str) -> str:
+    """Without lone surrogates, which tokenizers and files refuse."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:
