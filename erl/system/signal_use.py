@@ -7,7 +7,7 @@ Outside `refusing_signals`, and on the main thread, they behave as ever.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal.signal` calls into it, also where it was imported by name
+import _signal  # private, but `signal.signal` calls into it, also where a user has imported that by name
 import contextlib
 import contextvars
 import functools

@@ -1,7 +1,10 @@
 import asyncio
 import contextlib
 import functools
+import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -65,6 +68,27 @@ def test_results_keep_their_order_whichever_ends_first():
 
     groups = [[functools.partial(job, number) for number in group] for group in ([0, 1], [], [2, 3, 4])]
     assert Collector(made.ALONE).run("collecting", groups) == [[0, 1], [], [2, 3, 4]]
+
+
+def test_one_ranks_error_is_raised_on_every_rank():
+    meeting = threading.Barrier(2)
+    sent = {}
+
+    def collect(rank):
+        def gather(value):
+            sent[rank] = pickle.dumps(value)
+            meeting.wait(60)
+            return [pickle.loads(sent[each]) for each in range(2)]
+
+        async def job():
+            if rank == 1:
+                raise erl.RunError("The server is down.")
+
+        with pytest.raises(erl.RunError, match="The server is down"):
+            Collector(SimpleNamespace(rank=rank, size=2, gather=gather)).run("collecting", [[job], [job]])
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(collect, range(2)))
 
 
 class Crowded(erl.Env):

@@ -33,7 +33,7 @@ def find_games(path: Path, suffix: str) -> dict[str, Path]:
         return {path.name: path}
     if not path.is_dir():
         raise InputError(f"{path}: no such folder.")
-    games = {}
+    games: dict[str, Path] = {}
     visited = set()
     for folder, children, names in os.walk(path, followlinks=True):
         report_progress("looking for games", len(games))
