@@ -18,6 +18,7 @@ from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
+from erl.evaluation.with_lessons import AgentWithLessons
 from erl.planning.exports import Export
 from erl.planning.plan import MEMORY_ADVICE
 from erl.planning.preflight import Inputs
@@ -58,6 +59,8 @@ def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
             model = stack.enter_context(temporary_export(_with_base(inputs.export), ranks))
             inputs = dataclasses.replace(inputs, model=model)
         parts = stack.enter_context(open_parts(inputs, ranks, training=False))
+        if inputs.lessons is not None:
+            parts = dataclasses.replace(parts, agent=AgentWithLessons(parts.agent, inputs.lessons, inputs.prompts))
         played = parts.play_evaluation()
         metrics = summarise(played, config)
         if with_probe:

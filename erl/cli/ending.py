@@ -26,8 +26,8 @@ def show_ending(folder: Path, config: Config) -> None:
     _show_scores(folder)
     shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
     print(printable(f"\nReport: {shlex.quote(f'{shown}/report.html')}\nModel:  {shlex.quote(f'{shown}/model')}"))
-    best = check_run(folder).get("exports", {}).get(BEST)
-    if config.run.keep_best and best is not None:
+    best = check_run(folder).get("exports", {}).get(BEST, {})
+    if config.run.keep_best and best.get("step") is not None:
         print(printable(f"Best:   {shlex.quote(f'{shown}/{BEST}')} ({best['success']:.1%} {_when(best['step'])})"))
     if demo:
         print(_NEXT)

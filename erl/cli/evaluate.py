@@ -13,19 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from erl.cli.command import add_step_option, config_parser, parse_config_arguments, run_command, start_ranks
+from erl.errors import InputError
 from erl.system.progress import report_progress
 from erl.system.text import printable
 
 _RETRIES = {
     "reflection": "retry after own reflection",
     "transcript": "retry after raw transcript",
+    "feedback": "retry after feedback alone",
+    "placebo": "retry after a placebo lesson",
     "plain": "plain retry",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = config_parser("erl-eval", "Score a model by its first attempts on env.eval.", "RECIPE | FILE.yaml | RUN")
-    parser.add_argument("--probe", action="store_true", help="also measure whether reflection helps this model")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--probe", action="store_true", help="also measure whether reflection helps this model")
+    mode.add_argument("--lessons", action="store_true", help="put the lessons of the run's memory in the prompt")
     add_step_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parse_config_arguments(parser, argv)
@@ -38,10 +43,13 @@ def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int 
     from erl.runs.settings import config_to_evaluate
 
     if arguments.recipe not in (None, *recipe_names()) and Path(arguments.recipe).is_dir():
-        config = config_to_evaluate(Path(arguments.recipe), arguments.overrides)
+        config = config_to_evaluate(Path(arguments.recipe), arguments.overrides, with_memory=arguments.lessons)
+    elif arguments.lessons:
+        raise InputError("--lessons needs a run folder: erl-eval RUN --lessons.")
     else:
         config = load_config(arguments.recipe, arguments.overrides)
-    preflight = functools.partial(read_for_evaluation, config, arguments.step)
+    lessons_of = Path(arguments.recipe) if arguments.lessons else None
+    preflight = functools.partial(read_for_evaluation, config, arguments.step, lessons_of)
     status = start_ranks(config, preflight, "erl.cli.evaluate", argv)
     if status is not None:
         return status
@@ -70,8 +78,7 @@ def _lines(metrics: Mapping[str, Any], samples: int) -> Iterator[str]:
             yield f"{key.removeprefix('eval/'):<30} {metrics[key]:6.1%}"
     yield f"{'mean reward':<30} {metrics['eval/reward']:6.3f}"
     yield from (rate(label, f"probe/{name}") for name, label in _RETRIES.items() if f"probe/{name}" in metrics)
-    if "probe/verdict" in metrics:
-        yield metrics["probe/verdict"]
+    yield from (metrics[key] for key in ("probe/verdict", "probe/advice") if key in metrics)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Evaluation is first attempts only: no reflection, no memory."""
+"""Evaluation is first attempts only, with no reflection."""
 
 from __future__ import annotations
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from erl.config.schema import Config
+from erl.config.schema import Config, ModelConfig
 from erl.errors import InputError
 from erl.models.locate import locate_model
 from erl.runs.exports import MODEL
@@ -43,3 +44,11 @@ def plan_export(weights: Weights, overrides: Sequence[str]) -> Export:
     chosen = any(override.startswith("model.chat_template=") for override in overrides)
     config = Config(seed=stored.seed, model=stored.model)
     return Export(weights, base, config, facts.get("model"), None if chosen else facts.get("chat_template"))
+
+
+def plan_temporary_export(weights: Weights, asked: ModelConfig) -> Export:
+    """For an evaluation, whose own settings say whether the model's code is trusted, and may name a template."""
+    overrides = [f"model.trust_remote_code={json.dumps(asked.trust_remote_code)}"]
+    if asked.chat_template is not None:
+        overrides.append(f"model.chat_template={json.dumps(asked.chat_template, ensure_ascii=False)}")
+    return plan_export(weights, overrides)

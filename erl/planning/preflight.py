@@ -16,11 +16,13 @@ from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
 from erl.experience.schedule import shuffled
 from erl.models.locate import check_trainable, locate_model, read_model_config
+from erl.planning.budget import split_tasks
 from erl.planning.demo_architecture import ARCHITECTURE
-from erl.planning.exports import Export, plan_export
+from erl.planning.exports import Export, plan_temporary_export
 from erl.planning.extensions import check_extensions
 from erl.planning.fingerprints import fingerprints
 from erl.planning.hardware import Hardware, rank_count
+from erl.planning.lessons import Lessons, read_lessons
 from erl.planning.plan import Plan, make_plan
 from erl.rollout.chat_files import read_chats
 from erl.rollout.demonstrations import Demonstration
@@ -30,7 +32,7 @@ from erl.runs.consent import flattened
 from erl.runs.exports import MODEL
 from erl.runs.reading import SFT_STAGE, check_run, read_metrics
 from erl.runs.resumable import check_resumable
-from erl.runs.weights import Wanted, choose_weights, is_run
+from erl.runs.weights import Wanted, Weights, choose_weights, is_run
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
 from erl.tasks.hub import local_path
@@ -53,6 +55,7 @@ class Inputs:
     fingerprints: dict[str, str]  # of what is trained on, by config key
     branch: Branch | None = None  # of a run that has yet to save a step of its own after `run.start_from`
     export: Export | None = None  # where a checkpoint is to be evaluated; `model` is then its base
+    lessons: Lessons | None = None  # for the prompts of an evaluation
 
 
 def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
@@ -76,7 +79,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         raise InputError("run.keep_best needs evaluation. Name its tasks with env.eval, and set eval.every above 0.")
     chats = _chats(config)
     digests = fingerprints(config, sources, chats)
-    expert_tasks, rl_tasks = _split(config, sources)
+    expert_tasks, rl_tasks = split_tasks(config, sources)
     prompts = Prompts(config.algorithm)
     if resuming:
         check_resumable(config, digests)
@@ -88,8 +91,8 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     return Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, digests, branch)
 
 
-def read_for_evaluation(config: Config, step: Wanted = None) -> Inputs:
-    """Where `model.name` is a run folder, `step` picks among its weights."""
+def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | None = None) -> Inputs:
+    """Where `model.name` is a run folder, `step` picks among its weights. `lessons_of` is a run folder too."""
     report_progress("reading the tasks")
     require_utf8("model.name", config.model.name)
     check_config(config)
@@ -98,10 +101,28 @@ def read_for_evaluation(config: Config, step: Wanted = None) -> Inputs:
     if not eval_tasks:
         raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
     alone = dataclasses.replace(config, eval=dataclasses.replace(config.eval, every=1))  # so that a sampler is planned
-    model, export = _model_to_evaluate(config.model, step)
+    weights = _weights_to_evaluate(config.model.name, step)
+    model, export = _model_to_evaluate(config.model, weights)
+    lessons = None
+    if lessons_of is not None:
+        of_step = weights.step if weights is not None and weights.run.samefile(lessons_of) else None
+        lessons = read_lessons(lessons_of, of_step, config.algorithm, eval_tasks)
     plan = _plan(alone, model, None)
     _require_extras(config, plan, training=False)
-    return Inputs(config, model, plan, Prompts(config.algorithm), sources, {}, eval_tasks, [], [], {}, export=export)
+    return Inputs(
+        config,
+        model,
+        plan,
+        Prompts(config.algorithm),
+        sources,
+        {},
+        eval_tasks,
+        [],
+        [],
+        {},
+        export=export,
+        lessons=lessons,
+    )
 
 
 def sft_stage(inputs: Inputs) -> Inputs:
@@ -152,18 +173,20 @@ def _starting_model(name: str) -> str:
     return model
 
 
-def _model_to_evaluate(config: ModelConfig, step: Wanted) -> tuple[str, Export | None]:
-    if not _is_run(config.name):
-        if step is not None:
-            raise InputError(f"--step picks among the weights of a run folder, and {config.name} is none.")
+def _weights_to_evaluate(name: str, step: Wanted) -> Weights | None:
+    if _is_run(name):
+        return choose_weights(Path(name), step)
+    if step is not None:
+        raise InputError(f"--step picks among the weights of a run folder, and {name} is none.")
+    return None
+
+
+def _model_to_evaluate(config: ModelConfig, weights: Weights | None) -> tuple[str, Export | None]:
+    if weights is None:
         return locate_model(config.name), None
-    weights = choose_weights(Path(config.name), step)
     if not weights.is_checkpoint:
         return str(weights.folder), None
-    overrides = [f"model.trust_remote_code={json.dumps(config.trust_remote_code)}"]
-    if config.chat_template is not None:
-        overrides.append(f"model.chat_template={json.dumps(config.chat_template, ensure_ascii=False)}")
-    export = plan_export(weights, overrides)
+    export = plan_temporary_export(weights, config)
     return export.base, export
 
 
@@ -198,35 +221,3 @@ def _chats(config: Config) -> list[Demonstration]:
     if wanted is not None and wanted > len(chats):
         raise InputError(f"sft.demonstrations is {wanted}, but {config.sft.data} has {len(chats)} chats.")
     return chats if wanted is None else shuffled(chats, config.seed, "chats")[:wanted]
-
-
-def _split(config: Config, sources: dict[str, Source]) -> tuple[list[Task], dict[str, list[Task]]]:
-    """The expert's tasks, and those of RL by source, within the budget."""
-    if not (config.algorithm.supervised or config.sft.steps or config.sft.budget):
-        return [], {name: source.train for name, source in sources.items()}
-    tasks = shuffled([task for source in sources.values() for task in source.train], config.seed, "split")
-    demonstrated = _expert_task_count(config, len(tasks))
-    practised = _rl_task_count(config, len(tasks) - demonstrated)
-    if demonstrated + practised > len(tasks):
-        raise InputError(
-            f"sft.demonstrations and sft.budget ask for {demonstrated} demonstrated tasks and {practised} "
-            f"others for RL, but there are {len(tasks)} training tasks."
-        )
-    rest = tasks[demonstrated : demonstrated + practised]
-    return tasks[:demonstrated], {name: [task for task in rest if task.source == name] for name in sources}
-
-
-def _expert_task_count(config: Config, available: int) -> int:
-    has_sft = config.algorithm.supervised or config.sft.steps
-    if config.sft.data or not has_sft:
-        return 0
-    return config.sft.demonstrations or available
-
-
-def _rl_task_count(config: Config, left: int) -> int:
-    sft = config.sft
-    if config.algorithm.supervised:
-        return 0
-    if sft.budget:
-        return sft.budget - sft.cost * (sft.demonstrations or 0)
-    return max(left, 1)

@@ -85,6 +85,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, state["step"], state["memory"])
 
 
+def read_memory_state(folder: Path) -> Any:
+    """Without reading the weights."""
+    return _read_state(folder)["memory"]
+
+
 def has_critic(folder: Path) -> bool:
     return any(folder.glob("critic*.safetensors"))
 

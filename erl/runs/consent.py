@@ -1,11 +1,11 @@
-"""Which code that a run's environment names may run, when all that the user gave is the run folder."""
+"""Which of the code that a run's config names may run, when all that the user gave is the run folder."""
 
 from __future__ import annotations
 
 import importlib.util
 import json
 import shlex
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,18 @@ _CODE_OPTIONS = ("reward", "judge", "id", "function")  # any colon in these make
 _COMMANDS = (".container", ".command", ".judge.url")  # the last is sent a key from the user's variables
 
 
-def require_consent(folder: Path, stored: EnvConfig, env: EnvConfig, given: Collection[str]) -> None:
-    """`env` is `stored` with its files where they now lie. `given` are the keys on the command line."""
+def code_in_env(folder: Path, stored: EnvConfig, env: EnvConfig) -> dict[str, Any]:
+    """The settings that need consent. `env` is `stored` with its files where they now lie."""
     before = _settings(stored)
-    needed = [
-        shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
-        for key, value in _settings(env).items()
-        if key not in given and _needs_consent(key, value, folder, moved=value != before[key])
-    ]
+    return {
+        key: value for key, value in _settings(env).items() if _needs_consent(key, value, folder, value != before[key])
+    }
+
+
+def require_consent(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Refuse these settings, with the words that repeat them on the command line."""
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()}
+    needed = [shlex.quote(f"{key}={text}") for key, text in texts.items()]
     if needed:
         raise InputError(
             f"{folder} names code to run or a service to call, which a run folder alone may not do. If you trust it, "

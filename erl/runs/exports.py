@@ -23,7 +23,9 @@ def whole_export(run: Path, facts: Record, name: str) -> Record | None:
     if _is_unlisted(facts, name):
         return {"step": facts["exported_step"]} if folder.is_dir() else None
     entry = facts.get("exports", {}).get(name)
-    if entry is None or not all((folder / file).is_file() for file in entry["files"]):
+    if entry is None or entry["step"] is None:
+        return None
+    if not all((folder / file).is_file() for file in entry["files"]):
         return None
     weights = [file for file in entry["files"] if file.endswith(WEIGHTS)]
     return entry if all(is_as_written(folder, file, entry["files"]) for file in weights) else None

@@ -51,8 +51,8 @@ class RunFolder:
         facts = reading.check_run(self.path)
         if has_trained(self.path):
             return facts
-        # A best/ from before the first step is still ours to replace, but its score was under other settings.
-        return {"exports": {name: entry | {"success": None} for name, entry in facts.get("exports", {}).items()}}
+        # A best/ from before the first step is still ours to replace, but it may be of other settings: of no step.
+        return {"exports": {name: entry | {"step": None} for name, entry in facts.get("exports", {}).items()}}
 
     def note(self, **facts: Any) -> None:
         """Update run.json."""

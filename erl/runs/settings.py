@@ -13,11 +13,11 @@ from erl.config.load import read_stored_config
 from erl.config.moves import Move
 from erl.config.schema import Config
 from erl.config.secrets import refuse_hidden
-from erl.runs.consent import flattened, require_consent
+from erl.runs.consent import code_in_env, flattened, require_consent
 from erl.runs.reading import check_run
 
-# What belonged to the training machine, or could make the folder run code, is not taken from it. Nor do these commands
-# ever call what only training calls: an estimator, a loss, a memory or a callback.
+# What belonged to the training machine, or could make the folder run code, is not taken from it. An estimator and a
+# loss may stay, as only training loads them.
 _FORGOTTEN = (
     "model.trust_remote_code=false",
     "sampler.url=null",
@@ -41,13 +41,16 @@ def config_to_export(folder: Path, overrides: Sequence[str]) -> Config:
     return move.applied_to(stored)
 
 
-def config_to_evaluate(folder: Path, overrides: Sequence[str]) -> Config:
-    """`model.name` is the run folder, unless the overrides name another."""
+def config_to_evaluate(folder: Path, overrides: Sequence[str], *, with_memory: bool = False) -> Config:
+    """`model.name` is the run folder, unless the overrides name another. `with_memory`: that is going to be opened."""
     model = f"model.name={json.dumps(str(folder.absolute()), ensure_ascii=False)}"
     stored, move = _read(folder, [model, *_NOT_IN_EVALUATION, *overrides])
     config = move.applied_to(stored)
     given = flattened(OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides))))
-    require_consent(folder, stored.env, config.env, given)
+    named = code_in_env(folder, stored.env, config.env)
+    if with_memory and ":" in str(config.algorithm.memory):
+        named["algorithm.memory"] = config.algorithm.memory
+    require_consent(folder, {key: value for key, value in named.items() if key not in given})
     refuse_hidden(dataclasses.asdict(config.model), "model")
     return config
 

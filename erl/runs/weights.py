@@ -80,7 +80,7 @@ def _best(run: Path, saved: list[Weights], facts: Record, metrics: list[Record])
     top = max(scores, key=scores.__getitem__, default=None)
     kept = [each for each in saved if each.folder == run / BEST]
     of_top = [each for each in saved if each.step == top and each not in kept]
-    kept_is_top = bool(kept) and (top is None or (facts["exports"][BEST].get("success") or 0) >= scores[top])
+    kept_is_top = bool(kept) and (top is None or facts["exports"][BEST]["success"] >= scores[top])
     weights = next(_whole(kept + of_top if kept_is_top else of_top + kept, facts), None)
     if weights is None and top is None:
         raise InputError(f"--step best: {run} has no evaluation to choose by. It needs env.eval and eval.every.")

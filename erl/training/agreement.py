@@ -27,7 +27,7 @@ class Agreement:
         if not isinstance(fault, _SHARED):
             return False
         try:
-            dist.monitored_barrier(self._group, _PATIENCE)
+            dist.monitored_barrier(self._group, _PATIENCE)  # for rank 0; the others wait as long as the group does
         except RuntimeError:  # a rank has gone, or is still at work
             return False
         return True
@@ -36,4 +36,4 @@ class Agreement:
 @functools.cache
 def _own_group() -> Any:
     """In any other, a rank that has met no fault may be waiting for something else."""
-    return dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)

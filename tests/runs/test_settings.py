@@ -54,6 +54,14 @@ def test_the_users_own_file_and_plain_text_need_no_consent_and_callbacks_are_for
     assert config_to_evaluate(run, []).run.callbacks == ()
 
 
+def test_a_users_memory_needs_consent_only_where_it_is_opened(stored):
+    run = stored("env.name=frozenlake", "algorithm={memory: 'os:system', estimator: 'os:abort', loss: 'os:abort'}")
+    config_to_evaluate(run, [])
+    with pytest.raises(erl.InputError, match=r"command: algorithm\.memory=os:system$"):
+        config_to_evaluate(run, [], with_memory=True)
+    config_to_evaluate(run, ["algorithm.memory=os:system"], with_memory=True)
+
+
 def test_code_that_moved_with_the_folder_runs_only_for_one_who_works_there(stored, tmp_path, monkeypatch):
     moved = stored("env.name=mine.py:Env").parent.rename(tmp_path / "moved")
     monkeypatch.chdir(moved)

@@ -7,8 +7,9 @@ import pytest
 
 import erl
 from erl.cli import evaluate, export
+from erl.config.load import read_stored_config, to_yaml
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import EVALUATIONS, check_run, episode_steps, read_episodes, read_metrics
+from erl.runs.reading import EVALUATIONS, check_run, episode_steps, read_episodes, read_memory, read_metrics
 from tests import tiny
 
 BUSY = [
@@ -114,6 +115,37 @@ def test_best_holds_the_first_of_the_highest_scores_across_a_resume(train, monke
     assert contents(tmp_path / "out") == second
     with pytest.raises(erl.InputError, match=r"run\.keep_best needs evaluation"):
         train("run.keep_best=true", run="other")
+
+
+def test_lessons_are_put_in_the_prompt_only_when_asked_for(train, score, monkeypatch, tmp_path, capsys):
+    from erl.evaluation.scores import summarise
+
+    run = train(f"env.train={tiny.task_file(tmp_path, 1)}", "rollout.group_size=8")
+    lesson = read_memory(run)[-1]["lesson"]
+    systems = []
+
+    def watching(played, config):
+        systems.append({attempt.system for _, attempts in played for attempt in attempts})
+        return summarise(played, config)
+
+    monkeypatch.setattr("erl.jobs.summarise", watching)
+    score(run, "eval.samples=1")
+    score(run, "eval.samples=1", "--lessons")
+    assert systems == [{"echo"}, {lesson}]  # the bare prompts show a retry nothing else
+    assert evaluate.main([str(train("algorithm.name=rl", "train.steps=1", run="plain")), "--lessons"]) == 2
+    assert "remembered no lesson" in capsys.readouterr().err
+
+
+def test_opening_a_run_loads_none_of_the_code_that_only_training_calls(train, score, tmp_path):
+    run = train("train.steps=1")
+    trap = f"{run}/trap.py:anything"
+    (run / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    changes = [f"algorithm={{estimator: '{trap}', loss: '{trap}', memory: '{trap}'}}", f"run.callbacks=['{trap}']"]
+    (run / "config.yaml").write_text(to_yaml(read_stored_config(run / "config.yaml", changes)))
+    shutil.rmtree(run / "model")
+    score(run, "--probe", "eval={samples: 1, tasks: 2}")
+    assert export.main([str(run), str(tmp_path / "out")]) == 0
+    assert not (tmp_path / "ran").exists()
 
 
 def test_an_evaluations_episodes_are_stored_and_give_its_score(train):

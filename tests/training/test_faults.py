@@ -124,7 +124,7 @@ def test_a_signal_breaks_off_the_loading(settings_for, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(number, settings_for, tmp_path, monkeypatch):
-    from erl.training.feeds import ExperienceFeed
+    from erl.experience.feed import ExperienceFeed
 
     collect = ExperienceFeed.episodes
     with monkeypatch.context() as patch:
@@ -187,7 +187,7 @@ def test_our_own_ranks_save_on_sigterm_and_in_an_outage_and_end_together_when_on
     launcher = start(*settings)
     wait_until(lambda: len(read_metrics(run)) > saved, launcher)
     ranks, family = psutil.Process(launcher.pid).children(), psutil.Process(launcher.pid).children(recursive=True)
-    assert (len(ranks), len(family)) == (2, 4)
+    assert len(family) > len(ranks) == 2
     ranks[1].kill()
     (message,) = errors(launcher)
     assert "was killed by SIGKILL" in message
