@@ -93,7 +93,7 @@ class Chat:
         reply = self._template.read(opening, marked, tools, cut=completion.stop is Stop.LENGTH)
         if reply.text == self._codec.plain(marked).strip() and not reply.reasoning:
             return replace(reply, text=self._codec.text(ids))  # all of it is text, and keeps its spaces
-        return reply
+        return replace(reply, decoded=self._codec.text(ids))
 
     def demonstrated(
         self, messages: Sequence[Message], indexes: Iterable[int], tools: Tools = ()

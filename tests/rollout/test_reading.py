@@ -45,6 +45,10 @@ def test_reasoning_is_never_the_text(name, sampled, cut, reply):
     assert published.read(chat(name), sampled, cut=cut) == reply
 
 
+def test_all_that_was_said_is_kept_for_the_record():
+    assert published.read(chat("qwen3"), "<think>Up, or", cut=True).decoded == "<think>Up, or"
+
+
 def test_a_question_that_ends_in_a_tag_opens_no_thought():
     qwen = chat("qwen3")
     completion = Completion(tuple(qwen.tokenizer.encode("Yes")), (), Stop.EOS, 0)
