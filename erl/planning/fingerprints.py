@@ -15,7 +15,7 @@ from erl.rollout.demonstrations import Demonstration
 from erl.system.text import read_text
 
 # What decides a reward, and is left out where a suite says which tasks are the same task.
-_GOLD = ("answers", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
+_GOLD = ("answers", "queue", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
 
 
 def fingerprints(config: Config, sources: Mapping[str, Source], chats: Sequence[Demonstration]) -> dict[str, str]:

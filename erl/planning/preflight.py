@@ -11,6 +11,7 @@ from pathlib import Path
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, Config, ModelConfig
+from erl.config.secrets import refuse_hidden
 from erl.envs.catalog import Source, load_sources
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
@@ -28,9 +29,8 @@ from erl.rollout.chat_files import read_chats
 from erl.rollout.demonstrations import Demonstration
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
-from erl.runs.consent import flattened
 from erl.runs.exports import MODEL
-from erl.runs.reading import SFT_STAGE, check_run, read_metrics
+from erl.runs.reading import SFT_STAGE, check_run, flattened, read_metrics
 from erl.runs.resumable import check_resumable
 from erl.runs.weights import Wanted, Weights, choose_weights, is_run
 from erl.system.files import require_utf8
@@ -62,6 +62,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     """With `hardware`, the plan is for that machine, and what is installed on this one is not checked."""
     report_progress("reading the tasks")
     check_config(config)
+    refuse_hidden(config.model.template_options, "model.template_options")
     for key, value in flattened(dataclasses.asdict(config)).items():
         require_utf8(key, json.dumps(value, ensure_ascii=False, default=str))
     check_extensions(config.algorithm)
@@ -96,6 +97,7 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     report_progress("reading the tasks")
     require_utf8("model.name", config.model.name)
     check_config(config)
+    refuse_hidden(config.model.template_options, "model.template_options")
     sources = load_sources(config.env, config.seed, train=False)
     eval_tasks = _eval_tasks(config, sources)
     if not eval_tasks:
@@ -109,20 +111,8 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
         lessons = read_lessons(lessons_of, of_step, config.algorithm, eval_tasks)
     plan = _plan(alone, model, None)
     _require_extras(config, plan, training=False)
-    return Inputs(
-        config,
-        model,
-        plan,
-        Prompts(config.algorithm),
-        sources,
-        {},
-        eval_tasks,
-        [],
-        [],
-        {},
-        export=export,
-        lessons=lessons,
-    )
+    prompts = Prompts(config.algorithm)
+    return Inputs(config, model, plan, prompts, sources, {}, eval_tasks, [], [], {}, export=export, lessons=lessons)
 
 
 def sft_stage(inputs: Inputs) -> Inputs:

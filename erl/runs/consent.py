@@ -11,6 +11,7 @@ from typing import Any
 
 from erl.config.schema import EnvConfig
 from erl.errors import InputError
+from erl.runs.reading import flattened
 
 _CODE_OPTIONS = ("reward", "judge", "id", "function")  # any colon in these makes them code
 _COMMANDS = (".container", ".command", ".judge.url")  # the last is sent a key from the user's variables
@@ -35,17 +36,9 @@ def require_consent(folder: Path, settings: Mapping[str, Any]) -> None:
         )
 
 
-def flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested mappings under dotted keys."""
-    flat = {}
-    for name, value in tree.items():
-        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
-
-
 def _settings(env: EnvConfig) -> dict[str, Any]:
     """Each source's name, and its options at any depth. What a user's class does with its own is up to that class."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, source in env.sources.items():
         options = flattened(source.options, "options.")
         if ":" in source.name:

@@ -113,16 +113,18 @@ def sample_episodes(folder: Path, step: int, count: int, part: str = EPISODES) -
         raise InputError(f"{path}: {error.strerror}.") from error
 
 
-def shareable_settings(config: Mapping[str, Any], prefix: str = "") -> Record:
+def shareable_settings(config: Mapping[str, Any]) -> Record:
     """A config under dotted keys, less the credentials that should not travel with a report or to a tracker."""
-    settings: Record = {}
-    for name, value in config.items():
+    return {key: without_secrets(value, key) for key, value in flattened(config).items()}
+
+
+def flattened(tree: Any, prefix: str = "") -> Record:
+    """Nested mappings under dotted keys."""
+    flat: Record = {}
+    for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping):
-            settings |= shareable_settings(value, f"{key}.")
-        else:
-            settings[key] = without_secrets(value, key)
-    return settings
+        flat |= flattened(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+    return flat
 
 
 def _read_records(path: Path, with_step: bool) -> list[Record]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,9 +11,8 @@ from omegaconf import OmegaConf
 from erl.config.load import read_stored_config
 from erl.config.moves import Move
 from erl.config.schema import Config
-from erl.config.secrets import refuse_hidden
-from erl.runs.consent import code_in_env, flattened, require_consent
-from erl.runs.reading import check_run
+from erl.runs.consent import code_in_env, require_consent
+from erl.runs.reading import check_run, flattened
 
 # What belonged to the training machine, or could make the folder run code, is not taken from it. An estimator and a
 # loss may stay, as only training loads them.
@@ -51,7 +49,6 @@ def config_to_evaluate(folder: Path, overrides: Sequence[str], *, with_memory: b
     if with_memory and ":" in str(config.algorithm.memory):
         named["algorithm.memory"] = config.algorithm.memory
     require_consent(folder, {key: value for key, value in named.items() if key not in given})
-    refuse_hidden(dataclasses.asdict(config.model), "model")
     return config
 
 
