@@ -4,6 +4,7 @@ Every command runs on a pseudo-terminal, from an empty cache. The exit status is
 """
 
 import argparse
+import os
 import shlex
 import sys
 import tempfile
@@ -51,7 +52,8 @@ def watch(command: list[str], folder: Path) -> Watch:
     started = changed = time.monotonic()
     seen = ""
     stillest = (0.0, "")
-    with Terminal(command, cwd=folder, variables={"ERL_CACHE": str(folder / "cache")}) as terminal:
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with Terminal(command, cwd=folder, variables={"ERL_CACHE": str(folder / "cache"), "PATH": path}) as terminal:
         running = True
         while running:
             running = terminal.read(patience=3600)
