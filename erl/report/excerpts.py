@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from erl.report.embedding import NAME_CHARACTERS, TEXT_CHARACTERS, text_of
-from erl.report.stored import Stored, lesson_of, message_text, rounds_of, tool_call_text
+from erl.report.stored import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
 from erl.runs.reading import Record
 
 _EPISODE_CHARACTERS = 60_000  # for all of its turns and earlier messages
@@ -101,7 +101,7 @@ def _reflection(reflection: Stored, rules: _Rules) -> Record:
 
 
 def _reply(reply: Stored, characters: int, fixed_length: bool) -> Record:
-    record: Record = {"text": text_of(reply["text"], characters), "tokens": len(reply["token_ids"])}
+    record: Record = {"text": text_of(answer_of(reply), characters), "tokens": len(reply["token_ids"])}
     if reply.get("reasoning"):
         record["reasoning"] = text_of(reply["reasoning"], characters)
     if reply.get("tool_calls"):

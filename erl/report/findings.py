@@ -101,17 +101,27 @@ def _collapse(run: Run) -> Iterator[Finding]:
 
 def _entropy_collapse(run: Run) -> Iterator[Finding]:
     _, entropy = run.measured("entropy")
-    success = _recent(run, "success/first")
-    if len(entropy) >= 2 * RECENT and success is not None and success < 0.5:
-        before = entropy[:RECENT].mean()
-        now = entropy[-RECENT:].mean()
-        if now < before / 10:
-            yield Finding(
-                "Entropy collapse",
-                f"Entropy fell from {before:.2g} to {now:.2g} nats while first-attempt success is {percent(success)}: "
-                "the policy has stopped exploring.",
-                _CALM_DOWN,
-            )
+    if len(entropy) < 2 * RECENT or not _stuck_low(run):
+        return
+    before = entropy[:RECENT].mean()
+    now = entropy[-RECENT:].mean()
+    if now < before / 10:
+        yield Finding(
+            "Entropy collapse",
+            f"Entropy fell from {before:.2g} to {now:.2g} nats while first-attempt success stays at "
+            f"{percent(_recent(run, 'success/first') or 0)}: the policy has stopped exploring.",
+            _CALM_DOWN,
+        )
+
+
+def _stuck_low(run: Run) -> bool:
+    """Entropy also falls when a policy learns, as when it first settles on a form for its replies."""
+    _, success = run.measured("success/first")
+    _, evaluated = run.measured("eval/success")
+    if len(success) < 2 * RECENT or (evaluated[-1:] >= 0.5).any():
+        return False
+    rises = [success[-span:].mean() - success[-2 * span : -span].mean() for span in (RECENT // 2, RECENT)]
+    return success[-RECENT:].mean() < 0.5 and max(rises) < 0.1
 
 
 def _no_signal(run: Run) -> Iterator[Finding]:

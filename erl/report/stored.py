@@ -24,6 +24,11 @@ def lesson_of(round_: Stored) -> str | None:
     return round_["second"]["system"].removeprefix(round_["first"]["system"]).strip() or None
 
 
+def answer_of(reply: Stored) -> str:
+    """What a turn or a reflection says outside its thought and its tool calls. `text` has those too."""
+    return reply.get("answer", reply["text"])
+
+
 def tool_call_text(call: Stored) -> str:
     """As `name(arguments)`, from a turn's call or from a chat message's."""
     call = call.get("function", call)

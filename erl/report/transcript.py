@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from erl.report.printing import grid, print_plainly
-from erl.report.stored import Stored, lesson_of, message_text, rounds_of, tool_call_text
+from erl.report.stored import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
 from erl.report.wording import one_line
 
 _SHOWN_TURNS = 8
@@ -42,7 +42,7 @@ def _add_lesson(rows: Table, round_: Stored) -> None:
         rows.add_row("recalled" if round_.get("recalled") else "lesson", _text(lesson, 600, "italic yellow"))
     elif round_.get("reflection"):
         reflection = round_["reflection"]
-        rows.add_row("no lesson in", _text(reflection["text"] or reflection.get("reasoning", ""), 600, "italic yellow"))
+        rows.add_row("no lesson in", _text(reflection["text"], 600, "italic yellow"))
 
 
 def _add_attempt(rows: Table, label: str, attempt: Stored) -> None:
@@ -73,7 +73,7 @@ def _turn(turn: Stored, changes_context: bool) -> Text:
     if turn.get("reasoning"):
         line.append(f"thinks: {one_line(turn['reasoning'], 120)}\n", "dim italic")
     calls = [one_line(tool_call_text(call), 80) for call in turn.get("tool_calls", ())]
-    line.append(" ".join(filter(None, [">", one_line(turn["text"], 80), *calls])), "bold")
+    line.append(" ".join(filter(None, [">", one_line(answer_of(turn), 80), *calls])), "bold")
     if turn.get("cut") in _CUTS and len(turn["token_ids"]) > 1:  # a limit of one token is meant to be reached
         line.append(f" ({_CUTS[turn['cut']]})", "red")
     line.append(f"  {one_line(turn['observation'], 120)}", "dim")

@@ -123,7 +123,7 @@ def hostile_episode():
 
 def wide_episode(slot=0):
     """With every key that the first release lacked: earlier turns, thoughts, tools, two rows and two rounds."""
-    turn = {"text": "", "token_ids": [5, 2], "stop": "eos", "observation": "", "reward": 0.0}
+    turn = {"text": "<think>markup", "answer": "", "token_ids": [5, 2], "stop": "eos", "observation": "", "reward": 0.0}
     opening = {"reasoning": "Perhaps the drawer.", "tool_calls": [{"name": "open", "arguments": {"what": "drawer"}}]}
     looking = {"type": "function", "function": {"name": "look", "arguments": {"room": 1}}}
     first = attempt(metrics={"tidy": 0.5}) | {

@@ -323,6 +323,7 @@ def test_a_chain_of_retries_shows_thoughts_tools_and_lessons_of_any_kind(show, t
     assert stages.locator("h3").all_inner_texts() == titles
     assert stages.nth(3).bounding_box()["x"] == stages.nth(6).bounding_box()["x"]
     first = stages.first.text_content()
+    assert "markup" not in first
     for words in ("tidy 0.5", "assistant: look(room=1)", "Context 2", "cut while thinking"):
         assert words in first
     assert stages.first.locator("mark").all_inner_texts() == [

@@ -54,13 +54,26 @@ def test_each_trouble_is_warned_of_in_words(tmp_path, changes, title, words):
         {},
         {"success/first": lambda step: 0.1 if 15 < step < 25 else 0.8},
         {"entropy": until(20, 2.0, 0.01), "success/first": 0.95},
+        {"entropy": until(20, 2.0, 0.01), "success/first": lambda step: max(step - 30, 0) * 0.08},
+        {"entropy": until(20, 2.0, 0.01), "success/first": 0.4, "eval/success": 0.9},
         {"truncated/replies": until(20, 0.9, 0.0)},
         {"truncated/reflections": until(20, 0.9, None)},
         {"sampler/mismatch": 0.02},
         {"reflection/malformed": 8, "episodes/rounds": 3},
         {"eval/success": until(20, 0.5, 0.0), "eval/success_low": until(20, 0.1, 0.0), "eval/success_high": 0.6},
     ],
-    ids=["healthy", "recovered", "mastered", "mended", "no retries left", "bfloat16", "chains", "few tasks"],
+    ids=[
+        "healthy",
+        "recovered",
+        "mastered",
+        "rising",
+        "good when evaluated",
+        "mended",
+        "no retries left",
+        "bfloat16",
+        "chains",
+        "few tasks",
+    ],
 )
 def test_a_run_that_is_well_gets_no_warning(tmp_path, changes):
     assert found(tmp_path, steps(40, changes)) == []
