@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from enum import Enum, auto
 import numpy as np
 
 from erl.types import Sample
+
+_LONG_PREFIX = 2048  # tokens; a shorter one is cheap to compute again
 
 
 class Packing(Enum):
@@ -32,21 +35,26 @@ class Assignment:
     computed_tokens: int
 
 
-def assign_passes(samples: Sequence[Sample], packing: Packing, budget: int, ranks: int) -> Assignment:
-    """The fewest passes within `budget` tokens each, as even as may be. A longer row gets a pass to itself."""
+def assign_passes(samples: Sequence[Sample], packing: Packing, budget: int, ranks: int, context: int = 0) -> Assignment:
+    """The fewest passes within `budget` tokens each, as even as may be. A longer row gets a pass to itself.
+
+    A prefix that takes half the budget would hardly be shared. So for rows with such a one the pass's first row does
+    not count, while the pass is no larger than a row of `context` tokens, for which there must be memory anyway.
+    """
     rows = sorted_rows(samples, packing)
     if not rows:
         return Assignment([], 0, 0)
-    count = math.ceil(len(_cut(rows, packing, budget)) / ranks) * ranks
+    cut = functools.partial(_cut, rows, packing, max(budget // 2, _LONG_PREFIX), context if context > budget else 0)
+    count = math.ceil(len(cut(budget)) / ranks) * ranks
     low = 1
     high = budget
     while count > 1 and low < high:
         middle = (low + high) // 2
-        if len(_cut(rows, packing, middle)) <= count:
+        if len(cut(middle)) <= count:
             high = middle
         else:
             low = middle + 1
-    passes, sizes = zip(*_cut(rows, packing, high), strict=True)
+    passes, sizes = zip(*cut(high), strict=True)
     return Assignment(
         [*passes, *([] for _ in range(count - len(passes)))], sum(len(row.inputs) for row in rows), sum(sizes)
     )
@@ -70,14 +78,17 @@ def _common_prefix(one: np.ndarray, other: np.ndarray) -> int:
     return first if differs[first] else length
 
 
-def _cut(rows: list[Row], packing: Packing, budget: int) -> list[tuple[list[Row], int]]:
+def _cut(rows: list[Row], packing: Packing, long_prefix: int, context: int, budget: int) -> list[tuple[list[Row], int]]:
     passes: list[tuple[list[Row], int]] = []
     members: list[Row] = []
     size = 0
     for row in rows:
         length = len(row.inputs)
         grown = (len(members) + 1) * length if packing is Packing.PADDED else size + length - row.shared
-        if members and grown > max(budget, size):
+        limit = max(budget, size)
+        if row.shared >= long_prefix:
+            limit = max(limit, min(len(members[0].inputs) + budget, context))
+        if members and grown > limit:
             passes.append((members, size))
             members = []
         size = grown if members else length

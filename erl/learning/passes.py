@@ -36,6 +36,7 @@ class Passes:
     packing: Packing
     budget: int
     long_after: int | None = None  # see `FastPath`
+    context: int = 0  # the longest row that there is memory for
 
     @torch.no_grad()
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
@@ -72,9 +73,11 @@ class Passes:
 
     def _assign(self, samples: Sequence[Sample]) -> Assignment:
         budget = self.budget
+        context = self.context
         if self.long_after and any((sample.positions > self.long_after).any() for sample in samples):
             budget = max(1, budget // 2)  # a token may be read twice: with short frequencies, and with long ones
-        return assign_passes(samples, self.packing, budget, self.ranks.size)
+            context //= 2
+        return assign_passes(samples, self.packing, budget, self.ranks.size, context)
 
     def _own(
         self, phase: str, assignment: Assignment, samples: Sequence[Sample]

@@ -31,3 +31,14 @@ def test_every_row_is_dealt_once_within_the_budget_and_ranks_get_as_many_passes(
 def test_work_that_fits_one_pass_is_still_spread_over_the_ranks():
     samples = [made.sample([first] * 11, [10]) for first in range(8)]
     assert [len(members) for members in assign_passes(samples, Packing.SHARED, 1000, 4).passes] == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "context", "heights"),
+    [(8200, 32768, [8]), (7000, 32768, [8]), (8200, 10200, [4, 4]), (7000, 8192, [2, 2, 2, 2])],
+)
+def test_a_prefix_that_fills_the_budget_is_still_shared_as_far_as_the_context_has_room(prefix, context, heights):
+    samples = [made.sample([9] * prefix + [branch] * 501, [prefix + 500]) for branch in range(8)]
+    assignment = assign_passes(samples, Packing.SHARED, 8192, 1, context)
+    assert [len(members) for members in assignment.passes] == heights
+    assert assignment.computed_tokens == len(heights) * prefix + 8 * 500
