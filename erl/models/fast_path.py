@@ -68,6 +68,7 @@ def enable_fast_path(model: Any, role: str, vllm_context: int | None = None) -> 
     `vllm_context` is the longest input of the vLLM engine that samples for it, if one does. An engine that takes long
     inputs reads every input with LongRoPE's long frequencies, and so must the learner.
     """
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours are all new
     long_after = short_limit(model)
     if long_after is not None and (vllm_context or 0) > long_after:
         long_after = 0

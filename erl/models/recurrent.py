@@ -1,14 +1,14 @@
 """Recurrent layers over a prefix tree: Qwen3.5's Gated DeltaNet and Nemotron-H's Mamba-2.
 
 Each gets a forward pass like its own, in which the convolution and the recurrence follow each token's path.
-The kernels are those of the layer's module in transformers, which on a GPU takes them from flash-linear-attention and
-mamba-ssm if they are installed.
+The kernels for long segments are those of the layer's module in transformers, which on a GPU takes them from
+flash-linear-attention and mamba-ssm if they are installed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from transformers.activations import ACT2FN
 from erl.models.attention import TreeLayout
 from erl.models.internals import recurrent_kernel
 
-_DELTA_CHUNK = 64  # tokens
+_DELTA_CHUNK = 64  # tokens; only a GPU gets longer segments, for the sake of its fused kernels
 
 
 def recurrent_layers(model: Any) -> list[Any]:
@@ -60,37 +60,44 @@ def _delta_rule(
     value = value.unflatten(-1, (layer.num_v_heads, -1))
     if layer.num_v_heads > layer.num_k_heads:
         query, key = (each.repeat_interleave(layer.num_v_heads // layer.num_k_heads, 2) for each in (query, key))
-    length = mixed.shape[1]
-    if length == 1 and state is not None:
-        with torch.autocast(mixed.device.type, enabled=False):
-            output, state = _delta_step(*(each[:, 0].float() for each in (query, key, value, decay, strength)), state)
-        return output[:, None].to(mixed.dtype), state
-    even_chunks = {} if mixed.is_cuda else {"chunk_size": math.ceil(length / math.ceil(length / _DELTA_CHUNK))}
-    return recurrent_kernel(layer, "torch_chunk_gated_delta_rule", mixed.device)(
-        query,
-        key,
-        value,
-        g=decay,
-        beta=strength,
-        initial_state=state,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        **even_chunks,
-    )
+    if mixed.shape[1] > _DELTA_CHUNK:
+        kernel = recurrent_kernel(layer, "torch_chunk_gated_delta_rule", mixed.device)
+        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return kernel(query, key, value, g=decay, beta=strength, **options)
+    with _in_float32(mixed.device):
+        by_head = (each.transpose(1, 2).float() for each in (query, key, value, decay[..., None], strength[..., None]))
+        output, state = _delta_chunk(*by_head, state=state)
+    return output.transpose(1, 2).to(mixed.dtype), state
 
 
-def _delta_step(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One token, in as few passes as may be over the [rows, heads, key width, value width] state."""
-    probes = torch.stack([query, key], -2)
-    probes = probes * (probes.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-    query, key = probes.unbind(-2)
-    kept = decay.exp()[..., None, None]
-    answer, recalled = (probes @ state * kept).unbind(-2)
-    change = (value - recalled) * strength[..., None]
-    output = (answer + (query * key).sum(-1, keepdim=True) * change) * query.shape[-1] ** -0.5
-    return output, (state * kept).addcmul_(key[..., None], change[..., None, :])
+def _in_float32(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext()
+
+
+def _delta_chunk(*inputs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A few tokens at once. Inputs are [rows, heads, tokens, width], and the state [rows, heads, key, value width].
+
+    Token t does S <- exp(decay) S, then S <- S + key x change, where change = strength (value - key S), and puts out
+    query S. Each change depends linearly on the earlier ones, so all come from one triangular system. With the first
+    state known that takes about half the work of the general kernel.
+    """
+    query, key, value, decay, strength = inputs
+    probes = torch.cat([query, key], 2)
+    probes = probes * (torch.linalg.vector_norm(probes, dim=-1, keepdim=True).square() + 1e-6).rsqrt()
+    key = probes.chunk(2, 2)[1]
+    decay = decay.cumsum(2)
+    between = (decay - decay.mT).tril().exp().tril()  # the inner one keeps later tokens from overflowing
+    reads, overlaps = (each * between for each in (probes @ key.mT).chunk(2, 2))
+    if state is None:
+        state = key.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1])
+    answers, recalled = (probes @ state).chunk(2, 2)
+    kept = decay.exp()
+    changes = torch.addcmul(value, recalled, -kept) * strength
+    changes = torch.linalg.solve_triangular(overlaps * strength, changes, upper=False, unitriangular=True)
+    output = torch.addcmul(reads @ changes, answers, kept) * key.shape[-1] ** -0.5
+    written = (key * (decay[:, :, -1:] - decay).exp()).mT @ changes
+    return output, written.addcmul_(state, kept[:, :, -1:])
 
 
 def _mamba2(layer: Any, hidden_states: Tensor, *, tree_layout: TreeLayout, **_: Any) -> Tensor:

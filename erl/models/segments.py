@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import conv2d
 from torch.utils.checkpoint import checkpoint
 
 # The backward pass of transformers' plain kernels grows with the square of a segment's length.
-_LONGEST = {"cpu": 256, "cuda": 1024}
+_LONGEST = {"cpu": 64, "cuda": 1024}
 
 # (inputs and gates, each [segments, length, ...], then the first states or None) -> outputs, last states
 Kernel = Callable[..., tuple[Tensor, Tensor]]
@@ -91,7 +92,7 @@ class Segments:
         self._scatter = self._indices(filled[places[filled].argsort()])
 
     def convolve(self, layer: int, convolution: torch.nn.Conv1d, inputs: Tensor) -> Tensor:
-        """A causal convolution, padded on both sides, along each token's own path. Both are [tokens, channels]."""
+        """A causal convolution of each channel along each token's own path. Both are [tokens, channels]."""
         reach = convolution.kernel_size[0] - 1
         if reach not in self._windows:
             gather, own, saved = map(self._indices, _windows(self._chains, list(self._saved), reach))
@@ -104,7 +105,9 @@ class Segments:
         sequence = torch.cat([inputs, *earlier]).index_select(0, gather)
         if self._saved:
             self._snapshots.save(name, self._saved_rows, sequence[saved])
-        return convolution(sequence.T[None])[0].T.index_select(0, own)
+        image = sequence[None, None].permute(0, 3, 1, 2)  # in two dimensions channels can stay last, with no copy
+        output = conv2d(image, convolution.weight[:, :, None], convolution.bias, groups=inputs.shape[1])
+        return output.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, own - reach)
 
     def scan(self, layer: int, kernel: Kernel, inputs: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
         """Run a recurrence along each token's own path. Gates, [tokens, heads], of 0 must leave its state."""

@@ -11,24 +11,26 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from erl.learning import logprobs
-from erl.models import attention
-from tests import made, naive, tiny
+from erl.models import attention, segments
+from tests import hybrids, made, naive, tiny
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     saved = {}
-    return lambda kind: saved.get(kind) or saved.setdefault(kind, tiny.save(tmp_path_factory.mktemp(kind), kind))
+    return lambda kind: saved.get(kind) or saved.setdefault(kind, hybrids.save(tmp_path_factory.mktemp(kind), kind))
 
 
 def check_against_naive(path, samples, *overrides, sequence_ratio=False, **setup):
     learner, plain = made.learner(path, *overrides, **setup), naive.load(path)
+    slack = 5 if "qwen3_5" in plain.config.model_type else 1  # its gated norm magnifies rounding
     for found, each in zip(learner.logprobs(samples), samples, strict=True):
-        assert found == approx(naive.logprobs(plain, each.ids, each.positions, each.temperature).tolist(), abs=2e-5)
+        expected = naive.logprobs(plain, each.ids, each.positions, each.temperature)
+        assert found == approx(expected.tolist(), abs=2e-5 * slack)
     update = learner.update(samples, tokens=11, rate=1e-3)
     loss = sum(naive.sample_loss(plain, each, sequence_ratio) for each in samples) / 11
     assert update.sums["loss"] / 11 == approx(loss.item(), rel=1e-4, abs=1e-5)
-    assert naive.gap(made.first_gradient(learner), naive.gradient(plain, loss)) < 1e-5
+    assert naive.gap(made.first_gradient(learner), naive.gradient(plain, loss)) < 1e-5 * slack
     return update
 
 
@@ -51,7 +53,7 @@ def prefix_trees(draw):
     ]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3", "gemma2", "gpt_oss", *hybrids.KINDS])
 @given(
     samples=prefix_trees(),
     budget=st.sampled_from([6, 20, 1000]),
@@ -62,23 +64,30 @@ def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(models, kind, sam
     with pytest.MonkeyPatch.context() as patch:  # so that short rows also take the paths that long ones do
         patch.setitem(attention._ALONE_FROM, "cpu", alone_from)
         patch.setitem(attention._CALL_COST, "cpu", alone_from**2 // 2)
+        patch.setitem(segments._LONGEST, "cpu", alone_from + 2)
         patch.setattr(attention, "_FEW_QUERIES", few)
         patch.setattr(attention, "_CAUSAL_SLACK", 0)
         check_against_naive(models(kind), samples, f"train.micro_batch_tokens={budget}")
 
 
-def test_long_rows_after_a_short_shared_prefix_give_the_naive_gradient(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("llama", "cpu"), ("gpt_oss", "cpu"), ("qwen3_5_text", "cpu"), ("qwen3_5_text", "cuda"), ("nemotron_h", "cuda")],
+)
+def test_long_rows_after_a_short_shared_prefix_give_the_naive_gradient(kind, device, tmp_path, monkeypatch):
+    monkeypatch.setitem(segments._LONGEST, "cpu", segments._LONGEST[device])  # cut as that device would
     stem, *branches = (
         np.random.default_rng(length).integers(16, size=length).tolist() for length in (40, 700, 600, 200)
     )
     samples = [made.sample(stem + branch, range(40, 40 + len(branch), 50)) for branch in branches]
-    check_against_naive(tiny.save(tmp_path, max_position_embeddings=1024), samples)
+    check_against_naive(hybrids.save(tmp_path, kind, max_position_embeddings=1024), samples)
 
 
-@pytest.mark.parametrize("kind", tiny.KINDS)
+@pytest.mark.parametrize("kind", [*tiny.KINDS, *tiny.RECENT, "gemma3", "gemma4"])
 def test_each_architecture_gets_its_own_numbers_or_a_fallback_that_is_announced(models, kind, caplog):
     with caplog.at_level(logging.WARNING, "erl"):
         update = check_against_naive(models(kind), made.varied_samples())
+    assert "our norms" not in caplog.text
     assert ("falls back to padded rows" in caplog.text) == (kind == "lfm2")
     assert (update.computed_tokens < update.total_tokens) == (kind != "lfm2")
 
@@ -96,6 +105,35 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
     check_against_naive(model, made.varied_samples(), *overrides, gradient_checkpointing=recompute)
+
+
+@pytest.mark.parametrize("kind", hybrids.KINDS)
+def test_recurrent_layers_give_the_naive_gradient_when_they_are_recomputed(models, kind):
+    check_against_naive(models(kind), made.varied_samples(), "train.micro_batch_tokens=40", gradient_checkpointing=True)
+
+
+@pytest.mark.parametrize("kind", [*hybrids.KINDS, "gpt_oss"])
+def test_in_bfloat16_these_layers_round_no_worse_than_the_models_own(kind, tmp_path):
+    path = hybrids.save(tmp_path, kind, num_experts_per_tok=4)  # all of them, or rounding would change the routes
+    learner = made.learner(path, "model.dtype=bfloat16")
+    plain = naive.load(path)
+    samples = [made.sample(each.ids, each.positions) for each in made.varied_samples()]
+    learner.update(samples, 1, 1e-3)
+    expected = naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in samples))
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = sum(naive.sample_loss(plain, each) for each in samples)
+    own_gap = naive.gap(naive.gradient(plain, rounded), expected)
+    assert 1e-4 < naive.gap(made.first_gradient(learner), expected) < 2 * own_gap
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_the_reference_of_a_hybrid_shares_prefixes_too(models, lora):
+    learner = made.learner(models("qwen3_5_text"), f"model.lora_rank={lora}", reference=True)
+    plain = naive.load(models("qwen3_5_text"))
+    samples = made.varied_samples()
+    learner.update(samples, 1, 0.1)
+    for found, each in zip(learner.reference_logprobs(samples), samples, strict=True):
+        assert found == approx(naive.logprobs(plain, each.ids, each.positions, each.temperature).tolist(), abs=2e-5)
 
 
 def test_gradient_checkpointing_runs_layers_twice_and_turns_no_dropout_on(tmp_path):
@@ -175,7 +213,9 @@ def test_no_tensor_grows_with_vocabulary_times_tokens(tmp_path, monkeypatch):
     assert largest.elements == 4096 * 64  # the embedding; all logits would be six times that
 
 
-def test_the_critic_has_the_gradient_of_the_clipped_value_loss(model):
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_the_critic_has_the_gradient_of_the_clipped_value_loss(models, kind):
+    model = models(kind)
     learner, plain = made.learner(model, "train.micro_batch_tokens=25", critic=True), naive.load(model)
     samples = [each for each in made.varied_samples() if each.returns is not None]
     assert not np.concatenate(learner.values(samples)).any()

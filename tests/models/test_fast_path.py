@@ -6,8 +6,9 @@ import pytest
 import torch
 from pytest import approx
 
+from erl.learning.batch import make_batch
 from erl.learning.networks import Policy
-from erl.learning.packing import Packing
+from erl.learning.packing import Packing, sorted_rows
 from erl.learning.passes import Passes
 from erl.models import efficient_layers, recurrent
 from erl.models.fast_path import enable_fast_path
@@ -64,3 +65,21 @@ def test_gpu_kernels_that_are_installed_get_no_tensors_on_the_cpu(name, monkeypa
     monkeypatch.setattr(source, name, on_gpu_only)
     assert enable_fast_path(model, "learner").tree
     assert getattr(source, name) is on_gpu_only
+
+
+def test_attention_does_not_go_through_cudnn():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    enable_fast_path(tiny.network("llama"), "sampler")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h"])
+def test_recurrent_layers_make_no_tensor_on_the_wrong_device(kind):
+    model = tiny.network(kind).to("meta")
+    recurrent.follow_trees(model)
+    samples = made.varied_samples()
+    batch = make_batch(sorted_rows(samples, Packing.SHARED), samples, Packing.SHARED, torch.device("meta"))
+    hidden = torch.empty(1, len(batch.ids), 64, device="meta")
+    output = recurrent.recurrent_layers(model)[0](hidden, tree_layout=batch.layout)
+    assert output.is_meta
+    assert output.shape == hidden.shape
