@@ -136,7 +136,7 @@ class Display:
             notes.add_row("last step", ", ".join(speed))
         if self._lesson:
             notes.add_row("latest lesson", Text(one_line(self._lesson, 7 * width), "italic", no_wrap=False))
-        parts = [Text(self._title, "bold"), rows, notes]
+        parts: list[RenderableType] = [Text(self._title, "bold"), rows, notes]
         return Group(*parts, activity.draw(terminal_width)) if activity else Group(*parts)
 
     def _rate(self, key: str, value: float) -> Text:
