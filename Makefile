@@ -25,6 +25,7 @@ bench: .venv/.installed-bench
 
 docs: install
 	$(BIN)/python scripts/configuration_docs.py > docs/configuration.md
+	$(BIN)/python scripts/models_docs.py > docs/models.md
 
 .venv/.torch:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -5,17 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 from erl.errors import InputError
+from erl.models.locate import model_file, read_adapter_config
 from erl.models.stored_names import some_of
 
 _NAME = "default"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def merge_adapter(base: Any, path: str) -> Any:
     """`base` with the adapter at `path` in its weights. peft alone would only warn of tensors that it cannot place."""
     import peft
 
+    stored = read_adapter_config(path)
+    if stored.get("peft_type") not in list(peft.PeftType):
+        raise InputError(f"model.name: the adapter_config.json of {path} has no peft_type that peft knows.")
+    if not any(model_file(path, name) for name in _WEIGHTS):
+        raise InputError(f"model.name: the adapter in {path} has no {_WEIGHTS[0]}.")
     try:
-        settings = peft.PeftConfig.from_pretrained(path)
+        settings = peft.PeftConfig.from_peft_type(**stored)
         if settings.is_prompt_learning:
             raise ValueError("it adds tokens to the prompt, and changes no weights")
         settings.inference_mode = True

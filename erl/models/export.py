@@ -32,8 +32,9 @@ _PROCESSOR_FILES = (
 class ServedChat(Protocol):
     """What an exported model needs of the chat that it was trained through."""
 
-    tokenizer: Any
     stop_ids: frozenset[int]
+
+    def save(self, folder: Path) -> None: ...
 
 
 class Exporter:
@@ -69,7 +70,7 @@ class Exporter:
         generation.to_json_file(folder / "generation_config.json")
         for file in self._processor_files:
             shutil.copyfile(file, folder / file.name)
-        chat.tokenizer.save_pretrained(folder)
+        chat.save(folder)
 
 
 def distinct_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

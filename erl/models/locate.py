@@ -67,6 +67,13 @@ def lineage(model: str) -> list[str]:
     return models
 
 
+def read_adapter_config(adapter: str) -> dict[str, Any]:
+    """For one of the adapters in a `lineage`."""
+    file = _adapter_config(adapter)
+    assert file is not None
+    return _read_object(file)
+
+
 def model_file(model: str, name: str) -> Path | None:
     """A file that a model may have, from the folder, the local cache or the hub."""
     if Path(model).is_dir():

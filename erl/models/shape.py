@@ -18,6 +18,7 @@ class Shape:
     active_mlp: int  # of those that one token passes
     tied: bool
     positions: int | None
+    experts: int = 1
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Shape:
@@ -28,7 +29,9 @@ class Shape:
         heads = first("num_attention_heads", "n_head", "n_heads", default=1)
         head = first("head_dim", default=hidden // heads)
         experts = first("num_local_experts", "num_experts", "n_routed_experts")
-        mlp = first(*["moe_intermediate_size"] * bool(experts), "intermediate_size", "ffn_dim", default=8 * hidden // 3)
+        mlp = first("intermediate_size", "ffn_dim", default=8 * hidden // 3)
+        if experts:
+            mlp = first("moe_intermediate_size", default=mlp)
         return cls(
             vocabulary=first("vocab_size"),
             layers=first("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=1),
@@ -39,6 +42,7 @@ class Shape:
             active_mlp=mlp * first("num_experts_per_tok", default=1),
             tied=config.get("tie_word_embeddings", True),
             positions=first("max_position_embeddings", "n_positions") or None,
+            experts=experts or 1,
         )
 
     @property
@@ -51,16 +55,21 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return self.layers * self.layer + self.embedding * (2 - self.tied) + self.hidden
+        head = 0 if self.tied else self.embedding
+        return self.layers * self.layer + self.embedding + head + self.hidden
 
     def adapter_parameters(self, rank: int) -> int:
-        return self.layers * rank * (7 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.active_mlp)
+        """With an adapter on every expert, if there are any."""
+        widths = (4 + 3 * self.experts) * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.mlp
+        return self.layers * rank * widths
 
     def frozen_bytes(self, width: int) -> int:
         """Of a model that `loading.freeze` has stored with `width` bytes a number."""
-        return (
-            4 * self.parameters if width == 4 else 2 * (self.layers * self.layer + self.embedding) + 4 * self.embedding
-        )
+        if width == 4:
+            return 4 * self.parameters
+        # Stacked experts are no linear layers, so they stay in float32.
+        stacked = 3 * self.layers * self.hidden * self.mlp if self.experts > 1 else 0
+        return 2 * (self.layers * self.layer + self.embedding + stacked) + 4 * self.embedding
 
     def cache_bytes(self, width: int) -> int:
         """Keys and values of one token."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import shutil
 import uuid
@@ -24,6 +25,8 @@ from erl.system.files import PARTIAL
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
+
+log = logging.getLogger(__name__)
 
 _CONNECTIONS = 256
 
@@ -48,6 +51,11 @@ class ServerSampler:
         self._restoring: asyncio.Lock
         self._doubt = False  # a call failed, so the server may have restarted with the weights that it was given then
         run_to_end(self._check_server(context))
+        if model_type == "gpt_oss":
+            log.warning(
+                "A vLLM server does not reload gpt-oss's attention sinks, so it samples with those that it started "
+                "with. LoRA leaves them as they are, and an engine in this process (no sampler.url) gets them."
+            )
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:

@@ -58,12 +58,7 @@ def start_engine(
     )
     threads = torch.get_num_threads()
     with ranks.as_launched(), internals.llvmlite_hidden():
-        try:
-            model = arguments.create_model_config()
-        except ValueError as error:
-            raise _unsupported(path, error) from error
-        if not gpu and (model.is_hybrid or model.is_attention_free):
-            arguments.enable_prefix_caching = False  # a recurrent state is cached only with chunked prefill
+        _fit_to_model(arguments, dtype, gpu)
         try:
             return LLMEngine.from_engine_args(arguments)
         except NotImplementedError as error:
@@ -73,13 +68,28 @@ def start_engine(
             torch.set_num_threads(threads)
 
 
+def _fit_to_model(arguments: Any, dtype: torch.dtype, gpu: bool) -> None:
+    """Refuse a model that vLLM would fail on later, and turn off what it cannot do for this one."""
+    try:
+        model = arguments.create_model_config()
+    except ValueError as error:
+        raise _unsupported(arguments.model, error) from error
+    if dtype == torch.float32 and hasattr(model.hf_text_config, "linear_num_value_heads"):
+        raise InputError(
+            f"model.dtype: vLLM's kernels for the linear attention of {arguments.model} take no float32. "
+            "Set model.dtype=bfloat16, or sampler.backend=transformers."
+        )
+    if not gpu and (model.is_hybrid or model.is_attention_free):
+        arguments.enable_prefix_caching = False  # a recurrent state is cached only with chunked prefill
+
+
 def _unsupported(path: str, error: Exception) -> InputError:
-    reason = " ".join(str(error).split())[:300].rstrip(".")
+    reason = " ".join(str(error).partition(" [type=")[0].split())[:300].rstrip(".")  # pydantic adds all its input
     return InputError(f"sampler.backend: vLLM cannot run {path} here: {reason}. Set sampler.backend=transformers.")
 
 
 def _gpu_options(config: Config, training: bool, share: float) -> dict[str, Any]:
-    options = {"enable_sleep_mode": training, "gpu_memory_utilization": min(share, 0.95)}
+    options: dict[str, Any] = {"enable_sleep_mode": training, "gpu_memory_utilization": min(share, 0.95)}
     if config.sampler.cache_gb:
         options["kv_cache_memory_bytes"] = int(config.sampler.cache_gb * 2**30)
     return options

@@ -18,7 +18,7 @@ from erl.models.shards import Tensors
 from erl.models.stored_names import some_of
 
 # gpt-oss's attention sinks and Phi's output bias. vLLM writes them past the loaders that a reload listens to.
-LOST_IN_A_RELOAD = (".sinks", "lm_head.bias")
+_LOST_IN_A_RELOAD = (".sinks", "lm_head.bias")
 
 _shared_classes: set[type] = set()
 
@@ -95,7 +95,7 @@ def _reload_in_worker(worker: Any, weights: Tensors) -> set[str]:
 
     def others() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in for_reloading(worker.model_config.hf_config.model_type, weights):
-            if name.endswith(LOST_IN_A_RELOAD):
+            if name.endswith(_LOST_IN_A_RELOAD):
                 late.append((name, tensor))
             else:
                 yield name, tensor

@@ -1,8 +1,9 @@
-"""`erl-train --check`: two short steps, with a save and a resume between them."""
+"""`erl-train --check`: two short steps, with a save and a resume between them, and a look at their export."""
 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import importlib.metadata
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from erl.config.schema import Config
 from erl.planning.preflight import Inputs
 from erl.runs.reading import read_metrics
 from erl.system.ranks import Ranks
+from erl.training.export_check import check_export
 from erl.training.metrics import peak_memory_gb
 from erl.training.run import run
 from erl.training.samplers import open_sampler
@@ -38,6 +40,9 @@ def trial(inputs: Inputs, ranks: Ranks) -> str:
                 run(dataclasses.replace(inputs, config=config, eval_tasks={}), ranks, sampler)
                 sampler.sleep()
         metrics = ranks.on_first(lambda: read_metrics(Path(folder)))
+        peak = max(ranks.gather(peak_memory_gb(ranks.device)))
+        gc.collect()  # the run's learner, before another is made
+        export_gap = check_export(dataclasses.replace(inputs, config=config), ranks)
     finally:
         if ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
@@ -47,7 +52,6 @@ def trial(inputs: Inputs, ranks: Ranks) -> str:
     )
     updates = sum(step["updates/done"] for step in metrics)
     plan = inputs.plan
-    peak = max(ranks.gather(peak_memory_gb(ranks.device)))
     return "\n".join(
         [
             f"Versions     {', '.join(filter(None, map(_version, _PACKAGES)))}",
@@ -55,6 +59,7 @@ def trial(inputs: Inputs, ranks: Ranks) -> str:
             f"Mismatch     {gaps} (before and after the resume)",
             f"Updates      {updates}"
             + ("" if updates else " (no row had a signal, so the backward pass was not tried)"),
+            f"Export       {export_gap:.2g} from the learner, as transformers loads it",
             f"Peak memory  {peak:.2f} GB; the plan for full steps is {plan.peak / 2**30:.2f} GB",
             "The check passed: sampling, weight sync, save, resume and export work.",
         ]

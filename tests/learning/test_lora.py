@@ -3,6 +3,8 @@ import pytest
 import torch
 from pytest import approx
 
+from erl.errors import InputError
+from erl.learning import lora
 from erl.rollout.chat import Chat
 from tests import made, naive, tiny
 
@@ -40,3 +42,46 @@ def test_a_hundred_syncs_leave_the_base_bit_for_bit(model):
     original = tiny.tensors(model)
     assert all(torch.equal(base[name], tensor) for name, tensor in original.items())
     assert not torch.equal(merged["model.layers.0.mlp.up_proj.weight"], original["model.layers.0.mlp.up_proj.weight"])
+
+
+def adapted(path, *overrides):
+    return set(lora.adapted_weights(made.learner(path, "model.lora_rank=2", *overrides).model))
+
+
+def test_targets_name_layers_or_the_blocks_that_hold_them(model):
+    assert adapted(model, "model.lora_targets=[q_proj, layers.1.mlp]") == {
+        *(f"model.layers.{number}.self_attn.q_proj.weight" for number in (0, 1)),
+        *(f"model.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up", "down")),
+    }
+
+
+def test_fused_experts_are_found_by_the_names_of_their_parts(tmp_path):
+    found = adapted(tiny.save(tmp_path, "qwen3_moe"), "model.lora_targets=[up_proj]")
+    assert found == {f"model.layers.{number}.mlp.experts.gate_up_proj" for number in (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [("llama", "qproj"), ("llama", "lm_head"), ("nemotron_h", "out_proj"), ("qwen3_5", "conv1d"), ("gemma3", "fc1")],
+)
+def test_a_target_that_cannot_take_an_adapter_is_refused(kind, target, tmp_path):
+    with pytest.raises(InputError, match=rf"model\.lora_targets: .* {target}\."):
+        adapted(tiny.save(tmp_path, kind), f"model.lora_targets=[v_proj, {target}]")
+
+
+@pytest.mark.parametrize(
+    ("kind", "left_out"), [("qwen3_moe", []), ("gpt_oss", ["experts"]), ("nemotron_h", ["experts", "out_proj"])]
+)
+def test_the_default_targets_say_what_they_leave_out(kind, left_out, tmp_path, caplog):
+    names = adapted(tiny.save(tmp_path, kind))
+    assert [word for word in ("experts", "out_proj") if word in caplog.text] == left_out
+    assert not any(f".{word}." in name for name in names for word in left_out)
+
+
+def test_with_an_adapter_on_experts_the_reference_is_the_start(tmp_path):
+    samples = made.varied_samples()
+    learner = made.learner(tiny.save(tmp_path, "qwen3_moe"), "model.lora_rank=2", "model.lora_targets=[experts]")
+    start = np.concatenate(learner.logprobs(samples))
+    learner.update(samples, 1, 0.05)
+    assert np.abs(np.concatenate(learner.logprobs(samples)) - start).mean() > 0.01
+    assert np.concatenate(learner.reference_logprobs(samples)) == approx(start, abs=1e-6)

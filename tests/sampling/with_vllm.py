@@ -4,8 +4,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
+from erl.errors import RunError
 from erl.rollout.chat import Chat
 from erl.sampling.vllm import VllmSampler, start_engine
 from erl.system.ranks import join_ranks
@@ -29,5 +31,8 @@ with tempfile.TemporaryDirectory() as scratch:
         assert_drawn_from(folder, seen[-1])
         assert converse(sampler, long_prompts) == seen[-1]
         assert [each.ids for _, each in seen[-1]] != [each.ids for _, each in seen[-2]]
+    lacking = ((name, each) for name, each in learner.weights(checkpoint_format=True) if "1.mlp.down" not in name)
+    with pytest.raises(RunError, match=r"nothing for model\.layers\.1\.mlp\.down_proj\.weight,"):
+        sampler.load_weights(lacking, 3)
     sampler.close()
     print("synced", len(seen) - 1)
