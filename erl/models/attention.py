@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,26 +17,18 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from erl.models.chains import Chain, merge_chains
 from erl.models.rotary import mark_long
 from erl.models.segments import Segments, Snapshots
 
 IMPLEMENTATION = "erl_tree"
 
-# Costs, counted in attention scores, that decide whether two chains share a block.
-_READ_COST = 16  # of fetching one key and value
-_CALL_COST = {"cpu": 1 << 13, "cuda": 1 << 20}
-_ALONE_FROM = {"cpu": 128, "cuda": 512}  # queries
 _FEW_QUERIES = 96  # up to here, the query heads that share a key head are stacked into one taller matrix
 _CAUSAL_SLACK = 256  # keys beyond the diagonal that the CPU's causal kernel reads for a query, on average
 _ALIGNMENT = 8  # the fused kernels take heads whose width is a multiple of this
 
 # (layer, new keys, new values) -> all the keys and values that paths refer to, each [slots, heads, width]
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-class Chain(NamedTuple):
-    path: np.ndarray  # the key index of every token of a row, from its first
-    queries: int  # how many tokens at the path's end come next in the flat sequence
 
 
 class _Scoring(NamedTuple):
@@ -47,13 +38,6 @@ class _Scoring(NamedTuple):
     window: int | None
     cap: float | None
     sinks: Tensor | None  # [heads] the score of a key with no value, which every query sees
-
-
-@dataclass
-class _Block:
-    chains: list[Chain]
-    queries: int
-    keys: np.ndarray
 
 
 class TreeLayout:
@@ -72,7 +56,7 @@ class TreeLayout:
         self._device = device
         self._store = store
         self._size = size
-        self._blocks = _merge(chains, size, "cuda" if device.type == "cuda" else "cpu")
+        self._blocks = merge_chains(chains, size, "cuda" if device.type == "cuda" else "cpu")
         self._masks: dict[tuple[int, int | None, int, bool], Tensor] = {}
         self.windows: set[int | None] = set()  # that the model's layers asked for
         counts = np.array([chain.queries for chain in chains])
@@ -196,35 +180,6 @@ class TreeLayout:
                 mask = pad(mask, (1, 0))
             self._masks[name] = mask.repeat(repeats, 1) if repeats > 1 else mask
         return self._masks[name]
-
-
-def _merge(chains: Sequence[Chain], size: int, device: str) -> list[_Block]:
-    """Join neighbouring chains for as long as one call costs less than two."""
-    total = sum(chain.queries for chain in chains)
-    if len(chains) > 1 and total * size <= 8 * _CALL_COST[device]:
-        return [_Block(list(chains), total, np.unique(np.concatenate([chain.path for chain in chains])))]
-    groups: list[tuple[list[Chain], list[np.ndarray]]] = []
-    owner = np.full(size, -1)  # the latest group that reads each key
-    queries = keys = 0
-    room = False
-    for chain in chains:
-        path, count = chain
-        short = count < _ALONE_FROM[device]
-        if room and short:
-            unseen = path[owner[path] != len(groups)]
-            apart = (queries + _READ_COST) * keys + (count + _READ_COST) * len(path) + _CALL_COST[device]
-            room = (queries + count + _READ_COST) * (keys + len(unseen)) <= apart
-        if not (room and short):
-            groups.append(([], []))
-            queries = keys = 0
-            unseen = path
-            room = short
-        owner[unseen] = len(groups)
-        groups[-1][0].append(chain)
-        groups[-1][1].append(unseen)
-        queries += count
-        keys += len(unseen)
-    return [_Block(members, sum(each.queries for each in members), np.concatenate(parts)) for members, parts in groups]
 
 
 def _counting(lengths: np.ndarray) -> np.ndarray:

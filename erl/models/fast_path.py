@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from erl.models.attention import IMPLEMENTATION, Chain, TreeLayout, run_tree
+from erl.models.attention import IMPLEMENTATION, TreeLayout, run_tree
+from erl.models.chains import Chain
 from erl.models.efficient_layers import use_efficient_layers
 from erl.models.internals import attention_implementation, plain_kernels
 from erl.models.recurrent import follow_trees, recurrent_layers

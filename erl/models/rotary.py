@@ -20,8 +20,7 @@ _LONG = 1 << 30  # added to a position id, to ask for the long frequencies
 
 def short_limit(model: Any) -> int | None:
     """The longest input that gets the short frequencies. None if the model has only one set."""
-    limits = (module.config.rope_parameters["original_max_position_embeddings"] for module in _embeddings(model))
-    return next(limits, None)
+    return next(map(_limit, _embeddings(model)), None)
 
 
 def mark_long(positions: Tensor, long: Tensor | None) -> Tensor:
@@ -31,18 +30,23 @@ def mark_long(positions: Tensor, long: Tensor | None) -> Tensor:
 
 def choose_frequencies_by_token(model: Any) -> None:
     for module in _embeddings(model):
-        module.forward = functools.partial(_rotary, module, short_limit(model))
+        module.forward = functools.partial(_rotary, module)
 
 
 def _embeddings(model: Any) -> list[Any]:
     return [module for module in model.modules() if getattr(module, "rope_type", None) == "longrope"]
 
 
-def _rotary(module: Any, limit: int, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+def _limit(module: Any) -> int:
+    return module.config.rope_parameters["original_max_position_embeddings"]
+
+
+def _rotary(module: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
     own = functools.partial(type(module).forward, module, hidden)
     is_long = position_ids >= _LONG
     if not is_long.any():
         return own(position_ids)
+    limit = _limit(module)
     positions = position_ids % _LONG
     short = own(positions.clamp(max=limit - 1))
     long = own(torch.nn.functional.pad(positions, (0, 1), value=limit))  # the added position makes the call a long one

@@ -18,6 +18,8 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 from torch.utils.checkpoint import checkpoint
 
+from erl.models.chains import Chain
+
 # The backward pass of transformers' plain kernels grows with the square of a segment's length.
 _LONGEST = {"cpu": 64, "cuda": 1024}
 
@@ -70,9 +72,9 @@ class _Wave:
 
 
 class Segments:
-    """`chains` are those of a `TreeLayout`."""
+    """How the tokens of one forward pass carry their states on."""
 
-    def __init__(self, chains: Sequence[tuple[np.ndarray, int]], snapshots: Snapshots, device: torch.device) -> None:
+    def __init__(self, chains: Sequence[Chain], snapshots: Snapshots, device: torch.device) -> None:
         self._snapshots = snapshots
         self._device = device
         keys = np.concatenate([path[-count:] for path, count in chains]).tolist()
@@ -151,9 +153,7 @@ class Segments:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
 
 
-def _link(
-    chains: Sequence[tuple[np.ndarray, int]], token_of: Mapping[int, int], snapshots: Mapping[int, int]
-) -> list[_Segment]:
+def _link(chains: Sequence[Chain], token_of: Mapping[int, int], snapshots: Mapping[int, int]) -> list[_Segment]:
     """Each chain whole, with what it continues."""
     linked = []
     start = 0

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from erl.errors import InputError
-from erl.models.attention import Chain, TreeLayout, run_tree
+from erl.models.attention import TreeLayout, run_tree
+from erl.models.chains import Chain
 from erl.models.fast_path import LogitRule
 from erl.models.recurrent import recurrent_layers, state_bytes
 from erl.models.segments import Snapshots

@@ -11,7 +11,7 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from erl.learning import logprobs
-from erl.models import attention, segments
+from erl.models import attention, chains, segments
 from tests import hybrids, made, naive, tiny
 
 
@@ -62,8 +62,8 @@ def prefix_trees(draw):
 )
 def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(models, kind, samples, budget, alone_from, few):
     with pytest.MonkeyPatch.context() as patch:  # so that short rows also take the paths that long ones do
-        patch.setitem(attention._ALONE_FROM, "cpu", alone_from)
-        patch.setitem(attention._CALL_COST, "cpu", alone_from**2 // 2)
+        patch.setitem(chains._ALONE_FROM, "cpu", alone_from)
+        patch.setitem(chains._CALL_COST, "cpu", alone_from**2 // 2)
         patch.setitem(segments._LONGEST, "cpu", alone_from + 2)
         patch.setattr(attention, "_FEW_QUERIES", few)
         patch.setattr(attention, "_CAUSAL_SLACK", 0)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from erl.models.attention import Chain, TreeLayout, run_tree
+from erl.models.attention import TreeLayout, run_tree
+from erl.models.chains import Chain
 from erl.models.efficient_layers import use_efficient_layers
 from erl.models.fast_path import enable_fast_path
 from tests import naive, tiny

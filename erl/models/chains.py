@@ -1,0 +1,55 @@
+"""A prefix tree as chains: runs of tokens, each with its path from the root. Attention takes them in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+# Costs, counted in attention scores, that decide whether two chains share a block.
+_READ_COST = 16  # of fetching one key and value
+_CALL_COST = {"cpu": 1 << 13, "cuda": 1 << 20}
+_ALONE_FROM = {"cpu": 128, "cuda": 512}  # queries
+
+
+class Chain(NamedTuple):
+    path: np.ndarray  # the key index of every token of a row, from its first
+    queries: int  # how many tokens at the path's end come next in the flat sequence
+
+
+@dataclass
+class Block:
+    chains: list[Chain]
+    queries: int
+    keys: np.ndarray
+
+
+def merge_chains(chains: Sequence[Chain], size: int, device: str) -> list[Block]:
+    """Join neighbouring chains for as long as one call costs less than two."""
+    total = sum(chain.queries for chain in chains)
+    if len(chains) > 1 and total * size <= 8 * _CALL_COST[device]:
+        return [Block(list(chains), total, np.unique(np.concatenate([chain.path for chain in chains])))]
+    groups: list[tuple[list[Chain], list[np.ndarray]]] = []
+    owner = np.full(size, -1)  # the latest group that reads each key
+    queries = keys = 0
+    room = False
+    for chain in chains:
+        path, count = chain
+        short = count < _ALONE_FROM[device]
+        if room and short:
+            unseen = path[owner[path] != len(groups)]
+            apart = (queries + _READ_COST) * keys + (count + _READ_COST) * len(path) + _CALL_COST[device]
+            room = (queries + count + _READ_COST) * (keys + len(unseen)) <= apart
+        if not (room and short):
+            groups.append(([], []))
+            queries = keys = 0
+            unseen = path
+            room = short
+        owner[unseen] = len(groups)
+        groups[-1][0].append(chain)
+        groups[-1][1].append(unseen)
+        queries += count
+        keys += len(unseen)
+    return [Block(members, sum(each.queries for each in members), np.concatenate(parts)) for members, parts in groups]
