@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
@@ -118,6 +118,9 @@ class Attempt:
     gold: tuple[str, ...] = ()  # for the leak guard only
     history: tuple[Message, ...] = ()  # earlier turns, between the system prompt and the first observation
     metrics: Mapping[str, float] = field(default_factory=dict)  # the environment's own, logged as env/NAME
+    mistake: int | None = None  # the turn that the environment blames, counted from 1
+    replayed: tuple[Call, ...] = ()  # an earlier attempt's turns, played again before `calls` and never trained
+    resumed_with: str = ""  # the answer to the last of those as the model saw it, lesson included
 
     @classmethod
     def fault(cls, reason: str) -> Attempt:
@@ -125,7 +128,14 @@ class Attempt:
 
     @property
     def reward(self) -> float:
-        return float(sum(call.reward for call in self.calls))
+        return float(sum(call.reward for call in (*self.replayed, *self.calls)))
+
+    @property
+    def turns(self) -> tuple[Call, ...]:
+        """The replayed calls and the sampled ones, each with the answer that the model saw."""
+        if not self.replayed:
+            return self.calls
+        return (*self.replayed[:-1], replace(self.replayed[-1], observation=self.resumed_with), *self.calls)
 
     @property
     def sampled_tokens(self) -> int:
@@ -151,6 +161,7 @@ class Round:
     retry: Attempt | None  # None after a malformed reflection
     leaked: bool = False  # a lesson that the retry read holds the task's gold answer
     recalled: tuple[str, ...] = ()  # the lessons of the bank that make up `lesson`
+    mistake: int | None = None  # the turn from which the retry was to go on, counted from 1
 
     @property
     def reward(self) -> float | None:

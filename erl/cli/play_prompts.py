@@ -6,7 +6,10 @@ import logging
 
 from erl.config.schema import Config
 from erl.envs.runtime.turns import opening
+from erl.experience.mistakes import blamed_turn, replay_before
 from erl.experience.prompts import Prompts
+from erl.rollout.agent import Replay
+from erl.rollout.templates.messages import reply_message
 from erl.types import Attempt, Message
 
 log = logging.getLogger(__name__)
@@ -32,9 +35,24 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
         "feedback": prompts.feedback(attempt, keep),
     }
     lesson = prompts.joined([lessons.get(kind)])
+    replay = replay_before(blamed_turn(attempt), attempt, prompts) if config.algorithm.retry_from == "mistake" else None
+    if replay is not None:
+        chats["retry"] = opening(attempt.system, attempt.history, attempt.observation) + _replayed(replay, lesson)
+        return chats
     system = prompts.with_lesson(attempt.system, lesson) if lesson else attempt.system
     chats["retry"] = opening(system, attempt.history, attempt.observation)
     return chats
+
+
+def _replayed(replay: Replay, lesson: str) -> list[Message]:
+    """The results of one reply's tool calls are shown as one message."""
+    messages = []
+    for call in replay.calls:
+        role = "tool" if call.reply.tool_calls else "user"
+        messages += [reply_message(call.reply), Message(role=role, content=call.observation)]
+    if lesson:
+        messages[-1]["content"] = replay.placement(messages[-1]["content"], lesson)
+    return messages
 
 
 def _why_nothing_follows(attempt: Attempt | None, config: Config) -> str:

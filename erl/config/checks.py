@@ -45,6 +45,8 @@ def _problems(config: Config) -> Iterator[str]:
         yield "algorithm.loss and algorithm.entropy_bonus act on sampled tokens, and algorithm.name=sft has none."
     if algorithm.name == "erl":
         yield from _experience_problems(algorithm)
+    if algorithm.name == "erl" and algorithm.retry_from == "mistake":
+        yield from _replay_problems(config)
     if train.updates_per_step % train.minibatches:
         yield "train.updates_per_step must be a multiple of train.minibatches, or some tasks would count for more."
     if train.minibatches > train.tasks_per_step:
@@ -99,6 +101,21 @@ def _experience_problems(algorithm: AlgorithmConfig) -> Iterator[str]:
         )
 
 
+def _replay_problems(config: Config) -> Iterator[str]:
+    if config.algorithm.lesson == "replace":
+        yield "algorithm.retry_from=mistake puts the lesson after the replayed turns: set algorithm.lesson=append."
+    if config.algorithm.weights.on_policy:
+        yield (
+            "algorithm.weights.on_policy scores a whole failed attempt under its retry's prompt, and with "
+            "algorithm.retry_from=mistake that prompt holds part of the attempt. Turn one of them off."
+        )
+    if any(source.name == "agent" and source.weight for source in config.env.sources.values()):
+        yield (
+            "algorithm.retry_from=mistake cannot go with env.name=agent: an outside agent builds its own prompts, in "
+            "any order, so its calls are no sequence of turns to resume. Use algorithm.retry_from=start, or an erl.Env."
+        )
+
+
 def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
     if algorithm.supervised:
         return (algorithm.weights.distill,)
@@ -130,7 +147,9 @@ def config_warnings(config: Config) -> Iterator[str]:
         return
     if algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
         yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."
-    retries_need_no_group = algorithm.name == "erl" and (algorithm.chains or algorithm.retry_baseline == "first")
+    if algorithm.name == "rl" and algorithm.retry_from == "mistake":
+        yield "algorithm.name=rl never retries, so algorithm.retry_from does nothing."
+    retries_need_no_group = algorithm.name == "erl" and algorithm.judges_retries_by_first_attempts
     if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS and not retries_need_no_group:
         yield (
             f"With rollout.group_size=1, {algorithm.estimator} has no other episode to compare with: "

@@ -138,6 +138,9 @@ class AlgorithmConfig:
     retry_per: Literal["episode", "task"] = setting(
         "episode", "`task` gives one chain to a task of whose first attempts under half succeeded."
     )
+    retry_from: Literal["start", "mistake"] = setting(
+        "start", "`mistake` replays the turns before the one that the environment or the reflection blames."
+    )
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
     prompts: str | None = setting(None, "A file that replaces the reflection prompts, or `bare`: no prose at all.")
     weights: WeightsConfig = setting(WeightsConfig(), "")
@@ -167,6 +170,11 @@ class AlgorithmConfig:
     def chains(self) -> bool:
         """Whether a task's retries are links of a chain, and so no group that could be compared within itself."""
         return self.retries > 1 or self.retry_per == "task"
+
+    @property
+    def judges_retries_by_first_attempts(self) -> bool:
+        """Retries that begin at different turns are no group either."""
+        return self.chains or self.retry_from == "mistake" or self.retry_baseline == "first"
 
 
 def is_supervised(algorithm: str | None) -> bool:

@@ -87,7 +87,7 @@ def _may_distil(first: Attempt, round_: Round, config: AlgorithmConfig) -> bool:
         return False
     if config.leak_guard and round_.leaked:
         # What the environment says after the last reply cannot have informed it.
-        seen = [retry.observation, *(call.observation for call in retry.calls[:-1])]
+        seen = [retry.observation, *(call.observation for call in (*retry.replayed, *retry.calls[:-1]))]
         return any(holds_answer(text, retry.gold) for text in seen)
     return True
 

@@ -24,7 +24,7 @@ def assign_credit(episodes: Sequence[Episode], rows: Sequence[Sample], config: A
     """The scored rows of `make_rows` with their advantages. Rows with no gradient are still among them."""
     if config.supervised:
         return [_with_weight(row, config.weights.distill) for row in rows]
-    baselines = first_attempt_means(episodes) if config.chains or config.retry_baseline == "first" else {}
+    baselines = first_attempt_means(episodes) if config.judges_retries_by_first_attempts else {}
     samples: list[Sample] = []
     for term in (Term.FIRST, Term.REFLECTION, Term.SECOND):
         if getattr(config.weights, term):
@@ -145,7 +145,7 @@ def _trajectory(episode: Episode, rows: Sequence[Sample]) -> Trajectory:
         group_of(episode),
         rewards=[call.reward for call in calls],
         lengths=[len(call.completion.ids) for call in calls],
-        states=[attempt.observation, *(call.observation for call in calls)][: len(calls)],
+        states=[attempt.resumed_with or attempt.observation, *(call.observation for call in calls)][: len(calls)],
         log_ratios=None if old_logprobs is None or reference_logprobs is None else old_logprobs - reference_logprobs,
         values=_in_sampled_order(rows, "values"),
     )

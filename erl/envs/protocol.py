@@ -28,6 +28,7 @@ class Step:
     success: bool | None = None  # None: the attempt succeeds if its rewards sum to 1 or more
     feedback: str = ""  # for the reflector, should the attempt end here
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # each one's mean is logged as env/NAME
+    mistake: int | None = None  # the turn that went wrong, counted from 1, for `algorithm.retry_from=mistake`
 
 
 def succeeded(last: Step, total_reward: float) -> bool:

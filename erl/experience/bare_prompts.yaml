@@ -4,3 +4,5 @@ transcript: "{{ observation }} {% for turn in turns %}{{ turn.text }} {{ turn.ob
 pooled: "{{ failures | join(' ') }} {{ success }}"
 reflection: "{{ transcript }} reflect"
 lesson: "{{ lesson }}"
+mistake: ""
+resumed: "{{ observation }} {{ lesson }}"

@@ -27,6 +27,7 @@ class Writing:
     reflection: Reflection | None = None
     leaked: bool = False
     recalled: tuple[str, ...] = ()
+    mistake: int | None = None  # the turn that the reflection blames
 
     @property
     def malformed(self) -> bool:
@@ -54,7 +55,8 @@ async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | 
         return None
     lesson = prompts.lesson_in(str(written.reply.text))
     leaked = holds_answer(written.reply.text, failure.attempt.gold)
-    return Writing(lesson, replace(written, lesson=lesson, leaked=leaked), leaked)
+    mistake = prompts.mistake_in(written.reply.text)
+    return Writing(lesson, replace(written, lesson=lesson, leaked=leaked), leaked, mistake=mistake)
 
 
 async def feedback(writers: Writers, failure: Failure, key: Key) -> Writing:

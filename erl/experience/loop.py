@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from erl.config.schema import Config
 from erl.experience.lessons import LESSON_WRITERS, Failure, Writers, Writing, recalled
 from erl.experience.memory import Memory
+from erl.experience.mistakes import blamed_turn, replay_before
 from erl.experience.prompts import Prompts
 from erl.experience.reflectors import ModelReflector, Reflector
 from erl.rollout.actor import Actor, Key
@@ -48,7 +49,7 @@ class Experience:
                 writing = await self.write_lesson(self.config.algorithm.reflection, failure, round_key)
             if writing is None:
                 break
-            rounds.append(await self.retry(task, writing, round_key, earlier=rounds))
+            rounds.append(await self.retry(task, writing, round_key, earlier=rounds, failed=failure.attempt))
             retry = rounds[-1].retry
             if retry is None:  # the reflection was malformed, and the same failure is reflected on again
                 continue
@@ -62,15 +63,22 @@ class Experience:
         reflector = self.reflector or ModelReflector(self.actor.for_reflection(self.config.rollout))
         return await LESSON_WRITERS[kind](Writers(self.actor, reflector, self.prompts), failure, key)
 
-    async def retry(self, task: Task, writing: Writing, key: Key, earlier: Sequence[Round] = ()) -> Round:
-        """A fresh attempt that has read the new lesson, and those of `earlier` rounds."""
+    async def retry(
+        self, task: Task, writing: Writing, key: Key, earlier: Sequence[Round] = (), failed: Attempt | None = None
+    ) -> Round:
+        """A fresh attempt that has read the new lesson, and those of `earlier` rounds. It may resume `failed`."""
         if writing.malformed:
             return Round(None, writing.reflection, None)
         text = self.prompts.joined([*(round_.lesson for round_ in earlier), writing.lesson])
-        lesson = Lesson(text, self.prompts.with_lesson) if text else None
+        mistake = None
+        replay = None
+        if failed is not None and self.config.algorithm.retry_from == "mistake":
+            mistake = blamed_turn(failed, writing.mistake)
+            replay = replay_before(mistake, failed, self.prompts)
+        lesson = Lesson(text, self.prompts.with_lesson, replay) if text or replay else None
         retry = await self.agent.attempt(self.actor, task, (*key, "second"), lesson)
         leaked = writing.leaked or any(round_.leaked for round_ in earlier)
-        return Round(writing.lesson, writing.reflection, retry, leaked, writing.recalled)
+        return Round(writing.lesson, writing.reflection, retry, leaked, writing.recalled, mistake)
 
 
 def deserves_retry(attempt: Attempt) -> bool:

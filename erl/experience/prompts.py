@@ -21,11 +21,13 @@ from erl.types import Attempt, End, Ids, Message, Reply
 _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")
 _VARIABLES = {
     "system": ("replace",),
-    "reflection": (*_ATTEMPT, "transcript", "memory", "replace"),
+    "reflection": (*_ATTEMPT, "transcript", "memory", "replace", "resumes"),
     "transcript": _ATTEMPT,
     "pooled": ("failures", "success"),
     "feedback": _ATTEMPT,
     "lesson": ("system", "lesson"),
+    "mistake": ("pooled",),
+    "resumed": ("observation", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
 _SPEAKERS = {"assistant": "You", "user": "User"}
@@ -33,6 +35,7 @@ _BARE = Path(__file__).with_name("bare_prompts.yaml")
 _CHARACTERS_PER_TOKEN = 32  # more than any text has on average
 _GAP = "[...]"
 _TAGGED = re.compile(r"<prompt>((?:(?!<prompt>).)*?)</prompt>", re.DOTALL | re.IGNORECASE)
+_MISTAKE = re.compile(r"[*_`]*\bmistake[*_` ]*:[*_` ]*(?:turn *)?(\d{1,6})[*_`. ]*$", re.IGNORECASE | re.MULTILINE)
 
 
 class Shown(NamedTuple):
@@ -45,6 +48,7 @@ class Shown(NamedTuple):
 class Prompts:
     def __init__(self, config: AlgorithmConfig) -> None:
         self._replace = config.lesson == "replace"
+        self._resumes = config.retry_from == "mistake"
         self._templates = _compile(Path(__file__).with_suffix(".yaml"))
         if config.prompts is not None:
             self._templates |= _compile(_BARE if config.prompts == BARE_PROMPTS else Path(config.prompts))
@@ -52,8 +56,13 @@ class Prompts:
 
     def reflection(self, attempt: Attempt, memory: str, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         """The reflector's message, with about `keep` characters of the turns. The task is never shortened."""
-        shown = self._pooled(attempt, keep, siblings)
-        return self._render("reflection", **shown, memory=_clip(memory, keep), replace=self._replace)
+        question = ""
+        if self._resumes and attempt.mistake is None:
+            question = self._render("mistake", pooled=bool(siblings))
+        shown = self._pooled(attempt, keep, siblings, numbered=bool(question))
+        settings = {"replace": self._replace, "resumes": self._resumes}
+        message = self._render("reflection", **shown, memory=_clip(memory, keep), **settings)
+        return f"{message}\n{question}".strip()
 
     def transcript(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         shown = self._pooled(attempt, keep, siblings)
@@ -72,16 +81,29 @@ class Prompts:
         """The lesson that a reflection holds, or None if it is malformed."""
         if self._replace:
             reflection = "".join(_TAGGED.findall(reflection)[-1:])
+        if self._resumes:
+            reflection = _MISTAKE.sub("", reflection)
         return reflection.strip() or None
+
+    def mistake_in(self, reflection: str) -> int | None:
+        """The turn that a reflection blames."""
+        named = _MISTAKE.findall(reflection)
+        return int(named[-1]) if named else None
+
+    def after_replay(self, observation: str, lesson: str) -> str:
+        """The answer to a retry's last replayed turn, with the lesson."""
+        return self._render("resumed", observation=observation, lesson=lesson)
 
     def with_lesson(self, system: str, lesson: str) -> str:
         """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""
         return lesson if self._replace else self._render("lesson", system=system, lesson=lesson)
 
-    def _pooled(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt]) -> dict[str, Any]:
+    def _pooled(
+        self, attempt: Attempt, keep: int, siblings: Sequence[Attempt], numbered: bool = False
+    ) -> dict[str, Any]:
         """The attempt's variables, with the siblings' transcripts and feedback in with its own."""
         attempts = [attempt, *siblings]
-        shown = [_show(each, keep // len(attempts)) for each in attempts]
+        shown = [_show(each, keep // len(attempts), numbered) for each in attempts]
         transcripts = [self._render("transcript", **each) for each in shown]
         if not siblings:
             return shown[0] | {"transcript": transcripts[0]}
@@ -137,12 +159,15 @@ def _compile(path: Path) -> dict[str, jinja2.Template]:
     return templates
 
 
-def _show(attempt: Attempt, keep: int) -> dict[str, Any]:
+def _show(attempt: Attempt, keep: int, numbered: bool = False) -> dict[str, Any]:
+    turns = [Shown(_as_text(call.reply), call.observation) for call in attempt.turns]
+    if numbered:
+        turns = [Shown(f"[turn {number}] {turn.text}", turn.observation) for number, turn in enumerate(turns, 1)]
     return {
         "system": attempt.system,
         "observation": attempt.observation,
         "task": "\n\n".join([attempt.system, *map(_earlier_turn, attempt.history), attempt.observation]).strip(),
-        "turns": _shorten([Shown(_as_text(call.reply), call.observation) for call in attempt.calls], keep),
+        "turns": _shorten(turns, keep),
         "feedback": _clip(attempt.feedback, max(keep, 200)),
         "reward": f"{attempt.reward:.3g}",
         "ending": _ENDINGS[attempt.end],

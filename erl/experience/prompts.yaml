@@ -22,7 +22,8 @@ reflection: |-
   {{ memory }}
   {%- endif %}
 
-  You will try the same task again from its start, with no record of this attempt.
+  {% if resumes %}You will try the same task again from the turn at which it went wrong.
+  {%- else %}You will try the same task again from its start, with no record of this attempt.{% endif %}
   {%- if replace %} Write the complete instructions that you should be given then, between <prompt> and </prompt>. Keep the
   format for replies, and add what you have found out about how this world works.
   {%- else %} Write a short lesson to take with you: what you have found out about how this world works, what went wrong,
@@ -49,4 +50,13 @@ lesson: |-
   {% if system %}{{ system }}
 
   {% endif %}From your earlier attempt at this task:
+  {{ lesson }}
+
+mistake: >-
+  End with the line "Mistake: turn N", where N is the first turn that went wrong{% if pooled %} in Attempt 1{% endif %}.
+
+resumed: |-
+  {{ observation }}
+
+  From your earlier attempt, which went wrong from here on:
   {{ lesson }}

@@ -8,18 +8,28 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from erl.rollout.actor import Actor, Key
-from erl.types import Attempt, Task
+from erl.types import Attempt, Call, Task
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The turns of a failed attempt that a retry plays again before it samples."""
+
+    observation: str  # the first one
+    calls: tuple[Call, ...]
+    placement: Callable[[str, str], str]  # from the last answer and a lesson's text to what the retry reads there
 
 
 @dataclass(frozen=True)
 class Lesson:
     """What a retry reads, and how it gets into the prompt."""
 
-    text: str
+    text: str  # may be empty, where there is a replay
     placement: Callable[[str, str], str]  # from a system prompt and the text to the retry's system prompt
+    replay: Replay | None = None  # the text then follows those turns, if they go as they did
 
     def added_to(self, system: str) -> str:
-        return self.placement(system, self.text)
+        return self.placement(system, self.text) if self.text else system
 
 
 class Agent(Protocol):

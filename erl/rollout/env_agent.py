@@ -6,12 +6,13 @@ import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, shortened
 from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
 from erl.envs.runtime.turns import Answer, Outcome, opening
 from erl.rollout.actor import Actor, Key
-from erl.rollout.agent import Lesson
+from erl.rollout.agent import Lesson, Replay
 from erl.rollout.calls import CallLog
 from erl.rollout.chat import Chat
 from erl.types import Attempt, End, Ids, Message, Reply, Task
@@ -31,10 +32,25 @@ class EnvAgent:
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         max_turns = self.pool.suites[task.source].source.max_turns
         try:
+            if lesson is not None and lesson.replay is not None:
+                async with self.pool.open(task) as env:
+                    resumed = await _resume(actor, env, max_turns, key, lesson.replay, lesson.text)
+                if resumed is not None:
+                    return resumed
             async with self.pool.open(task) as env:
                 return await _play(actor, env, max_turns, key, lesson)
         except EnvFault as fault:
             return Attempt.fault(str(fault))
+
+
+class _Position(NamedTuple):
+    """An attempt just before its first sampled reply."""
+
+    start: CheckedStart
+    system: str  # as the model sees it
+    outcome: Outcome
+    prompt_ids: Ids
+    lessonless_ids: Ids
 
 
 async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: Lesson | None) -> Attempt:
@@ -45,8 +61,44 @@ async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: 
     if prompt_ids is None:
         return _never_begun(actor, system, start)
     lessonless_ids = prompt_ids if lesson is None else _rendered(chat, start.system, start)
-    calls = CallLog()
+    return await _sample(
+        actor, env, max_turns, key, _Position(start, system, Outcome(start), prompt_ids, lessonless_ids)
+    )
+
+
+async def _resume(actor: Actor, env: EnvHandle, max_turns: int, key: Key, replay: Replay, text: str) -> Attempt | None:
+    """None if the environment answers otherwise than it did, or the lesson does not fit after the replayed turns."""
+    start = await env.reset()
+    lessonless_ids = _first_prompt(actor, start.system, start)
+    if lessonless_ids is None or start.observation != replay.observation:
+        return None
     outcome = Outcome(start)
+    for call in replay.calls:
+        answer = await env.answer(call.reply)
+        outcome.add(answer)
+        if outcome.end(max_turns) or (answer.observation, answer.reward) != (call.observation, call.reward):
+            return None
+        replied_ids = lessonless_ids + call.completion.ids
+        room = actor.context - len(replied_ids)
+        answer_ids = _answer_ids(actor.chat, call.completion.ids, call.reply, answer, start, room)
+        if answer_ids is None:
+            return None
+        lessonless_ids = replied_ids + answer_ids
+    if text:  # inside the last answer, since some templates allow no user's turn after a tool's
+        answer = replace(answer, texts=(*answer.texts[:-1], replay.placement(answer.texts[-1], text)))
+        answer_ids = _answer_ids(actor.chat, call.completion.ids, call.reply, answer, start, room)
+    if answer_ids is None:
+        return None
+    position = _Position(start, start.system, outcome, replied_ids + answer_ids, lessonless_ids)
+    attempt = await _sample(actor, env, max_turns, key, position)
+    return replace(attempt, replayed=replay.calls, resumed_with=answer.observation)
+
+
+async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, position: _Position) -> Attempt:
+    """Play on until the attempt ends."""
+    chat = actor.chat
+    start, system, outcome, prompt_ids, lessonless_ids = position
+    calls = CallLog()
     end = None
     while end is None:
         completion = await actor.complete(prompt_ids, (*key, len(calls)))

@@ -24,7 +24,7 @@ def attempt_record(attempt: Attempt) -> Record:
     record = {
         "system": attempt.system,
         "observation": attempt.observation,
-        "turns": [_turn(call) for call in attempt.calls],
+        "turns": [_turn(call, index < len(attempt.replayed)) for index, call in enumerate(attempt.turns)],
         "reward": attempt.reward,
         "success": attempt.success,
         "end": attempt.end,
@@ -75,7 +75,9 @@ def _round(round_: Round, episode: int, number: int, credit: _Credit) -> Record:
     if round_.retry is not None:
         record["second"] = attempt_record(round_.retry) | credit.of(episode, number, Term.SECOND)
     return (
-        record | {"distilled": credit.of(episode, number, Term.DISTILL)["trained"]} | _if_any(recalled=round_.recalled)
+        record
+        | {"distilled": credit.of(episode, number, Term.DISTILL)["trained"]}
+        | _if_any(recalled=round_.recalled, mistake=round_.mistake)
     )
 
 
@@ -83,9 +85,9 @@ def _reflection(reflection: Reflection) -> Record:
     return _reply(reflection.reply, reflection.completion) | {"lesson": reflection.lesson, "leaked": reflection.leaked}
 
 
-def _turn(call: Call) -> Record:
+def _turn(call: Call, replayed: bool) -> Record:
     answer = {"observation": call.observation, "reward": call.reward}
-    return _reply(call.reply, call.completion) | answer | _if_any(row=call.row)
+    return _reply(call.reply, call.completion) | answer | _if_any(row=call.row, replayed=replayed)
 
 
 def _reply(reply: Reply, completion: Completion) -> Record:

@@ -74,6 +74,22 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
     return metrics | environment_metrics(firsts, "env")
 
 
+def replay_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """What `algorithm.retry_from=mistake` saved, and why retries began at the start after all."""
+    retries = [
+        (round_.mistake, round_.retry)
+        for episode in episodes
+        for round_ in episode.rounds
+        if round_.retry is not None and round_.retry.end is not End.ERROR
+    ]
+    return {
+        "replay/turns": mean(len(retry.replayed) for _, retry in retries),
+        "replay/tokens": sum(len(call.completion.ids) for _, retry in retries for call in retry.replayed),
+        "replay/unnamed": mean(mistake is None for mistake, _ in retries),
+        "replay/abandoned": mean(mistake not in (None, 1) and not retry.replayed for mistake, retry in retries),
+    }
+
+
 def _share_cut(completions: Sequence[Completion]) -> float | None:
     return mean(completion.stop is Stop.LENGTH for completion in completions)
 

@@ -15,7 +15,7 @@ from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.training.feeds import Feed
 from erl.training.guards import Guards
-from erl.training.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb
+from erl.training.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb, replay_metrics
 from erl.training.scoring import score
 from erl.training.updates import update
 from erl.types import Episode, Remembered, Sample
@@ -58,6 +58,8 @@ class Trainer:
                 if self.feed.samples:
                     self.guards.check_episodes(episodes, self.done)
                     metrics |= episode_metrics(episodes, config.rollout)
+                if config.algorithm.name == "erl" and config.algorithm.retry_from == "mistake":
+                    metrics |= replay_metrics(episodes)
             with clock("sync"):
                 self._rest_sampler()
             with clock("score"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import numbers
 import os
 import reprlib
 import traceback
@@ -100,6 +101,7 @@ def checked_step(step: object, max_characters: int | None = None) -> Step:
         None if step.success is None else _flag(step.success, "success"),
         _text(step.feedback, "feedback", max_characters),
         _metrics(step.metrics),
+        None if step.mistake is None else _turn(step.mistake),
     )
 
 
@@ -171,6 +173,12 @@ def _number(value: Any, field: str) -> float:
     if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
         raise WrongType(f"a number as its {field}", value)
     return float(value)
+
+
+def _turn(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise WrongType("a turn's number, counted from 1, or None as its mistake", value)
+    return int(value)
 
 
 def _flag(value: Any, field: str) -> bool:

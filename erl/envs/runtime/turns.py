@@ -58,6 +58,7 @@ class Outcome:
         self._tool_calls = 0
         self._tool_errors = 0
         self._last = Step()
+        self._mistakes: list[int] = []
         self._metrics: dict[str, list[float]] = defaultdict(list)
 
     def add(self, answer: Answer) -> None:
@@ -67,6 +68,8 @@ class Outcome:
         self._tool_errors += answer.tool_errors
         for step in answer.steps:
             self._last = step
+            if step.mistake is not None:
+                self._mistakes.append(step.mistake)
             for name, value in step.metrics.items():
                 self._metrics[name].append(value)
 
@@ -80,7 +83,16 @@ class Outcome:
         """`system` is the one that the model saw."""
         start = self._start
         return Attempt(
-            system, start.observation, calls, end, self.success, self.feedback, start.gold, start.messages, self.metrics
+            system,
+            start.observation,
+            calls,
+            end,
+            self.success,
+            self.feedback,
+            start.gold,
+            start.messages,
+            self.metrics,
+            mistake=min(self._mistakes, default=None),
         )
 
     @property
