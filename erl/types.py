@@ -150,6 +150,7 @@ class Reflection:
     lesson: str | None  # None when the text is malformed
     leaked: bool  # it holds the task's gold answer
     by_policy: bool = True  # only then is it trained
+    served_tokens: int | None = None  # where a server wrote it, and so it has no ids
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,9 @@ def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int 
     from erl.runs.settings import config_to_evaluate
 
     if arguments.recipe not in (None, *recipe_names()) and Path(arguments.recipe).is_dir():
-        config = config_to_evaluate(Path(arguments.recipe), arguments.overrides, with_memory=arguments.lessons)
+        config = config_to_evaluate(
+            Path(arguments.recipe), arguments.overrides, with_memory=arguments.lessons, with_reflector=arguments.probe
+        )
     elif arguments.lessons:
         raise InputError("--lessons needs a run folder: erl-eval RUN --lessons.")
     else:

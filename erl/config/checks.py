@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from erl.config.schema import BARE_PROMPTS, AlgorithmConfig, Config
+from erl.config.schema import BARE_PROMPTS, AlgorithmConfig, Config, ReflectorServerConfig
 from erl.errors import InputError
+from erl.system.addresses import check_url
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
 
 
 def check_config(config: Config) -> None:
+    if config.algorithm.reflector_is_served:
+        check_url(config.algorithm.reflector, "algorithm.reflector", "policy, frozen or http://HOST:PORT/v1")
     for problem in _problems(config):
         raise InputError(problem)
 
@@ -149,6 +152,8 @@ def config_warnings(config: Config) -> Iterator[str]:
         yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."
     if algorithm.name == "rl" and algorithm.retry_from == "mistake":
         yield "algorithm.name=rl never retries, so algorithm.retry_from does nothing."
+    if not algorithm.reflector_is_served and algorithm.reflector_server != ReflectorServerConfig():
+        yield "algorithm.reflector_server does nothing unless algorithm.reflector is a URL."
     retries_need_no_group = algorithm.name == "erl" and algorithm.judges_retries_by_first_attempts
     if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS and not retries_need_no_group:
         yield (

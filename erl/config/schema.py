@@ -8,6 +8,7 @@ from typing import Any, Literal
 from erl.config.fields import Code, setting
 
 BARE_PROMPTS = "bare"
+REFLECTOR_KEY_VARIABLE = "ERL_REFLECTOR_API_KEY"
 DEMO_MODEL = "demo"  # the name of the tiny model that erl.demo makes
 
 
@@ -117,6 +118,18 @@ class CriticConfig:
 
 
 @dataclass(frozen=True)
+class ReflectorServerConfig:
+    model: str | None = setting(None, "The reflector's name on its server; null names none.")
+    key_variable: str = setting(
+        REFLECTOR_KEY_VARIABLE, "The environment variable that holds the server's key, if it needs one.", free=True
+    )
+    request: dict[str, Any] = setting({}, "More fields for each request. Null takes out one of ours.")
+    concurrency: int = setting(16, "Requests at once from a rank.", free=True, at_least=1)
+    timeout: float = setting(120.0, "Seconds to wait for one reflection.", free=True, above=0)
+    retries: int = setting(5, "Further tries when the server is busy or out of reach.", free=True, at_least=0)
+
+
+@dataclass(frozen=True)
 class AlgorithmConfig:
     name: Literal["erl", "rl", "sft"] = setting("erl", "`rl` never retries; `sft` trains on demonstrations.")
     estimator: Literal["grpo", "rloo", "reinforce_pp", "ppo", "gigpo"] | Code = setting("grpo", "Gives the advantages.")
@@ -131,7 +144,11 @@ class AlgorithmConfig:
     reflection: Literal["model", "feedback", "transcript", "none"] = setting(
         "model", "What a retry reads: a model's lesson, the feedback alone, the failed transcript, or nothing."
     )
-    reflector: Literal["policy", "frozen"] = setting("policy", "Who writes the lesson; `frozen` is the starting model.")
+    reflector: str = setting(
+        "policy",
+        "Who writes the lesson: `policy`, `frozen` (the starting model), or an OpenAI-compatible server's URL.",
+    )
+    reflector_server: ReflectorServerConfig = setting(ReflectorServerConfig(), "")
     retries: int = setting(
         1, "Most retries in a chain. Each reads all lessons so far, and a success ends it.", at_least=1
     )
@@ -165,6 +182,10 @@ class AlgorithmConfig:
     @property
     def supervised(self) -> bool:
         return is_supervised(self.name)
+
+    @property
+    def reflector_is_served(self) -> bool:
+        return self.reflector not in ("policy", "frozen")
 
     @property
     def chains(self) -> bool:

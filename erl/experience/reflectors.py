@@ -26,14 +26,18 @@ class ModelReflector:
 
     async def reflect(self, system: str, message: Callable[[int], str], key: Key) -> Reflection | None:
         actor = self.actor
-
-        def prompt(keep: int) -> Ids:
-            return actor.chat.prompt(system, message(keep))
-
-        limit = max(actor.context - actor.max_tokens, actor.context // 2)
-        prompt_ids = prompt(characters_that_fit(prompt, limit))
+        prompt_ids = actor.chat.prompt(system, message(characters_for_reflector(actor, system, message)))
         if len(prompt_ids) >= actor.context:
             return None
         completion = await actor.complete(prompt_ids, (*key, "reflection", 0))
         reply = actor.chat.read(prompt_ids, completion)
         return Reflection(prompt_ids, completion, reply, lesson=None, leaked=False, by_policy=self.is_policy)
+
+
+def characters_for_reflector(actor: Actor, system: str, message: Callable[[int], str]) -> int:
+    """How much of the failed attempt leaves room for the reflection."""
+
+    def prompt(keep: int) -> Ids:
+        return actor.chat.prompt(system, message(keep))
+
+    return characters_that_fit(prompt, max(actor.context - actor.max_tokens, actor.context // 2))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from erl.config.schema import AlgorithmConfig
 from erl.experience.memory import open_memory
+from erl.experience.served_reflector import reflector_server
 from erl.system.extensions import Extension
 
 
@@ -12,3 +13,5 @@ def check_extensions(config: AlgorithmConfig) -> None:
         if ":" in reference:
             Extension(key, reference).load()
     open_memory(config)
+    if config.name == "erl" and config.reflector_is_served:
+        reflector_server(config)

@@ -82,7 +82,10 @@ def _round(round_: Round, episode: int, number: int, credit: _Credit) -> Record:
 
 
 def _reflection(reflection: Reflection) -> Record:
-    return _reply(reflection.reply, reflection.completion) | {"lesson": reflection.lesson, "leaked": reflection.leaked}
+    record = _reply(reflection.reply, reflection.completion)
+    if reflection.served_tokens is not None:
+        record["served_tokens"] = reflection.served_tokens
+    return record | {"lesson": reflection.lesson, "leaked": reflection.leaked}
 
 
 def _turn(call: Call, replayed: bool) -> Record:

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from erl.config.load import read_stored_config
 from erl.config.moves import Move
-from erl.config.schema import Config
+from erl.config.schema import REFLECTOR_KEY_VARIABLE, Config
 from erl.runs.consent import code_in_env, require_consent
 from erl.runs.reading import check_run, flattened
 
@@ -39,8 +39,10 @@ def config_to_export(folder: Path, overrides: Sequence[str]) -> Config:
     return move.applied_to(stored)
 
 
-def config_to_evaluate(folder: Path, overrides: Sequence[str], *, with_memory: bool = False) -> Config:
-    """`model.name` is the run folder, unless the overrides name another. `with_memory`: that is going to be opened."""
+def config_to_evaluate(
+    folder: Path, overrides: Sequence[str], *, with_memory: bool = False, with_reflector: bool = False
+) -> Config:
+    """`model.name` is the run folder, unless the overrides name another. `with_*`: that is going to be opened."""
     model = f"model.name={json.dumps(str(folder.absolute()), ensure_ascii=False)}"
     stored, move = _read(folder, [model, *_NOT_IN_EVALUATION, *overrides])
     config = move.applied_to(stored)
@@ -48,6 +50,11 @@ def config_to_evaluate(folder: Path, overrides: Sequence[str], *, with_memory: b
     named = code_in_env(folder, stored.env, config.env)
     if with_memory and ":" in str(config.algorithm.memory):
         named["algorithm.memory"] = config.algorithm.memory
+    if with_reflector and config.algorithm.reflector_is_served:
+        named["algorithm.reflector"] = config.algorithm.reflector
+        variable = config.algorithm.reflector_server.key_variable
+        if variable != REFLECTOR_KEY_VARIABLE:  # it could name any secret of the user's
+            named["algorithm.reflector_server.key_variable"] = variable
     require_consent(folder, {key: value for key, value in named.items() if key not in given})
     return config
 

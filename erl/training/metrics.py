@@ -71,6 +71,9 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
         "reflection/leaked": sum(reflection.leaked for reflection in reflections),
         "tokens/sampled": sum(len(completion.ids) for completion in replies + reflected),
     }
+    served = [reflection.served_tokens for reflection in reflections if reflection.served_tokens is not None]
+    if served:
+        metrics["tokens/reflector"] = sum(served)
     return metrics | environment_metrics(firsts, "env")
 
 

@@ -17,6 +17,7 @@ from erl.experience.loop import Experience
 from erl.experience.memory import open_memory
 from erl.experience.reflectors import ModelReflector, Reflector
 from erl.experience.schedule import Schedule
+from erl.experience.served_reflector import ServedReflector
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
 from erl.planning.preflight import Inputs
@@ -64,10 +65,16 @@ class Parts:
         return Experience(self.actor, self.agent, self.inputs.prompts, self.inputs.config, self._reflector())
 
     def _reflector(self) -> Reflector | None:
-        if self.frozen is None:
+        config = self.inputs.config
+        actor = self.actor.for_reflection(config.rollout)
+        if self.frozen is not None:
+            return ModelReflector(dataclasses.replace(actor, sampler=self.frozen), is_policy=False)
+        if config.algorithm.name != "erl" or not config.algorithm.reflector_is_served:
             return None
-        actor = dataclasses.replace(self.actor, sampler=self.frozen).for_reflection(self.inputs.config.rollout)
-        return ModelReflector(actor, is_policy=False)
+        served = ServedReflector(config.algorithm, actor)
+        report_progress("asking the reflector's server")
+        self.ranks.on_first(served.check)
+        return served
 
     def play_evaluation(self) -> Played:
         """First attempts at every evaluation task, with the weights that the sampler has."""

@@ -7,14 +7,14 @@ import threading
 import pytest
 
 from erl.envs.runtime.checks import EnvFault
-from erl.envs.table import judge
 from erl.errors import InputError, RunError
+from erl.system import chat_server
 from tests.envs.playing import load, play, write_lines
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(judge, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(chat_server, "FIRST_PAUSE", 0)
     monkeypatch.delenv("ERL_JUDGE_API_KEY", raising=False)
 
 
