@@ -93,6 +93,7 @@ def _health(present: Sequence[str]) -> list[Chart]:
         ),
         Chart("health", "Learning rate", {"learning_rate": "rate"}, note="The policy's."),
         Chart("health", "Turns", {"episodes/turns": "turns"}, note="In a first attempt."),
+        Chart("health", "Retries begun afresh", _family(present, "replay/(unnamed|abandoned)"), "share"),
         Chart("health", "Critic", critic),
         Chart("health", "Evaluation pass@k", _family(present, r"eval/(pass@\d+)"), "share"),
     ]
@@ -100,10 +101,16 @@ def _health(present: Sequence[str]) -> list[Chart]:
 
 def _cost() -> list[Chart]:
     phases = {f"time/{phase}": phase for phase in _PHASES}
+    tokens = {
+        "tokens/sampled": "sampled",
+        "tokens/trained": "trained",
+        "replay/tokens": "replayed",
+        "tokens/reflector": "outside reflector",
+    }
     shared = {"tokens/distinct": "distinct", "tokens/total": "total"}
     return [
         Chart("cost", "Time by phase", phases, "seconds", "In a step.", stacked=True),
-        Chart("cost", "Tokens", {"tokens/sampled": "sampled", "tokens/trained": "trained"}, note="In a step."),
+        Chart("cost", "Tokens", tokens, note="In a step."),
         Chart("cost", "Distinct against total tokens", shared, note="The learner computes a shared prefix once."),
     ]
 

@@ -92,6 +92,8 @@ def _message(message: Stored, rules: _Rules) -> Record:
 def _turn(number: int, turn: Stored, rules: _Rules) -> Record:
     answer = {"observation": text_of(turn["observation"], rules.characters), "reward": _figure(turn["reward"])}
     place = {"number": number, "row": int(turn.get("row", 0))}
+    if turn.get("replayed"):
+        place["replayed"] = True
     return place | _reply(turn, rules.characters, rules.fixed_replies) | answer
 
 
@@ -101,7 +103,8 @@ def _reflection(reflection: Stored, rules: _Rules) -> Record:
 
 
 def _reply(reply: Stored, characters: int, fixed_length: bool) -> Record:
-    record: Record = {"text": text_of(answer_of(reply), characters), "tokens": len(reply["token_ids"])}
+    tokens = int(reply.get("served_tokens", len(reply["token_ids"])))
+    record: Record = {"text": text_of(answer_of(reply), characters), "tokens": tokens}
     if reply.get("reasoning"):
         record["reasoning"] = text_of(reply["reasoning"], characters)
     if reply.get("tool_calls"):

@@ -18,9 +18,9 @@ const creditTags = ({ trained, advantage }, distilled = false) => [
   !trained && !distilled && tag("not trained"),
 ];
 
-function replyNode({ reasoning, text, calls, tokens, cut, reward }, trained) {
-  const sampled = (words) => element(trained ? "mark.trained" : "span", words);
-  const notes = [plural(tokens, "token"), CUTS[cut], reward && reward !== "0" && `reward ${reward}`];
+function replyNode({ reasoning, text, calls, tokens, cut, reward, replayed }, trained) {
+  const sampled = (words) => element(trained && !replayed ? "mark.trained" : "span", words);
+  const notes = [plural(tokens, "token"), replayed && "replayed", CUTS[cut], reward && reward !== "0" && `reward ${reward}`];
   return element(
     "div.reply",
     reasoning && element("div.text.reasoning", element("span.muted", "thinks "), sampled(reasoning)),

@@ -74,6 +74,8 @@ def _turn(turn: Stored, changes_context: bool) -> Text:
         line.append(f"thinks: {one_line(turn['reasoning'], 120)}\n", "dim italic")
     calls = [one_line(tool_call_text(call), 80) for call in turn.get("tool_calls", ())]
     line.append(" ".join(filter(None, [">", one_line(answer_of(turn), 80), *calls])), "bold")
+    if turn.get("replayed"):
+        line.append(" (replayed)", "dim")
     if turn.get("cut") in _CUTS and len(turn["token_ids"]) > 1:  # a limit of one token is meant to be reached
         line.append(f" ({_CUTS[turn['cut']]})", "red")
     line.append(f"  {one_line(turn['observation'], 120)}", "dim")

@@ -16,6 +16,7 @@ from erl.envs.suite import Suite
 from erl.experience.loop import Experience
 from erl.experience.memory import NoMemory
 from erl.experience.prompts import Prompts
+from erl.report.excerpts import excerpt_of
 from erl.rollout.actor import Actor
 from erl.rollout.chat import Chat
 from erl.rollout.env_agent import EnvAgent
@@ -107,6 +108,8 @@ def test_by_hand_three_steps_four_sampled_tokens_and_four_targets(play):
     turns = record["second"]["turns"]
     assert (record["mistake"], [turn.get("replayed") for turn in turns]) == (2, [True, None, None])
     assert turns[0]["observation"].endswith("Mind the order.")
+    (round_,) = excerpt_of(record, {})["rounds"]
+    assert [turn.get("replayed") for turn in round_["retry"]["turns"]] == [True, None, None]
     shown = what_follows(episode.first, Prompts(config.algorithm), config)["retry"]
     assert shown[-1]["content"] == turns[0]["observation"]
 
