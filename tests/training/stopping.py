@@ -135,7 +135,7 @@ def steps_ahead(count):
     return (saved(run) // LEG + count) * LEG
 
 
-stop(LEG, "updating", 1, "kill")
+stop(5 * LEG, "updating", 1, "kill")
 for name in USERS_FILES:
     (run / name).parent.mkdir(parents=True, exist_ok=True)
     (run / name).write_text(name)
@@ -144,8 +144,8 @@ hits = []
 ways = itertools.cycle(WAYS)
 for stage in SFT_STAGES:
     for way in ("kill", next(each for each in ways if each != "outage")):
-        hits += stop(LEG, stage, 1, way)
-hits += stop(LEG, "writing best/", 1, "kill")
+        hits += stop(5 * LEG, stage, 1, way)
+hits += stop(5 * LEG, "writing best/", 1, "kill")
 for stage in STAGES * 2:
     for way in ("kill", next(ways)):
         visit = 1 if stage in ("starting the sampler", "saving") else rng.randint(1, 4)
