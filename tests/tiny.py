@@ -168,7 +168,9 @@ def network(kind="llama", seed=0, **sizes):
     torch.manual_seed(seed)
     model = auto.from_config(config)
     # Away from their starting values, or a norm's weight or a stored buffer could be left out unnoticed.
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a random recurrent layer forgets at once, which would hide a wrong state
+            parameter.data = torch.linspace(-5, -1, len(parameter))
         if parameter.ndim == 1 and parameter.eq(1).all():
             torch.nn.init.uniform_(parameter, 0.8, 1.2)
     stored = model.state_dict()

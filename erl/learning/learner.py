@@ -57,7 +57,9 @@ class Learner:
         self._fast = enable_fast_path(self.model, "learner", setup.vllm_context)
         shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
         packing = shared if self._fast.tree else Packing.PADDED
-        self._passes = Passes(ranks, packing, config.train.micro_batch_tokens, self._fast.long_after)
+        wanted = config.rollout.max_context_tokens
+        context = min(wanted, getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or wanted)
+        self._passes = Passes(ranks, packing, config.train.micro_batch_tokens, self._fast.long_after, context)
 
         self._adapter = self._make_trainable(self.model)
         self.optimizers = {"policy": self._optimize("policy", Policy(self.model, self._fast, dtype), checkpoint)}
