@@ -40,6 +40,8 @@ class AgentSuite(Suite[AgentOptions]):
             raise InputError(f"Set one of {self.key}.options.function and {self.key}.options.command.")
         if self.source.run_in == "inline":
             raise InputError(f"{self.key}.run_in: an agent waits for the sampler, so it needs a thread or a process.")
+        if options.command or self.source.run_in == "process":
+            self.max_at_once = self.source.workers or _DEFAULT_PROCESSES
         bypass_proxies()  # before the function's module is imported, since that may make a client
         self._program: AgentFunction | AgentCommand
         if options.function:
@@ -61,13 +63,6 @@ class AgentSuite(Suite[AgentOptions]):
             f"{self.key}.name: an agent runs its own loop, so it has no turns to play by hand and no expert. "
             "Try it with erl-eval, and give SFT its chats in sft.data."
         )
-
-    @property
-    def max_running(self) -> int | None:
-        """How many attempts may run at once, where that is fewer than `env.concurrency`."""
-        if self.options.command or self.source.run_in == "process":
-            return self.source.workers or _DEFAULT_PROCESSES
-        return None
 
     def running(self, task: Task, llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
         """Start the agent. Its outcome may raise EnvFault, InputError or RunError. Leaving this stops it."""

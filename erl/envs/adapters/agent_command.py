@@ -38,7 +38,7 @@ class AgentCommand:
     def _read(self, finished: Finished) -> Step | Crash:
         if finished.status:
             return finished.crash()
-        line = finished.output.decode(errors="replace").rstrip().rpartition("\n")[2]
+        line = finished.output.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
         try:
             return checked_step(_as_step(json.loads(line)), MAX_CHARACTERS)
         except (ValueError, RecursionError, OverflowError, WrongType) as error:

@@ -37,7 +37,7 @@ class EndpointAgent:
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:
-        limit = self._suite.max_running
+        limit = self._suite.max_at_once
         self._seats = contextlib.nullcontext() if limit is None else asyncio.Semaphore(limit)
         with contextlib.closing(Server()) as self._server:
             yield
