@@ -56,6 +56,7 @@ class Term(StrEnum):
     SECOND = "second"
     DISTILL = "distill"
     ON_POLICY = "on_policy"
+    TEACHER = "teacher"
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,12 +178,21 @@ class Round:
 
 
 @dataclass(frozen=True, slots=True)
+class Briefing:
+    """What the teacher reads before it scores a failed first attempt."""
+
+    note: str
+    openings: Mapping[int, Ids]  # by row: the prompt of its first call, with the note in it
+
+
+@dataclass(frozen=True, slots=True)
 class Episode:
     task: Task
     slot: int  # the task's place in its step
     member: int  # the episode's place in its group
     first: Attempt
     rounds: tuple[Round, ...] = ()
+    briefing: Briefing | None = None
 
     @property
     def reflection(self) -> Reflection | None:
@@ -230,6 +240,15 @@ class Sample:
     kl: float = 0.0  # weight of the k3 penalty in the loss
     round: int = 0  # index in the episode's rounds; 0 for its first attempt too
     token_numbers: np.ndarray | None = None  # each target's place among all that its attempt sampled, in any row
+    teacher_view: Sample | None = None  # of a TEACHER row: the same targets, after the teacher's prompt
+    candidates: np.ndarray | None = None  # targets in place of ids[p]; a position then repeats, once for each
+    teacher_logprobs: np.ndarray | None = None
+
+    @property
+    def targets(self) -> list[int]:
+        if self.candidates is not None:
+            return self.candidates.tolist()
+        return [self.ids[position] for position in self.positions.tolist()]
 
 
 @dataclass(frozen=True, slots=True)

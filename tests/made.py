@@ -1,6 +1,7 @@
 """Hand-made episodes and samples, and ways to look at a learner's gradient."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import erl
 from erl.learning.learner import Learner, Setup
 from erl.rollout.calls import CallLog
 from erl.system.ranks import Ranks
+from erl.training.scoring import score
 from erl.types import Attempt, Completion, End, Episode, Reflection, Reply, Round, Sample, Stop, Task, Term
 
 ALONE = Ranks(0, 1, torch.device("cpu"))
@@ -77,6 +79,20 @@ def varied_samples(seed=0, count=7):
         )
         samples.append(sample(ids, positions, advantages, rng.choice([0.7, 1.0]), **fields))
     return samples
+
+
+def taught_rows():
+    """Rows of the teacher's term. The teacher reads two more tokens."""
+    rows = [
+        replace(each, term=Term.TEACHER, advantages=None) for each in varied_samples(1) if each.term is Term.DISTILL
+    ]
+    return [replace(row, teacher_view=replace(row, ids=(7, 8, *row.ids), positions=row.positions + 2)) for row in rows]
+
+
+def taught_samples(trained):
+    """Those rows as `trained` scores them, with a weight of 0.3, and rows of the other terms."""
+    scored = score(taught_rows(), trained, config("algorithm.kl=0"))
+    return [replace(row, advantages=np.full(len(row.positions), 0.3)) for row in scored] + varied_samples()
 
 
 def learner(path, *overrides, ranks=ALONE, checkpoint=None, **setup):

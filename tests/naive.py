@@ -36,6 +36,19 @@ def sample_loss(model, sample, sequence_ratio=False):
     return total
 
 
+def teacher_kl(model, teacher, row, view):
+    """Summed over a row's targets. `view` is the same row as the teacher reads it."""
+    total = 0
+    for own, other in zip(row.positions, view.positions, strict=True):
+        p = (model(input_ids=torch.tensor([row.ids[:own]])).logits[0, -1] / row.temperature).softmax(-1)
+        q = (teacher(input_ids=torch.tensor([view.ids[:other]])).logits[0, -1] / row.temperature).softmax(-1).detach()
+        order = p.argsort(descending=True)
+        for bucket in (*order[:20], order[20:]):
+            if bucket.numel():
+                total += p[bucket].sum() * (p[bucket].sum() / q[bucket].sum()).log()
+    return total
+
+
 def gradient(model, loss):
     model.zero_grad()
     loss.backward()

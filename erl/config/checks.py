@@ -26,7 +26,8 @@ def _problems(config: Config) -> Iterator[str]:
     train = config.train
     sft = config.sft
     sampler = config.sampler
-    if algorithm.name == "rl" and algorithm.estimator in ("grpo", "rloo") and config.rollout.group_size == 1:
+    only_compares = algorithm.name == "rl" and algorithm.estimator in ("grpo", "rloo") and not algorithm.weights.teacher
+    if only_compares and config.rollout.group_size == 1:
         yield (
             f"algorithm.estimator={algorithm.estimator} compares the members of a group, so with "
             "rollout.group_size=1 every advantage is 0. Use a larger group, or ppo or reinforce_pp."
@@ -46,6 +47,10 @@ def _problems(config: Config) -> Iterator[str]:
         yield "algorithm.ratio belongs to the clipped loss. A loss of your own takes its ratio from `tokens.rows`."
     if algorithm.supervised and (algorithm.entropy_bonus or algorithm.loss != "clipped"):
         yield "algorithm.loss and algorithm.entropy_bonus act on sampled tokens, and algorithm.name=sft has none."
+    if algorithm.supervised and algorithm.weights.teacher:
+        yield "algorithm.weights.teacher scores sampled tokens, and algorithm.name=sft has none. Use rl."
+    if algorithm.teacher != "frozen" and not algorithm.weights.teacher:
+        yield "algorithm.teacher does nothing while algorithm.weights.teacher is 0. Try 0.1."
     if algorithm.name == "erl":
         yield from _experience_problems(algorithm)
     if algorithm.name == "erl" and algorithm.retry_from == "mistake":
@@ -122,7 +127,9 @@ def _replay_problems(config: Config) -> Iterator[str]:
 def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
     if algorithm.supervised:
         return (algorithm.weights.distill,)
-    return (algorithm.weights.first,) if algorithm.name == "rl" else dataclasses.astuple(algorithm.weights)
+    if algorithm.name == "rl":
+        return (algorithm.weights.first, algorithm.weights.teacher)
+    return dataclasses.astuple(algorithm.weights)
 
 
 def _server_problems(config: Config, url: str) -> Iterator[str]:
@@ -155,7 +162,8 @@ def config_warnings(config: Config) -> Iterator[str]:
     if not algorithm.reflector_is_served and algorithm.reflector_server != ReflectorServerConfig():
         yield "algorithm.reflector_server does nothing unless algorithm.reflector is a URL."
     retries_need_no_group = algorithm.name == "erl" and algorithm.judges_retries_by_first_attempts
-    if config.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS and not retries_need_no_group:
+    needs_group = algorithm.estimator in GROUP_ESTIMATORS and not (retries_need_no_group or algorithm.weights.teacher)
+    if config.rollout.group_size == 1 and needs_group:
         yield (
             f"With rollout.group_size=1, {algorithm.estimator} has no other episode to compare with: "
             "group advantages are all 0."
@@ -166,5 +174,7 @@ def config_warnings(config: Config) -> Iterator[str]:
         yield f"algorithm.gamma is not used by {algorithm.estimator}, which compares whole attempts."
     if algorithm.name == "erl" and algorithm.weights.on_policy and not algorithm.weights.first:
         yield "On-policy distillation is known to be unstable without the RL term: keep algorithm.weights.first."
-    if algorithm.name == "rl" and (algorithm.weights.on_policy or algorithm.leak_guard):
+    if algorithm.name == "rl" and (
+        algorithm.weights.on_policy or (algorithm.leak_guard and not algorithm.weights.teacher)
+    ):
         yield "algorithm.weights.on_policy and algorithm.leak_guard act on retries, and algorithm.name=rl has none."

@@ -31,6 +31,8 @@ def with_absolute_paths(config: Config) -> Config:
     for section, key in _CODE:
         tree[section][key] = _code(tree[section][key])
     tree["model"]["name"] = _model(config.model.name)
+    if config.algorithm.teacher_is_named:
+        tree["algorithm"]["teacher"] = _model(config.algorithm.teacher)
     for source in [tree["env"], *tree["env"]["mix"].values()]:
         source["name"] = _code(source["name"])
         source["train"] = _file(source["train"])

@@ -106,6 +106,7 @@ class WeightsConfig:
     second: float = setting(1.0, "Weight of retries.", at_least=0)
     distill: float = setting(1.0, "Weight of rewarded retries trained without their lesson.", at_least=0)
     on_policy: float = setting(0.0, "Weight of on-policy distillation.", at_least=0)
+    teacher: float = setting(0.0, "Weight of the KL to `algorithm.teacher`, on first attempts.", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,9 @@ class AlgorithmConfig:
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
     prompts: str | None = setting(None, "A file that replaces the reflection prompts, or `bare`: no prose at all.")
     weights: WeightsConfig = setting(WeightsConfig(), "")
+    teacher: str = setting(
+        "frozen", "For `weights.teacher`: `frozen` (the starting model), `average` (of the policy), or a model's name."
+    )
     divide_by_std: bool = setting(True, "Divide group advantages by the group's standard deviation.")
     gamma: float | None = setting(
         None, "Discount: a turn's for `gigpo` (null is 0.95), else a token's (null is 1).", at_least=0, at_most=1
@@ -186,6 +190,10 @@ class AlgorithmConfig:
     @property
     def reflector_is_served(self) -> bool:
         return self.reflector not in ("policy", "frozen")
+
+    @property
+    def teacher_is_named(self) -> bool:
+        return self.teacher not in ("frozen", "average")
 
     @property
     def chains(self) -> bool:

@@ -39,12 +39,30 @@ def _episode_rows(episode: Episode, config: Config, context: int) -> Iterator[Sa
     if episode.first.end is End.ERROR:
         return
     yield from _sampled_rows(episode.first, Term.FIRST, config.rollout.temperature, context)
+    if config.algorithm.weights.teacher:
+        yield from _taught_rows(episode, config, context)
     distilled = _round_to_distil(episode, config.algorithm)
     for number, round_ in enumerate(episode.rounds):
         rows = list(_reinforced_rows(round_, config, context))
         if number == distilled:
             rows += _distilled_rows(episode.first, round_, config, context)
         yield from (replace(row, round=number) for row in rows)
+
+
+def _taught_rows(episode: Episode, config: Config, context: int) -> Iterator[Sample]:
+    """Another model teaches every first attempt. The model itself knows better only where it has been briefed."""
+    first = episode.first
+    if episode.briefing is None and not config.algorithm.teacher_is_named:
+        return
+    openings = dict(episode.briefing.openings) if episode.briefing else {}
+    briefed = tuple(replace(call, added_ids=openings.pop(call.row, call.added_ids)) for call in first.calls)
+    temperature = config.rollout.temperature
+    students = _rows(first, Term.TEACHER, temperature, _as_sampled, context)
+    views = _rows(replace(first, calls=briefed), Term.TEACHER, temperature, _as_sampled, context)
+    for student, view in zip(students, views, strict=True):
+        count = len(view.positions)  # fewer than the student's where the note pushed tokens out of the context
+        if count:
+            yield replace(student, positions=student.positions[:count], token_numbers=None, teacher_view=view)
 
 
 def _reinforced_rows(round_: Round, config: Config, context: int) -> Iterator[Sample]:

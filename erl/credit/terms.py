@@ -31,6 +31,7 @@ def assign_credit(episodes: Sequence[Episode], rows: Sequence[Sample], config: A
             samples += _reinforced(term, episodes, rows, baselines, config)
     samples += _distilled(episodes, rows, baselines, config)
     samples += _taught_on_policy(rows, config)
+    samples += [_with_weight(row, config.weights.teacher) for row in rows if row.term is Term.TEACHER]
     return samples
 
 

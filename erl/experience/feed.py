@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from erl.experience.briefings import with_briefings
 from erl.experience.collect import Collector
 from erl.experience.groups import Group
 from erl.experience.loop import Experience
@@ -22,4 +23,9 @@ class ExperienceFeed:
     def episodes(self, step: int, memory: Memory) -> list[Episode]:
         tasks = self.schedule.at(step)
         jobs = [Group(self.experience, task, step, slot, memory).jobs() for slot, task in enumerate(tasks)]
-        return [episode for group in self.collector.run("collecting", jobs) for result in group for episode in result]
+        groups = self.collector.run("collecting", jobs)
+        episodes = [episode for group in groups for result in group for episode in result]
+        algorithm = self.experience.config.algorithm
+        if algorithm.weights.teacher and not algorithm.teacher_is_named:
+            return with_briefings(episodes, self.experience)
+        return episodes

@@ -26,6 +26,7 @@ _VARIABLES = {
     "pooled": ("failures", "success"),
     "feedback": _ATTEMPT,
     "lesson": ("system", "lesson"),
+    "example": ("transcript",),
     "mistake": ("pooled",),
     "resumed": ("observation", "lesson"),
 }
@@ -96,7 +97,14 @@ class Prompts:
 
     def with_lesson(self, system: str, lesson: str) -> str:
         """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""
-        return lesson if self._replace else self._render("lesson", system=system, lesson=lesson)
+        return lesson if self._replace else self.appended(system, lesson)
+
+    def appended(self, system: str, lesson: str) -> str:
+        return self._render("lesson", system=system, lesson=lesson)
+
+    def example(self, success: Attempt, keep: int) -> str:
+        """A successful attempt, for the teacher of one that failed."""
+        return self._render("example", transcript=self._render("transcript", **_show(success, keep)))
 
     def _pooled(
         self, attempt: Attempt, keep: int, siblings: Sequence[Attempt], numbered: bool = False

@@ -60,3 +60,7 @@ resumed: |-
 
   From your earlier attempt, which went wrong from here on:
   {{ lesson }}
+
+example: |-
+  An attempt that succeeded:
+  {{ transcript }}

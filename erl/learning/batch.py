@@ -74,7 +74,7 @@ def make_batch(
     counts = [len(sample.positions) for sample in members]
     levels, level = np.unique([sample.temperature for sample in members], return_inverse=True)
     distinct, prediction = np.unique(before * len(levels) + np.repeat(level, counts), return_inverse=True)
-    tokens = [sample.ids[position] for sample in members for position in sample.positions.tolist()]
+    tokens = [token for sample in members for token in sample.targets]
     return Batch(
         members,
         torch.from_numpy(ids).to(device),

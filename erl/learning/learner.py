@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from erl.config.schema import Config
 from erl.learning import lora
+from erl.learning.fingerprint import weights_fingerprint
 from erl.learning.losses import LossSettings, policy_loss, value_loss
 from erl.learning.networks import Critic, Policy, enable_checkpointing
 from erl.learning.optimizer import MOMENTS, Optimizer
 from erl.learning.packing import Packing
 from erl.learning.passes import Passes, Update
+from erl.learning.teachers import AnotherModel, MovingAverage, StartingModel, Teacher, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
 from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
@@ -53,7 +55,7 @@ class Learner:
         check_trainable(path)
         self.model = load_model(path, config.model)
         self._exporter = Exporter(self.model, path, config.model)
-        self.origin = _fingerprint(self.model)
+        self.origin = weights_fingerprint(self.model)
         self._fast = enable_fast_path(self.model, "learner", setup.vllm_context)
         shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
         packing = shared if self._fast.tree else Packing.PADDED
@@ -72,6 +74,7 @@ class Learner:
             reference = self._another_model()
             freeze(reference, dtype)
             self._reference = Policy(reference, self._fast, dtype).to(ranks.device)
+        self.teacher = self._open_teacher(dtype, checkpoint) if config.algorithm.weights.teacher else None
 
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         return self._passes.score(self.optimizers["policy"].forward, samples)
@@ -81,6 +84,11 @@ class Learner:
             return self._passes.score(self._reference, samples)
         with lora.adapter_off(self.model):
             return self.logprobs(samples)
+
+    def likeliest(self, samples: Sequence[Sample], count: int) -> list[np.ndarray]:
+        """The policy's likeliest tokens, as [targets, count] for each sample. Every sample must have a target."""
+        network = functools.partial(self.optimizers["policy"].forward, likeliest=min(count, vocabulary_of(self.model)))
+        return [ids.astype(np.int64) for ids in self._passes.score(network, samples)]
 
     def values(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         return self._passes.score(self.optimizers["critic"].forward, samples)
@@ -112,6 +120,8 @@ class Learner:
         """Whole tensors, so that any number of ranks and any ZeRO stage can continue from them."""
         for role, optimizer in self.optimizers.items():
             self._write(folder, role, _state(optimizer))
+        if self.teacher is not None:
+            self.teacher.save(folder)
         steps = {role: optimizer.steps for role, optimizer in self.optimizers.items()}
         self._ranks.on_first(lambda: (folder / "optimizers.json").write_text(json.dumps(steps)))
 
@@ -131,6 +141,14 @@ class Learner:
 
     def _write(self, folder: Path, stem: str, tensors: Iterator[tuple[str, Tensor]]) -> None:
         self._ranks.write_on_first(lambda: write_tensors(folder, stem, tensors), tensors)
+
+    def _open_teacher(self, dtype: torch.dtype, checkpoint: Path | None) -> Teacher:
+        if self._config.algorithm.teacher == "frozen":
+            return StartingModel(self.reference_logprobs)
+        if self._config.algorithm.teacher == "average":
+            weights = functools.partial(self.weights, checkpoint_format=False)
+            return MovingAverage(Policy(self._another_model(), self._fast, dtype), self._passes, weights, checkpoint)
+        return AnotherModel(self._path, vocabulary_of(self.model), self._config, self._passes, checkpoint)
 
     def _another_model(self) -> Any:
         model = load_model(self._path, self._config.model)
@@ -167,12 +185,3 @@ def _state(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
         yield name, optimizer.whole(parameter)
         for moment in MOMENTS if optimizer.steps else ():
             yield f"{name}.{moment}", optimizer.moment(parameter, moment)
-
-
-@torch.no_grad()
-def _fingerprint(model: nn.Module) -> str:
-    """Tells one set of weights from another, from a sample of each tensor."""
-    checksum = 0
-    for parameter in model.parameters():
-        checksum = zlib.crc32(parameter.flatten()[:: parameter.numel() // 256 + 1].numpy().tobytes(), checksum)
-    return f"{checksum:08x}"

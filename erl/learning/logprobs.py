@@ -23,6 +23,17 @@ def target_logprobs(
     return _ChunkedHead.apply(hidden, weight, bias, batch, rule, dtype)
 
 
+def likeliest_tokens(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, rule: LogitRule, dtype: torch.dtype, count: int
+) -> Tensor:
+    """From [predictions, width] to [targets, count] ids."""
+    hidden, weight, bias = _cast(dtype, hidden, weight, bias)
+    ids = batch.tokens.new_empty(len(batch.tokens), count)
+    for span, targets, rows in _chunks(batch, len(weight)):
+        ids[targets] = rule(linear(hidden[span], weight, bias)).topk(count).indices[rows]
+    return ids
+
+
 def _chunks(batch: Batch, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's predictions, its targets, and their rows in it."""
     device = batch.tokens.device

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import Batch
+from erl.learning.divergence import divergences
 from erl.learning.token_losses import LOG_RATIO_BOUND, ClippedLoss, TokenLoss, TokenLosses, token_loss_of
 from erl.types import Term, Tokens
 
@@ -49,6 +50,14 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
     correction = torch.where(sampled, (old - drawn).exp().clamp(max=settings.max_correction), 1.0)
     tokens = _token_losses(batch, settings.token_loss, logprobs, old)
     losses = correction * tokens.losses
+    teacher_sums = {}
+    targets = len(now)
+    if any(sample.term is Term.TEACHER for sample in samples):
+        taught = batch.spread([sample.term is Term.TEACHER for sample in samples])
+        kl, places = divergences(batch, logprobs)
+        losses = losses.masked_fill(taught, 0.0).index_copy(0, places, batch.column("advantages")[places] * kl)
+        teacher_sums = {"teacher_kl": kl.detach().sum(), "taught": now.new_tensor(len(kl))}
+        targets += len(kl) - int(taught.sum())  # a token counts once, and not for each candidate
 
     gap = (reference - logprobs).clamp(max=LOG_RATIO_BOUND)
     k3 = torch.where(referenced, gap.expm1() - gap, 0.0)
@@ -61,7 +70,7 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
     sums = {
         "loss": total.detach(),
         **{f"loss/{term}": value for term, value in zip(_TERMS, by_term, strict=True)},
-        "targets": now.new_tensor(len(now)),
+        "targets": now.new_tensor(targets),
         "sampled": sampled.sum(),
         "mismatch": ((old - drawn).abs() * sampled).sum(),
         "entropy": (entropy.detach() * sampled).sum(),
@@ -70,7 +79,7 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
         "uses_ratio": batch.spread([sample.clipped for sample in samples]).sum(),
         "clipped": tokens.clipped.sum(),
     }
-    return Loss(total, sums, correction * tokens.weights)
+    return Loss(total, sums | teacher_sums, correction * tokens.weights)
 
 
 def _token_losses(batch: Batch, token_loss: TokenLoss, logprobs: Tensor, old_logprobs: Tensor) -> TokenLosses:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from erl.learning.batch import Batch
-from erl.learning.logprobs import target_logprobs
+from erl.learning.logprobs import likeliest_tokens, target_logprobs
 from erl.models.attention import run_tree
 from erl.models.fast_path import FastPath, LogitRule
 from erl.models.loading import autocast
@@ -26,13 +26,16 @@ class Policy(nn.Module):
         if fast.head is not None:
             _chunk_inside(model.get_output_embeddings(), fast.head, dtype)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Batch, likeliest: int = 0) -> tuple[Tensor, ...]:
+        """With `likeliest`, it gives the ids of so many tokens at each target instead."""
         with autocast(batch.ids.device, self._dtype):
             if not self._own_logits:
-                return self.model.get_output_embeddings()(_hidden(self.model, batch), batch)
+                return self.model.get_output_embeddings()(_hidden(self.model, batch), batch, likeliest)
             logits = self.model(**_padded_inputs(batch)).logits
         logprobs = (logits.flatten(0, 1)[batch.predictors].float() / batch.temperatures[:, None]).log_softmax(-1)
         prediction = torch.from_numpy(batch.prediction).to(logits.device)
+        if likeliest:
+            return (logprobs.topk(likeliest).indices[prediction],)
         finite = logprobs.clamp(min=-1e4)  # a model may rule tokens out with -inf
         return logprobs[prediction, batch.tokens], -(finite.exp() * finite).sum(-1)[prediction]
 
@@ -80,4 +83,10 @@ def _padded_inputs(batch: Batch) -> dict[str, Any]:
 
 def _chunk_inside(head: Any, rule: LogitRule, dtype: torch.dtype) -> None:
     """Make all chunks one call of the layer: ZeRO-3 gathers its weight once a call, and ranks differ in chunks."""
-    head.forward = lambda hidden, batch: target_logprobs(hidden, head.weight, head.bias, batch, rule, dtype)
+
+    def forward(hidden: Tensor, batch: Batch, likeliest: int = 0) -> tuple[Tensor, ...]:
+        if likeliest:
+            return (likeliest_tokens(hidden, head.weight, head.bias, batch, rule, dtype, likeliest),)
+        return target_logprobs(hidden, head.weight, head.bias, batch, rule, dtype)
+
+    head.forward = forward

@@ -69,12 +69,14 @@ MEMORY_ADVICE = (
 )
 
 
-def make_plan(config: Config, model_config: Mapping[str, Any], hardware: Hardware) -> Plan:
+def make_plan(
+    config: Config, model_config: Mapping[str, Any], hardware: Hardware, teacher: Shape | None = None
+) -> Plan:
     """Settles what is `auto`: the lowest ZeRO stage that fits, without gradient checkpointing if that fits too."""
     shape = Shape.of(model_config)
     checkpointing = config.train.gradient_checkpointing
     plans = [
-        _Estimate(config, shape, hardware, stage, recompute).plan()
+        _Estimate(config, shape, hardware, stage, recompute, teacher).plan()
         for stage in _zero_stages(config.train, hardware)
         for recompute in ([False, True] if checkpointing == "auto" else [checkpointing])
     ]
@@ -105,6 +107,7 @@ class _Estimate:
     hardware: Hardware
     stage: int | None
     recompute: bool
+    teacher: Shape | None = None  # of the model that `algorithm.teacher` names
 
     def plan(self) -> Plan:
         resident = self._resident()
@@ -140,6 +143,7 @@ class _Estimate:
             "optimiser": 0 if self._offloads else optimiser,
             "reference": self.shape.frozen_bytes(self._width) if own_reference else 0,
             "reflector": self._reflector(),
+            "teacher": self.teacher.frozen_bytes(self._width) if self.teacher else self._average,
         }
 
     def _reflector(self) -> float:
@@ -183,7 +187,8 @@ class _Estimate:
         checkpoints = self.config.run.keep_checkpoints + 1  # an old one goes after the new is whole
         models = 2 if self.config.run.keep_best else 1
         for_server = self._width * self.shape.parameters if self._backend == "server" else 0
-        return checkpoints * 12 * self._trained * self._networks + models * 4 * self.shape.parameters + for_server
+        checkpoint = 12 * self._trained * self._networks + self._average
+        return checkpoints * checkpoint + models * 4 * self.shape.parameters + for_server
 
     def _share(self, from_stage: int) -> float:
         """A rank's share of what ZeRO shards from that stage on."""
@@ -209,7 +214,14 @@ class _Estimate:
 
     @property
     def _has_reference(self) -> bool:
-        return not self.config.algorithm.supervised and self.config.algorithm.kl > 0
+        algorithm = self.config.algorithm
+        teaches = algorithm.weights.teacher > 0 and algorithm.teacher == "frozen"
+        return not algorithm.supervised and (algorithm.kl > 0 or teaches)
+
+    @property
+    def _average(self) -> int:
+        """Bytes of the policy's moving average, which is whole on every rank."""
+        return 4 * self.shape.parameters if self.config.algorithm.teacher == "average" else 0
 
     @property
     def _has_critic(self) -> bool:

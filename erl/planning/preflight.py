@@ -17,6 +17,8 @@ from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
 from erl.experience.schedule import shuffled
 from erl.models.locate import check_trainable, locate_model, read_model_config
+from erl.models.shape import Shape
+from erl.models.teachers import locate_teacher
 from erl.planning.budget import split_tasks
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.planning.exports import Export, plan_temporary_export
@@ -85,7 +87,12 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     if resuming:
         check_resumable(config, digests)
     model = _starting_model(config.model.name)
-    plan = _plan(config, model, hardware)
+    teacher = _teacher_shape(config.algorithm.teacher) if config.algorithm.teacher_is_named else None
+    plan = _plan(config, model, hardware, teacher)
+    if teacher is not None and (teacher.positions or plan.context) < plan.context:
+        raise InputError(
+            f"algorithm.teacher reads {teacher.positions} tokens. Lower rollout.max_context_tokens to that."
+        )
     branch = find_branch(config, plan.critic) if resuming else None
     if hardware is None:
         _require_extras(config, plan, training=True)
@@ -180,9 +187,13 @@ def _model_to_evaluate(config: ModelConfig, weights: Weights | None) -> tuple[st
     return export.base, export
 
 
-def _plan(config: Config, model: str, hardware: Hardware | None) -> Plan:
+def _teacher_shape(name: str) -> Shape:
+    return Shape.of(read_model_config(locate_teacher(name)))
+
+
+def _plan(config: Config, model: str, hardware: Hardware | None, teacher: Shape | None = None) -> Plan:
     architecture = ARCHITECTURE if model == DEMO_MODEL else read_model_config(model)
-    return make_plan(config, architecture, hardware or Hardware.here(rank_count(config)))
+    return make_plan(config, architecture, hardware or Hardware.here(rank_count(config)), teacher)
 
 
 def _require_extras(config: Config, plan: Plan, *, training: bool) -> None:

@@ -84,6 +84,7 @@ def _health(present: Sequence[str]) -> list[Chart]:
         Chart("health", "Reward", rewards, note="Mean in an attempt."),
         Chart(loss_section, "Loss", _terms(present, "loss") | {"loss": "total"}),
         Chart("health", "KL to the reference", {"kl": "KL"}, note="Nats a sampled token, by the k3 estimate."),
+        Chart("health", "KL to the teacher", {"teacher/kl": "KL"}, note="Nats, at the tokens that it scored."),
         Chart("health", "Entropy", {"entropy": "entropy"}, note="Nats, at sampled tokens."),
         Chart("health", "Sampler mismatch", {"sampler/mismatch": "mismatch"}, note="Mean gap in log-probability."),
         Chart("health", "Groups with no signal", _terms(present, "no_signal"), "share"),

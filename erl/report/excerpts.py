@@ -40,6 +40,7 @@ def excerpt_of(episode: Stored, settings: Mapping[str, Any]) -> Record:
         "member": int(episode.get("member", 0)),
         "first": _attempt(episode["first"], rules),
         "rounds": [_round(round_, rules) for round_ in rounds],
+        **({"teacher": text_of(episode["teacher"]["note"])} if episode.get("teacher") else {}),
     }
 
 

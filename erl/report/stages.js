@@ -89,8 +89,11 @@ function retryStage(title, { retry, distilled }) {
   return attemptStage(title, retry, creditTags(retry, distilled), retry.trained || distilled);
 }
 
-function trainingStages({ first, rounds }) {
-  const opening = attemptStage("First attempt", first, creditTags(first), first.trained);
+function trainingStages({ first, rounds, teacher }) {
+  const taught = teacher !== undefined;
+  const credit = taught ? [...(first.trained ? creditTags(first) : []), tag("taught")] : creditTags(first);
+  const opening = attemptStage("First attempt", first, credit, first.trained || taught);
+  if (teacher) opening.append(folded("What the teacher read", observed(teacher)));
   if (!rounds.length) {
     const reason = first.success ? "None: the first attempt succeeded." : "None was written.";
     return element("div.stages", opening, feedbackStage(first), emptyStage("Reflection", reason), retryStage("Retry", {}));

@@ -65,6 +65,8 @@ def _episode(episode: Episode, index: int, credit: _Credit) -> Record:
     }
     if rounds:
         record |= rounds[0]
+    if credit.of(index, 0, Term.TEACHER)["trained"]:
+        record["teacher"] = {"note": episode.briefing.note if episode.briefing else ""}
     return record | _if_any(later_rounds=rounds[1:])
 
 

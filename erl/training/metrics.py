@@ -111,18 +111,23 @@ def update_metrics(updates: Sequence[tuple[Update, int]]) -> Metrics:
         name: mean(update.sums[name] / tokens for update, tokens in updates) or 0.0
         for name in ("loss", *(f"loss/{term}" for term in Term))
     }
-    return losses | {
-        "kl": share("kl", "referenced"),
-        "entropy": share("entropy", "sampled"),
-        "clipped": share("clipped", "uses_ratio"),
-        "sampler/mismatch": share("mismatch", "sampled"),
-        "grad_norm": mean(norms) if updates else 0.0,
-        "updates/done": len(norms),
-        "updates/non_finite": len(updates) - len(norms),
-        "tokens/trained": int(sums["targets"]),
-        "tokens/total": sum(update.total_tokens for update, _ in updates),
-        "tokens/distinct": sum(update.computed_tokens for update, _ in updates),
-    }
+    of_teacher = {"teacher/kl": share("teacher_kl", "taught")} if sums["taught"] else {}
+    return (
+        losses
+        | of_teacher
+        | {
+            "kl": share("kl", "referenced"),
+            "entropy": share("entropy", "sampled"),
+            "clipped": share("clipped", "uses_ratio"),
+            "sampler/mismatch": share("mismatch", "sampled"),
+            "grad_norm": mean(norms) if updates else 0.0,
+            "updates/done": len(norms),
+            "updates/non_finite": len(updates) - len(norms),
+            "tokens/trained": int(sums["targets"]),
+            "tokens/total": sum(update.total_tokens for update, _ in updates),
+            "tokens/distinct": sum(update.computed_tokens for update, _ in updates),
+        }
+    )
 
 
 def critic_metrics(updates: Sequence[tuple[Update, int]], samples: Sequence[Sample]) -> Metrics:

@@ -12,6 +12,8 @@ from erl.credit.estimators import estimator_of
 from erl.learning.learner import Learner
 from erl.types import Sample, Term
 
+CANDIDATES = 20  # tokens that the teacher's term keeps apart
+
 _ACTIONS = {Term.FIRST, Term.SECOND}
 _SAMPLED = {*_ACTIONS, Term.REFLECTION}
 
@@ -31,7 +33,26 @@ def score(rows: Sequence[Sample], learner: Learner, config: Config) -> list[Samp
         scored = _with_scores(scored, "reference_logprobs", learner.reference_logprobs, lambda row: row.term in trained)
     if estimator_of(algorithm).needs_critic:
         scored = _with_scores(scored, "values", learner.values, lambda row: row.term in trained & _ACTIONS)
-    return scored
+    return _with_teachers_scores(scored, learner)
+
+
+def _with_teachers_scores(rows: Sequence[Sample], learner: Learner) -> list[Sample]:
+    """A teacher's row gets the student's likeliest tokens as its targets, and what the teacher thinks of each."""
+    students = [row for row in rows if row.term is Term.TEACHER]
+    if not students:
+        return list(rows)
+    assert learner.teacher is not None
+    likeliest = learner.likeliest(students, CANDIDATES)
+    views = [_with_candidates(row.teacher_view or row, ids) for row, ids in zip(students, likeliest, strict=True)]
+    taught = [
+        dataclasses.replace(_with_candidates(row, ids), teacher_view=None, teacher_logprobs=logprobs)
+        for row, ids, logprobs in zip(students, likeliest, learner.teacher.logprobs(views), strict=True)
+    ]
+    return [row for row in rows if row.term is not Term.TEACHER] + taught
+
+
+def _with_candidates(row: Sample, ids: np.ndarray) -> Sample:
+    return dataclasses.replace(row, positions=row.positions.repeat(ids.shape[1]), candidates=ids.ravel())
 
 
 def _scored_before_the_update(trained: set[Term], config: Config) -> set[Term]:

@@ -70,6 +70,9 @@ class Trainer:
             with clock("update"):
                 update_metrics, trained = update(self.learner, episodes, rows, samples, config, step)
             self.guards.check_mismatch(update_metrics["sampler/mismatch"])
+            if self.learner.teacher is not None:
+                with clock("update"):
+                    self.learner.teacher.end_step()
             metrics |= update_metrics | no_signal(episodes, samples)
         self.done = step
         metrics |= clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}

@@ -17,6 +17,7 @@ RUNS = {  # the ZeRO stage, and the rest
     "erl": (2, []),
     "ppo": (3, ["algorithm.estimator=ppo"]),
     "lora": (3, ["model.lora_rank=4", "train.gradient_checkpointing=true"]),
+    "teacher": (3, ["algorithm={teacher: average, weights: {teacher: 0.5}}"]),
     "ppo-lora": (1, ["algorithm.estimator=ppo", "model.lora_rank=4", "train.offload=true"]),
 }
 COMMON = [
@@ -64,6 +65,15 @@ def gradients(model, ranks, stage, sharded):
     return cases
 
 
+def taught(model, ranks, stage, sharded):
+    teacher = "algorithm={teacher: average, weights: {teacher: 1}}"
+    learner = made.learner(model, SPLIT, sharded, teacher, ranks=ranks, zero_stage=stage)
+    learner.update(made.taught_samples(learner), 11, 1e-3)
+    gradient = made.first_gradient(learner)
+    learner.close()
+    return gradient
+
+
 def accumulated(ranks, stage):
     """The sum of 512 equal micro-gradients, 256 on each rank."""
     layer = torch.nn.Linear(4, 1, bias=False)
@@ -80,6 +90,8 @@ def main(model, folder):
     logprobs.CHUNK_LOGITS["cpu"] = 3 * 16
     sharded = tiny.sharding_everything(folder)
     found = {stage: gradients(model, ranks, stage, sharded) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
+    for stage in (2, 3):
+        found[stage]["taught"] = taught(model, ranks, stage, sharded)
     for name, (stage, more) in RUNS.items():
         for run, steps in ((name, 3), (f"{name}-resumed", 2), (f"{name}-resumed", 3)):
             overrides = tiny.overrides(

@@ -12,6 +12,7 @@ import erl
 from erl.runs.reading import read_episodes, read_metrics
 from tests import made, naive, needs, tiny
 from tests.learning.on_two_ranks import COMMON, RUNS, lopsided, sparse
+from tests.learning.test_teachers import taught_gradient
 from tests.processes import free_port
 
 pytestmark = [needs.package("deepspeed"), needs.package("vllm")]
@@ -67,6 +68,11 @@ def test_uneven_work_gives_the_gradient_of_one_naive_batch(found, model, stage):
         cases["offload"] = varied
     for name, samples in cases.items():
         assert naive.gap(found[stage][name]["gradient"], naive_gradient(model, samples)) < 1e-5, name
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_teachers_term_has_the_naive_gradient(found, model, stage):
+    assert naive.gap(found[stage]["taught"], taught_gradient(model, model)) < 1e-4
 
 
 @stages

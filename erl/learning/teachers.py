@@ -1,0 +1,131 @@
+"""The networks behind the teacher's term: one for each kind of `algorithm.teacher`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from erl.config.schema import Config
+from erl.errors import InputError
+from erl.learning.fingerprint import weights_fingerprint
+from erl.learning.networks import Policy
+from erl.learning.packing import Packing
+from erl.learning.passes import Passes
+from erl.models.fast_path import enable_fast_path
+from erl.models.loading import arithmetic_dtype, freeze, load_model, load_tokenizer
+from erl.models.shards import StoredTensors, Tensors, write_tensors
+from erl.models.teachers import blaming_the_teacher, locate_teacher
+from erl.types import Sample
+
+PACE = 0.05  # of the way to the policy, at each step
+_STEM = "teacher"
+
+
+class Teacher(Protocol):
+    """All calls are collective."""
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]: ...
+
+    def end_step(self) -> None:
+        """The policy has had a step's updates."""
+
+    def save(self, folder: Path) -> None:
+        """Add to a checkpoint what a resumed run needs."""
+
+
+@dataclass(frozen=True)
+class StartingModel(Teacher):
+    """The reference."""
+
+    reference_logprobs: Callable[[Sequence[Sample]], list[np.ndarray]]
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        return self.reference_logprobs(samples)
+
+
+class MovingAverage(Teacher):
+    """Of the policy's whole weights, with any adapter merged in. In float32, as bfloat16 would round its moves away."""
+
+    def __init__(
+        self, network: Policy, passes: Passes, policy_weights: Callable[[], Tensors], checkpoint: Path | None
+    ) -> None:
+        self._network = network.requires_grad_(False).to(passes.ranks.device)
+        self._passes = passes
+        self._policy_weights = policy_weights
+        self._weights = dict(network.model.named_parameters())
+        start = policy_weights()
+        if checkpoint is not None and any(checkpoint.glob(f"{_STEM}*.safetensors")):  # a branch's parent may have none
+            stored = StoredTensors(checkpoint, _STEM)
+            start = ((name, stored[name]) for name in self._weights)
+        for name, weight in start:
+            self._weights[name].data = weight.to(passes.ranks.device, copy=True)
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        return self._passes.score(self._network, samples)
+
+    def end_step(self) -> None:
+        for name, weight in self._policy_weights():
+            self._weights[name].lerp_(weight, PACE)
+
+    def save(self, folder: Path) -> None:
+        tensors = iter(self._weights.items())
+        self._passes.ranks.write_on_first(lambda: write_tensors(folder, _STEM, tensors), tensors)
+
+
+class AnotherModel(Teacher):
+    def __init__(
+        self, student_path: str, student_vocabulary: int, config: Config, passes: Passes, checkpoint: Path | None
+    ) -> None:
+        path = locate_teacher(config.algorithm.teacher)
+        with blaming_the_teacher():
+            _check_tokenizers(student_path, path, config)
+            model = load_model(path, config.model)
+            _check_vocabulary(model, student_vocabulary)
+        self._identity = {"name": config.algorithm.teacher, "weights": weights_fingerprint(model)}
+        if checkpoint is not None:
+            self._check_unchanged(checkpoint / f"{_STEM}.json")
+        fast = enable_fast_path(model, "learner")
+        dtype = arithmetic_dtype(config.model, passes.ranks.device)
+        freeze(model, dtype)
+        self._network = Policy(model, fast, dtype).to(passes.ranks.device)
+        packing = passes.packing if fast.tree else Packing.PADDED
+        self._passes = dataclasses.replace(passes, packing=packing, long_after=fast.long_after)
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        return self._passes.score(self._network, samples)
+
+    def save(self, folder: Path) -> None:
+        self._passes.ranks.on_first(lambda: (folder / f"{_STEM}.json").write_text(json.dumps(self._identity)))
+
+    def _check_unchanged(self, file: Path) -> None:
+        """A branch may name another teacher."""
+        stored = json.loads(file.read_text()) if file.is_file() else {}
+        if stored.get("name") == self._identity["name"] and stored != self._identity:
+            raise InputError(f"algorithm.teacher: its weights have changed since {file.parent} was saved.")
+
+
+def _check_tokenizers(student_path: str, teacher_path: str, config: Config) -> None:
+    """The teacher reads the student's own ids. It may know more tokens."""
+    teachers = load_tokenizer(teacher_path, config.model).get_vocab()
+    for token, number in sorted(load_tokenizer(student_path, config.model).get_vocab().items()):
+        if teachers.get(token) != number:
+            raise InputError(
+                f"its tokenizer is not that of model.name: {token!r} is not token {number} there. "
+                "Name a model of the same family."
+            )
+
+
+def _check_vocabulary(teacher: Any, student_vocabulary: int) -> None:
+    vocabulary = vocabulary_of(teacher)
+    if vocabulary < student_vocabulary:
+        raise InputError(f"it scores {vocabulary} tokens, and model.name can sample {student_vocabulary}.")
+
+
+def vocabulary_of(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
