@@ -18,7 +18,6 @@ from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
-from erl.evaluation.with_lessons import AgentWithLessons
 from erl.planning.exports import Export
 from erl.planning.plan import MEMORY_ADVICE
 from erl.planning.preflight import Inputs
@@ -60,7 +59,7 @@ def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
             inputs = dataclasses.replace(inputs, model=model)
         parts = stack.enter_context(open_parts(inputs, ranks, training=False))
         if inputs.lessons is not None:
-            parts = dataclasses.replace(parts, agent=AgentWithLessons(parts.agent, inputs.lessons, inputs.prompts))
+            parts = parts.with_lessons(inputs.lessons)
         played = parts.play_evaluation()
         metrics = summarise(played, config)
         if with_probe:

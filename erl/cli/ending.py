@@ -9,7 +9,7 @@ from pathlib import Path
 from erl.config.schema import DEMO_MODEL, Config
 from erl.report.transcript import show_episode
 from erl.runs.exports import BEST
-from erl.runs.reading import check_run, episode_steps, read_episodes, read_metrics, success_by_step
+from erl.runs.reading import check_run, episode_steps, read_episodes, read_memory, read_metrics, success_by_step
 from erl.system.text import printable
 
 _NEXT = """
@@ -23,9 +23,15 @@ def show_ending(folder: Path, config: Config) -> None:
     demo = config.model.name == DEMO_MODEL
     if demo:
         _show_story(folder)
-    _show_scores(folder)
+    _show_scores(folder, config)
     shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
-    print(printable(f"\nReport: {shlex.quote(f'{shown}/report.html')}\nModel:  {shlex.quote(f'{shown}/model')}"))
+    print(printable(f"\nReport: {shlex.quote(f'{shown}/report.html')}"))
+    if not config.algorithm.lessons_only:
+        print(printable(f"Model:  {shlex.quote(f'{shown}/model')}"))
+    elif read_memory(folder):
+        print(printable(f"Lessons: {shlex.quote(f'{shown}/memory.jsonl')}"))
+    else:
+        print("No retry succeeded with a new lesson, so none was kept.")
     best = check_run(folder).get("exports", {}).get(BEST, {})
     if config.run.keep_best and best.get("step") is not None:
         print(printable(f"Best:   {shlex.quote(f'{shown}/{BEST}')} ({best['success']:.1%} {_when(best['step'])})"))
@@ -42,10 +48,11 @@ def _show_story(folder: Path) -> None:
         show_episode(story)
 
 
-def _show_scores(folder: Path) -> None:
+def _show_scores(folder: Path, config: Config) -> None:
     scores = success_by_step(read_metrics(folder))
     if scores:
-        print("\nHeld-out success of first attempts, with no reflection:")
+        reading = "the lessons so far" if config.algorithm.lessons_only else "no reflection"
+        print(f"\nHeld-out success of first attempts, with {reading}:")
         for step in sorted({min(scores), max(scores)}):
             print(f"  {scores[step]:6.1%} {_when(step)}")
 

@@ -37,6 +37,8 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
     if arguments.dry_run:
         _dry_run(config, arguments.gpus)
         return None
+    if arguments.check and config.algorithm.lessons_only:
+        raise InputError("--check tries training, and algorithm.lessons_only does none. Set train.steps=1 instead.")
     preflight = functools.partial(read_for_training, config, resuming=not arguments.check)
     status = start_ranks(config, preflight, "erl.cli.train", argv)
     if status is not None:

@@ -32,7 +32,7 @@ def _problems(config: Config) -> Iterator[str]:
             f"algorithm.estimator={algorithm.estimator} compares the members of a group, so with "
             "rollout.group_size=1 every advantage is 0. Use a larger group, or ppo or reinforce_pp."
         )
-    if not any(_weights_in_use(algorithm)):
+    if not any(_weights_in_use(algorithm)) and not algorithm.lessons_only:
         yield f"algorithm.weights turns off every term of algorithm.name={algorithm.name}, so nothing would be trained."
     if algorithm.repair != "none":
         if train.updates_per_step == 1:
@@ -51,6 +51,8 @@ def _problems(config: Config) -> Iterator[str]:
         yield "algorithm.weights.teacher scores sampled tokens, and algorithm.name=sft has none. Use rl."
     if algorithm.teacher != "frozen" and not algorithm.weights.teacher:
         yield "algorithm.teacher does nothing while algorithm.weights.teacher is 0. Try 0.1."
+    if algorithm.lessons_only:
+        yield from _lessons_only_problems(config)
     if algorithm.name == "erl":
         yield from _experience_problems(algorithm)
     if algorithm.name == "erl" and algorithm.retry_from == "mistake":
@@ -124,6 +126,24 @@ def _replay_problems(config: Config) -> Iterator[str]:
         )
 
 
+def _lessons_only_problems(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    if algorithm.name != "erl":
+        yield f"algorithm.lessons_only needs the retries of algorithm.name=erl, and {algorithm.name} has none."
+    if algorithm.memory is False or (algorithm.memory is True and algorithm.reflection != "model"):
+        yield "algorithm.lessons_only would keep no lesson with this algorithm.memory. Use `bank`."
+    about_training = {
+        "sft.steps": config.sft.steps,
+        "run.keep_best": config.run.keep_best,
+        "run.start_from": config.run.start_from,
+        "algorithm.weights.teacher": algorithm.weights.teacher,
+        "algorithm.reflector=frozen": algorithm.reflector == "frozen",
+    }
+    for key, value in about_training.items():
+        if value:
+            yield f"algorithm.lessons_only changes no weights, so it cannot go with {key}."
+
+
 def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
     if algorithm.supervised:
         return (algorithm.weights.distill,)
@@ -153,7 +173,7 @@ def config_warnings(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if config.eval.stop_at and not config.eval.every:
         yield "eval.stop_at has no effect, as eval.every is 0."
-    if algorithm.supervised:
+    if algorithm.supervised or algorithm.lessons_only:
         return
     if algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
         yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."

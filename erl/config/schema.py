@@ -159,6 +159,7 @@ class AlgorithmConfig:
     retry_from: Literal["start", "mistake"] = setting(
         "start", "`mistake` replays the turns before the one that the environment or the reflection blames."
     )
+    lessons_only: bool = setting(False, "Gather lessons in the memory, and train nothing. Evaluation reads them.")
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
     prompts: str | None = setting(None, "A file that replaces the reflection prompts, or `bare`: no prose at all.")
     weights: WeightsConfig = setting(WeightsConfig(), "")

@@ -30,6 +30,8 @@ class Export:
 def plan_export(weights: Weights, overrides: Sequence[str]) -> Export:
     run = weights.run
     stored = config_to_export(run, overrides)
+    if stored.algorithm.lessons_only:
+        raise InputError(f"{run} gathered lessons and trained no model. To score them: erl-eval {run} --lessons")
     facts = check_run(run)
     try:
         base = locate_model(str(run / SFT_STAGE / MODEL) if stored.sft.steps else stored.model.name)

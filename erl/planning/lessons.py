@@ -7,7 +7,7 @@ from pathlib import Path
 
 from erl.config.schema import AlgorithmConfig
 from erl.errors import InputError
-from erl.experience.memory import open_memory
+from erl.experience.memory import Memory, open_memory
 from erl.runs.checkpoints import Checkpoints, Damaged, read_memory_state
 from erl.types import Task
 
@@ -27,11 +27,16 @@ def read_lessons(run: Path, step: int | None, config: AlgorithmConfig, sets: Map
         memory = open_memory(config, read_memory_state(checkpoints[step]))
     except Damaged as problem:
         raise InputError(f"--lessons: {problem}.") from problem
+    lessons = lessons_for(memory, sets)
+    if not lessons:
+        raise InputError(f"--lessons: at step {step}, {run} had remembered no lesson for these tasks.")
+    return lessons
+
+
+def lessons_for(memory: Memory, sets: Mapping[str, Sequence[Task]]) -> Lessons:
     lessons = {
         (task.source, task.id): "\n".join(memory.for_retry(task)) or memory.recall(task)
         for tasks in sets.values()
         for task in tasks
     }
-    if not any(lessons.values()):
-        raise InputError(f"--lessons: at step {step}, {run} had remembered no lesson for these tasks.")
     return {key: lesson for key, lesson in lessons.items() if lesson}

@@ -75,9 +75,10 @@ def make_plan(
     """Settles what is `auto`: the lowest ZeRO stage that fits, without gradient checkpointing if that fits too."""
     shape = Shape.of(model_config)
     checkpointing = config.train.gradient_checkpointing
+    stages = [None] if config.algorithm.lessons_only else _zero_stages(config.train, hardware)
     plans = [
         _Estimate(config, shape, hardware, stage, recompute, teacher).plan()
-        for stage in _zero_stages(config.train, hardware)
+        for stage in stages
         for recompute in ([False, True] if checkpointing == "auto" else [checkpointing])
     ]
     return next((plan for plan in plans if plan.fits), plans[-1])
@@ -127,18 +128,21 @@ class _Estimate:
             reference=self._has_reference,
             critic=self._has_critic,
             resident=resident,
-            updating=self._updating(),
+            updating=self._updating() if self._learns else {},
             sampling=sampling,
-            disk=self._disk(),
+            disk=self._disk() if self._learns else 0,
             reflector_cache_tokens=int(self._reflector_cache // self.shape.cache_bytes(self._width)),
         )
 
     def _resident(self) -> dict[str, float]:
+        runtime = (2.0 if self.hardware.gpu else 0.55) * GB
+        if not self._learns:
+            return {"runtime": runtime}
         # ZeRO keeps a copy of its part of the weights beside the two moments.
         optimiser = (12 if self.stage else 8) * self._trained * self._networks * self._share(from_stage=1)
         own_reference = self._has_reference and not self.config.model.lora_rank
         return {
-            "runtime": (2.0 if self.hardware.gpu else 0.55) * GB,
+            "runtime": runtime,
             "weights": 4 * self.shape.parameters * self._networks * self._share(from_stage=3),
             "optimiser": 0 if self._offloads else optimiser,
             "reference": self.shape.frozen_bytes(self._width) if own_reference else 0,
@@ -167,7 +171,7 @@ class _Estimate:
         shares_learners_weights = (
             self._backend != "vllm" and self._width == 4 and not self.config.model.lora_rank and self.stage != 3
         )
-        copies = 0 if shares_learners_weights else 1
+        copies = 0 if self._learns and shares_learners_weights else 1
         if self._backend == "transformers" and self._width == 4 and not self.hardware.gpu:
             copies += 1  # packed for decoding
         workspace = (4 if self.hardware.gpu else 0.2) * GB
@@ -193,6 +197,10 @@ class _Estimate:
     def _share(self, from_stage: int) -> float:
         """A rank's share of what ZeRO shards from that stage on."""
         return 1 / self.hardware.ranks if (self.stage or 0) >= from_stage else 1
+
+    @property
+    def _learns(self) -> bool:
+        return not self.config.algorithm.lessons_only
 
     @property
     def _width(self) -> int:

@@ -35,8 +35,9 @@ def charts_of(runs: Sequence[Run]) -> list[Chart]:
     """The charts that have something to show, with only the lines that do."""
     keys = dict.fromkeys(key for run in runs for key in run.columns)
     present = [key for key in keys if _worth_a_line(key, np.concatenate([run.measured(key)[1] for run in runs]))]
+    with_lessons = any(run.settings.get("algorithm.lessons_only") for run in runs)
     charts = []
-    for chart in [*_learning(present), *_environment(present), *_health(present), *_cost()]:
+    for chart in [*_learning(present, with_lessons), *_environment(present), *_health(present), *_cost()]:
         lines = {key: label for key, label in chart.lines.items() if key in present}
         if lines:
             charts.append(dataclasses.replace(chart, lines=lines))
@@ -51,11 +52,12 @@ def _worth_a_line(key: str, values: np.ndarray) -> bool:
     return len(values) > 0 and key != "eval/pass@1"  # which is eval/success
 
 
-def _learning(present: Sequence[str]) -> list[Chart]:
+def _learning(present: Sequence[str], with_lessons: bool) -> list[Chart]:
+    note = "First attempts; a run of lessons only reads its lessons." if with_lessons else "First attempts, no lesson."
     training = {"success/first": "first attempt", "success/retry": "retry"}
     sets = _family(sorted(present), r"eval/(.+)/success")
     return [
-        Chart("learning", "Evaluation success", {"eval/success": "evaluation"}, "share", "First attempts, no lesson."),
+        Chart("learning", "Evaluation success", {"eval/success": "evaluation"}, "share", note),
         Chart("learning", "Training success", training, "share", "Retries are counted over retried episodes only."),
         Chart("learning", "Success by set", sets, "share"),
     ]

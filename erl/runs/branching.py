@@ -94,6 +94,8 @@ def _locate(named: Path) -> tuple[Path, int, Path]:
 
 def _check_settings(stored: Config, config: Config, parent: Path) -> None:
     """What made the weights, and their shape, cannot change. The starting model is compared once it has loaded."""
+    if stored.algorithm.lessons_only:
+        raise InputError(f"run.start_from: {parent} gathered lessons only, and has no weights to go on from.")
     fixed: tuple[str, ...] = ("model.lora_",)
     if stored.sft.steps or config.sft.steps:
         fixed += ("model.name", "sft.")

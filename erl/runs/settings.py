@@ -44,7 +44,10 @@ def config_to_evaluate(
 ) -> Config:
     """`model.name` is the run folder, unless the overrides name another. `with_*`: that is going to be opened."""
     model = f"model.name={json.dumps(str(folder.absolute()), ensure_ascii=False)}"
-    stored, move = _read(folder, [model, *_NOT_IN_EVALUATION, *overrides])
+    own_model = [model, *_NOT_IN_EVALUATION]
+    if _read(folder, [])[0].algorithm.lessons_only:  # its model is the one that it began with
+        own_model = []
+    stored, move = _read(folder, [*own_model, *overrides])
     config = move.applied_to(stored)
     given = flattened(OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides))))
     named = code_in_env(folder, stored.env, config.env)

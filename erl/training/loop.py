@@ -11,6 +11,7 @@ from erl.config.secrets import without_secrets
 from erl.errors import InputError, RunError
 from erl.evaluation.scores import summarise
 from erl.experience.collect import Stopped
+from erl.planning.lessons import lessons_for
 from erl.runs.callbacks import FinishedStep, call_back
 from erl.training.agreement import Agreement
 from erl.training.metrics import Metrics, Stopwatch
@@ -123,7 +124,10 @@ class Loop:
         clock = Stopwatch(self.parts.ranks.device)
         with clock("eval"):
             self.trainer.sync()
-            played = self.parts.play_evaluation()
+            parts = self.parts
+            if self.trainer.config.algorithm.lessons_only:
+                parts = parts.with_lessons(lessons_for(self.trainer.memory, parts.inputs.eval_tasks))
+            played = parts.play_evaluation()
         scores = summarise(played, self.trainer.config)
         self.recorder.record_evaluation(self.trainer.done, played)
         return scores | clock.times

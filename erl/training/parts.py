@@ -11,6 +11,7 @@ import torch
 
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
+from erl.evaluation.with_lessons import AgentWithLessons
 from erl.experience.collect import DEFAULT_CONCURRENCY, Collector
 from erl.experience.feed import ExperienceFeed
 from erl.experience.loop import Experience
@@ -20,6 +21,7 @@ from erl.experience.schedule import Schedule
 from erl.experience.served_reflector import ServedReflector
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
+from erl.planning.lessons import Lessons
 from erl.planning.preflight import Inputs
 from erl.rollout.actor import Actor
 from erl.rollout.agent import Agent
@@ -76,6 +78,10 @@ class Parts:
         self.ranks.on_first(served.check)
         return served
 
+    def with_lessons(self, lessons: Lessons) -> Parts:
+        """Whose first attempts read them."""
+        return dataclasses.replace(self, agent=AgentWithLessons(self.agent, lessons, self.inputs.prompts))
+
     def play_evaluation(self) -> Played:
         """First attempts at every evaluation task, with the weights that the sampler has."""
         return play(self.actor, self.agent, self.collector, self.inputs.eval_tasks, self.inputs.config)
@@ -100,7 +106,8 @@ def open_parts(
         samples = bool(inputs.eval_tasks) or not config.algorithm.supervised
         if sampler is None and samples:
             report_progress("starting the sampler")
-            sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks, training=training))
+            learns = training and not config.algorithm.lessons_only
+            sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks, training=learns))
         frozen = None
         if training and inputs.plan.reflector_cache_tokens:
             report_progress("loading the reflector")
@@ -115,12 +122,7 @@ def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Traine
     config = inputs.config
     plan = inputs.plan
     feed = _demonstration_feed(parts) if config.algorithm.supervised else _experience_feed(parts)
-    trains_on_vllm = plan.backend != "transformers" and not config.algorithm.supervised
-    vllm_context = plan.context if trains_on_vllm else None
-    setup = Setup(plan.zero_stage, plan.gradient_checkpointing, plan.reference, plan.critic, vllm_context=vllm_context)
-    report_progress("loading the model")
-    learner = Learner(inputs.model, config, parts.ranks, setup, checkpoint.folder if checkpoint else None)
-    with contextlib.closing(learner):
+    with _open_learner(parts, checkpoint) as learner:
         yield Trainer(
             config=config,
             context=plan.context,
@@ -132,6 +134,19 @@ def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Traine
             memory=open_memory(config.algorithm, checkpoint.memory if checkpoint else None),
             done=checkpoint.step if checkpoint else 0,
         )
+
+
+def _open_learner(parts: Parts, checkpoint: Checkpoint | None) -> contextlib.AbstractContextManager[Learner | None]:
+    config = parts.inputs.config
+    plan = parts.inputs.plan
+    if config.algorithm.lessons_only:
+        return contextlib.nullcontext()
+    trains_on_vllm = plan.backend != "transformers" and not config.algorithm.supervised
+    vllm_context = plan.context if trains_on_vllm else None
+    setup = Setup(plan.zero_stage, plan.gradient_checkpointing, plan.reference, plan.critic, vllm_context=vllm_context)
+    report_progress("loading the model")
+    folder = checkpoint.folder if checkpoint else None
+    return contextlib.closing(Learner(parts.inputs.model, config, parts.ranks, setup, folder))
 
 
 def _open_frozen(inputs: Inputs, ranks: Ranks) -> contextlib.AbstractContextManager[Sampler]:

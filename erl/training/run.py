@@ -64,7 +64,7 @@ def _run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None, stop: StopReques
             parts = stack.enter_context(opening)
             store.bind_template(parts.chat.tokenizer.chat_template, resuming=own is not None)
             trainer = stack.enter_context(open_trainer(parts, checkpoint))
-            store.bind_model(trainer.learner.origin, checkpoint)
+            store.bind_model(trainer.learner.origin if trainer.learner else "", checkpoint)
 
         monitor = Monitor(config, ranks)
         stack.enter_context(monitor.showing(trainer.done + 1))
@@ -74,7 +74,10 @@ def _run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None, stop: StopReques
 
 def _has_finished(inputs: Inputs, store: Store, checkpoint: Checkpoint) -> bool:
     reason = reason_to_end(inputs.config, store.last_metrics())
-    if reason is None or store.ranks.on_first(lambda: _exported_step(store.path)) != checkpoint.step:
+    if reason is None:
+        return False
+    exports = not inputs.config.algorithm.lessons_only
+    if exports and store.ranks.on_first(lambda: _exported_step(store.path)) != checkpoint.step:
         return False
     store.note_ending(reason, checkpoint.step)
     return True

@@ -56,7 +56,7 @@ class Saver:
         self._fill(
             f"the checkpoint of step {step}",
             lambda folder: folder.checkpoints.begin(step),
-            self._trainer.learner.save,
+            self._write_weights,
             commit,
         )
         self.saved = step
@@ -71,15 +71,23 @@ class Saver:
             self._best_success = success
 
     def export(self) -> None:
+        if self._trainer.learner is None:
+            return
         self._export(MODEL, self._write_model)
         if self._trainer.config.model.lora_rank:
             self._export(ADAPTER, self._trainer.learner.export_adapter)
         self._store.on_first(lambda folder: folder.note(exported_step=self._trainer.done))
 
     def _updates_begun(self) -> list[int]:
-        return [optimizer.begun for optimizer in self._trainer.learner.optimizers.values()]
+        learner = self._trainer.learner
+        return [optimizer.begun for optimizer in learner.optimizers.values()] if learner else []
+
+    def _write_weights(self, folder: Path) -> None:
+        if self._trainer.learner is not None:
+            self._trainer.learner.save(folder)
 
     def _write_model(self, folder: Path) -> None:
+        assert self._trainer.learner is not None
         self._trainer.learner.export_model(folder, self._chat)
 
     def _export(self, name: str, write: Callable[[Path], None], **facts: Any) -> None:

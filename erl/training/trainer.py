@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from erl.config.schema import Config
 from erl.credit.rows import make_rows
@@ -36,7 +36,7 @@ class Trainer:
     context: int
     ranks: Ranks
     feed: Feed
-    learner: Learner
+    learner: Learner | None  # None under `algorithm.lessons_only`, where the sampler keeps the model's own weights
     sampler: Sampler | None
     guards: Guards
     memory: Memory = field(default_factory=NoMemory)
@@ -44,47 +44,57 @@ class Trainer:
     _synced: bool = False
 
     def step(self) -> StepResult:
-        config = self.config
         step = self.done + 1
         clock = Stopwatch(self.ranks.device)
-        metrics: Metrics = {"step": step, "tokens/sampled": 0}
         with clock("step"):
             with clock("sync"):
                 if self.feed.samples:
                     self.sync()
             with clock("collect"):
-                episodes = self.feed.episodes(step, self.memory)
-                check_faults(episodes, config.env.max_error_share)
-                if self.feed.samples:
-                    self.guards.check_episodes(episodes, self.done)
-                    metrics |= episode_metrics(episodes, config.rollout)
-                if config.algorithm.name == "erl" and config.algorithm.retry_from == "mistake":
-                    metrics |= replay_metrics(episodes)
-            with clock("sync"):
-                self._rest_sampler()
-            with clock("score"):
-                rows = score(make_rows(episodes, config, self.context), self.learner, config)
-            with clock("credit"):
-                samples = assign_credit(episodes, rows, config.algorithm)
-                remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
-            with clock("update"):
-                update_metrics, trained = update(self.learner, episodes, rows, samples, config, step)
-            self.guards.check_mismatch(update_metrics["sampler/mismatch"])
-            if self.learner.teacher is not None:
-                with clock("update"):
-                    self.learner.teacher.end_step()
-            metrics |= update_metrics | no_signal(episodes, samples)
+                episodes, measured = self._collect(step)
+            if self.learner is None:
+                result = StepResult({}, episodes, [], [], self.memory.update(episodes))
+            else:
+                result = self._learn(self.learner, episodes, step, clock)
         self.done = step
-        metrics |= clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}
-        return StepResult(metrics, episodes, samples, trained, remembered)
+        costs = clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}
+        return replace(result, metrics={"step": step, "tokens/sampled": 0} | measured | result.metrics | costs)
 
     def sync(self) -> None:
         """Wake the sampler with the learner's weights, unless it has them."""
-        if self.sampler is not None and not self._synced:
+        if self.learner is not None and self.sampler is not None and not self._synced:
             report_progress("sending weights to the sampler")
             weights = self.learner.weights(checkpoint_format=self.sampler.reads_checkpoint_format)
             self.sampler.load_weights(weights, self.done)
             self._synced = True
+
+    def _collect(self, step: int) -> tuple[list[Episode], Metrics]:
+        config = self.config
+        episodes = self.feed.episodes(step, self.memory)
+        check_faults(episodes, config.env.max_error_share)
+        if not self.feed.samples:
+            return episodes, {}
+        self.guards.check_episodes(episodes, version=0 if self.learner is None else self.done)
+        metrics = episode_metrics(episodes, config.rollout)
+        if config.algorithm.name == "erl" and config.algorithm.retry_from == "mistake":
+            metrics |= replay_metrics(episodes)
+        return episodes, metrics
+
+    def _learn(self, learner: Learner, episodes: list[Episode], step: int, clock: Stopwatch) -> StepResult:
+        config = self.config
+        with clock("sync"):
+            self._rest_sampler()
+        with clock("score"):
+            rows = score(make_rows(episodes, config, self.context), learner, config)
+        with clock("credit"):
+            samples = assign_credit(episodes, rows, config.algorithm)
+            remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
+        with clock("update"):
+            metrics, trained = update(learner, episodes, rows, samples, config, step)
+            self.guards.check_mismatch(metrics["sampler/mismatch"])
+            if learner.teacher is not None:
+                learner.teacher.end_step()
+        return StepResult(metrics | no_signal(episodes, samples), episodes, samples, trained, remembered)
 
     def _rest_sampler(self) -> None:
         if self.sampler is not None:
