@@ -237,7 +237,10 @@ class TrainConfig:
     updates_per_step: int = setting(1, "Optimiser steps on each batch.", at_least=1)
     minibatches: int = setting(1, "Parts that a batch's tasks are cut into; updates take them in turn.", at_least=1)
     micro_batch_tokens: int = setting(
-        8192, "Distinct tokens in a pass. A longer row goes alone.", free=True, at_least=1
+        8192,
+        "Distinct tokens in a pass. A longer row goes alone, or with those that share a long prefix with it.",
+        free=True,
+        at_least=1,
     )
     share_prefixes: bool = setting(True, "Compute a prefix that rows share once.", free=True)
     gradient_checkpointing: bool | Literal["auto"] = setting("auto", "`auto` follows the memory plan.", free=True)

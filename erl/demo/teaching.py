@@ -32,8 +32,8 @@ class Student:
         alone = Ranks(0, 1, torch.device("cpu"))
         self._chat = load_chat(str(folder), config.model)
         self._feed = WordFeed(self._chat)
-        learner = Learner(str(folder), config, alone, Setup())
-        self._trainer = Trainer(config, _CONTEXT, alone, self._feed, learner, None, Guards(float32=True))
+        self._learner = Learner(str(folder), config, alone, Setup())
+        self._trainer = Trainer(config, _CONTEXT, alone, self._feed, self._learner, None, Guards(float32=True))
 
     @property
     def steps(self) -> int:
@@ -50,7 +50,7 @@ class Student:
         """The mean probability of giving all of a demonstration's replies exactly."""
         self._feed.batch = lambda: demonstrations
         rows = make_rows(self._feed.episodes(0, NoMemory()), self._trainer.config, _CONTEXT)
-        return float(np.mean([np.exp(logprobs.sum()) for logprobs in self._trainer.learner.logprobs(rows)]))
+        return float(np.mean([np.exp(logprobs.sum()) for logprobs in self._learner.logprobs(rows)]))
 
     def save(self) -> None:
-        self._trainer.learner.export_model(self._folder, self._chat)
+        self._learner.export_model(self._folder, self._chat)

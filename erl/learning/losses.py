@@ -48,8 +48,8 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
     drawn, sampled = column_or_now("sampler_logprobs")
     reference, referenced = column_or_now("reference_logprobs")
     correction = torch.where(sampled, (old - drawn).exp().clamp(max=settings.max_correction), 1.0)
-    tokens = _token_losses(batch, settings.token_loss, logprobs, old)
-    losses = correction * tokens.losses
+    tokens = _token_losses(batch, settings.token_loss, logprobs, old, correction)
+    losses = tokens.losses
     teacher_sums = {}
     targets = len(now)
     if any(sample.term is Term.TEACHER for sample in samples):
@@ -79,13 +79,16 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
         "uses_ratio": batch.spread([sample.clipped for sample in samples]).sum(),
         "clipped": tokens.clipped.sum(),
     }
-    return Loss(total, sums | teacher_sums, correction * tokens.weights)
+    return Loss(total, sums | teacher_sums, tokens.weights)
 
 
-def _token_losses(batch: Batch, token_loss: TokenLoss, logprobs: Tensor, old_logprobs: Tensor) -> TokenLosses:
+def _token_losses(
+    batch: Batch, token_loss: TokenLoss, logprobs: Tensor, old_logprobs: Tensor, correction: Tensor
+) -> TokenLosses:
     """`token_loss` for the rows that RL trains, and weighted cross-entropy for the others."""
     advantages = batch.column("advantages")
-    plain = TokenLosses(-advantages * logprobs, advantages, torch.zeros_like(advantages, dtype=torch.bool))
+    corrected = correction * advantages
+    plain = TokenLosses(-corrected * logprobs, corrected, torch.zeros_like(advantages, dtype=torch.bool))
     counts = [len(sample.positions) for sample in batch.samples]
     places = np.flatnonzero(np.repeat([sample.clipped for sample in batch.samples], counts))
     if not len(places):
@@ -93,7 +96,8 @@ def _token_losses(batch: Batch, token_loss: TokenLoss, logprobs: Tensor, old_log
     reinforced = torch.from_numpy(places).to(logprobs.device)
     lengths = [len(sample.positions) for sample in batch.samples if sample.clipped]
     rows = torch.from_numpy(np.repeat(range(len(lengths)), lengths)).to(logprobs.device)
-    own = token_loss(Tokens(logprobs[reinforced], old_logprobs[reinforced], advantages[reinforced], rows))
+    tokens = Tokens(logprobs[reinforced], old_logprobs[reinforced], advantages[reinforced], rows)
+    own = token_loss(tokens, correction[reinforced])
     return TokenLosses(
         plain.losses.index_copy(0, reinforced, own.losses.to(logprobs.dtype)),
         plain.weights.index_copy(0, reinforced, own.weights),

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -27,10 +27,11 @@ PACE = 0.05  # of the way to the policy, at each step
 _STEM = "teacher"
 
 
-class Teacher(Protocol):
+class Teacher:
     """All calls are collective."""
 
-    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]: ...
+    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        raise NotImplementedError
 
     def end_step(self) -> None:
         """The policy has had a step's updates."""

@@ -22,7 +22,7 @@ class TokenLosses:
     clipped: Tensor  # whether a token with an advantage lost its gradient
 
 
-TokenLoss = Callable[[Tokens], TokenLosses]
+TokenLoss = Callable[[Tokens, Tensor], TokenLosses]  # the tensor is each token's weight pi_old / pi_sampler
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,28 @@ class ClippedLoss:
     high: float = 0.28
     sequence_ratio: bool = False
 
-    def __call__(self, tokens: Tokens) -> TokenLosses:
+    def __call__(self, tokens: Tokens, correction: Tensor) -> TokenLosses:
+        advantages = correction * tokens.advantages
         log_ratio = _sequence_log_ratio(tokens) if self.sequence_ratio else tokens.logprobs - tokens.old_logprobs
         ratio = log_ratio.clamp(-LOG_RATIO_BOUND, LOG_RATIO_BOUND).exp()
         bounded = ratio.detach().clamp(1 - self.low, 1 + self.high)
-        clipped = bounded * tokens.advantages < ratio.detach() * tokens.advantages
-        losses = -tokens.advantages * torch.where(clipped, bounded, ratio)
-        return TokenLosses(losses, tokens.advantages * ratio.detach() * ~clipped, clipped)
+        clipped = bounded * advantages < ratio.detach() * advantages
+        losses = -advantages * torch.where(clipped, bounded, ratio)
+        return TokenLosses(losses, advantages * ratio.detach() * ~clipped, clipped)
 
 
 @dataclass(frozen=True)
 class UsersLoss:
     function: Extension
 
-    def __call__(self, tokens: Tokens) -> TokenLosses:
+    def __call__(self, tokens: Tokens, correction: Tensor) -> TokenLosses:
         losses = self.function(tokens)
         if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
             raise self.function.misuse("must return a tensor with one loss for each token, and not their sum or mean")
         if not losses.requires_grad:
             raise self.function.misuse("gives a loss that has no gradient: compute it from tokens.logprobs")
         (gradient,) = torch.autograd.grad(losses.sum(), tokens.logprobs, retain_graph=True)
-        return TokenLosses(losses, -gradient, (gradient == 0) & (tokens.advantages != 0))
+        return TokenLosses(correction * losses, correction * -gradient, (gradient == 0) & (tokens.advantages != 0))
 
 
 def token_loss_of(config: AlgorithmConfig) -> TokenLoss:

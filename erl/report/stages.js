@@ -90,9 +90,8 @@ function retryStage(title, { retry, distilled }) {
 }
 
 function trainingStages({ first, rounds, teacher }) {
-  const taught = teacher !== undefined;
-  const credit = taught ? [...(first.trained ? creditTags(first) : []), tag("taught")] : creditTags(first);
-  const opening = attemptStage("First attempt", first, credit, first.trained || taught);
+  const credit = [...creditTags(first), teacher !== undefined && tag("taught")];
+  const opening = attemptStage("First attempt", first, credit, first.trained);
   if (teacher) opening.append(folded("What the teacher read", observed(teacher)));
   if (!rounds.length) {
     const reason = first.success ? "None: the first attempt succeeded." : "None was written.";

@@ -38,10 +38,15 @@ class _Credit:
 
     def __init__(self, samples: Sequence[Sample], trained: Sequence[Sample]) -> None:
         self._trained = {(sample.episode, sample.round, sample.term) for sample in trained}
+        self._taught = {sample.episode for sample in trained if sample.term in (Term.ON_POLICY, Term.TEACHER)}
         self._advantages = defaultdict(list)
         for sample in samples:
             if sample.advantages is not None and len(sample.advantages):
                 self._advantages[sample.episode, sample.round, sample.term].append(sample.advantages)
+
+    def taught(self, episode: int) -> bool:
+        """Whether a teacher's term trained the first attempt's tokens."""
+        return episode in self._taught
 
     def of(self, episode: int, round_: int, term: Term) -> Record:
         rows = self._advantages.get((episode, round_, term))
@@ -63,6 +68,7 @@ def _episode(episode: Episode, index: int, credit: _Credit) -> Record:
         "second": None,
         "distilled": False,
     }
+    record["first"]["trained"] |= credit.taught(index)
     if rounds:
         record |= rounds[0]
     if credit.of(index, 0, Term.TEACHER)["trained"]:

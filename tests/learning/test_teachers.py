@@ -95,6 +95,7 @@ def test_another_model_is_distilled_and_must_stay_the_same(settings_for, tmp_pat
     tiny.save(tmp_path / "other", seed=1)
     divergences = [step["teacher/kl"] for step in read_metrics(train(15))]
     assert sum(divergences[-3:]) < 0.7 * sum(divergences[:3])
+    assert all(episode["first"]["trained"] for episode in read_episodes(tmp_path / "run", 1))
     tiny.save(tmp_path / "other", seed=2)
     with pytest.raises(erl.InputError, match="its weights have changed"):
         train(16)
