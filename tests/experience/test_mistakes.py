@@ -1,6 +1,7 @@
 """Retrying from the mistake."""
 
 import asyncio
+import dataclasses
 
 import pytest
 import transformers
@@ -20,10 +21,12 @@ from erl.report.excerpts import excerpt_of
 from erl.rollout.actor import Actor
 from erl.rollout.chat import Chat
 from erl.rollout.env_agent import EnvAgent
+from erl.runs.reading import read_metrics
 from erl.runs.records import episode_records
 from erl.training.metrics import replay_metrics
 from erl.types import Task, Term
 from tests import made
+from tests.echo import Echo
 from tests.experience.test_loop import Scripted
 
 MISTAKE = "algorithm.retry_from=mistake"
@@ -162,6 +165,19 @@ def test_a_chain_moves_on_with_all_lessons_at_the_latest_mistake(play):
 def test_a_plain_retry_resumes_with_nothing_added(play):
     _, sampler, _ = play("axcbc", "algorithm.reflection=none")
     assert sampler.requests[3].prompt_ids == sampler.requests[1].prompt_ids
+
+
+class BlamesTheSecondTurn(Echo):
+    def step(self, text):
+        return dataclasses.replace(super().step(text), mistake=2)
+
+
+def test_in_a_run_a_resumed_retry_is_trained_as_it_was_sampled(settings_for):
+    settings = [MISTAKE, f"env.name={__name__}:BlamesTheSecondTurn", "env.options.dense=true", "train.steps=1"]
+    (metrics,) = read_metrics(erl.train(erl.load_config(None, settings_for(*settings, "algorithm.estimator=gigpo"))))
+    assert (metrics["replay/turns"], metrics["replay/abandoned"]) == (1, 0)
+    assert metrics["loss/second"] != 0
+    assert metrics["sampler/mismatch"] < 1e-4
 
 
 @pytest.mark.parametrize("mistake", [0, -1, True, 1.5, "2"])

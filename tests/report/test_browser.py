@@ -138,6 +138,17 @@ def test_an_episode_has_its_stages_side_by_side_with_only_trained_tokens_marked(
     assert "the first attempt succeeded" in stages.nth(2).inner_text()
 
 
+def test_a_replayed_turn_is_not_marked_as_trained_and_the_teachers_note_is_shown(show, tmp_path):
+    resumed = attempt("Right", success=True)
+    resumed["turns"].insert(0, resumed["turns"][0] | {"text": "Up", "replayed": True})
+    taught = episode(second=resumed, teacher={"note": "Mind the hole."})
+    stages = show(write_run(tmp_path / "run", steps(1), {1: [taught]})).locator(".stage")
+    assert "replayed" in stages.nth(3).inner_text()
+    assert stages.nth(3).locator("mark").all_inner_texts() == ["Right"]
+    stages.get_by_text("What the teacher read").click()
+    assert "Mind the hole." in stages.nth(0).inner_text()
+
+
 def test_filters_narrow_the_episodes(show, tmp_path):
     malformed = episode(1, reflection=reflection("Hm", lesson=None), second=None, distilled=False)
     episodes = {1: [episode(0), malformed], 2: [episode(2, source="sokoban"), episode(3, first=attempt("A Needle"))]}
