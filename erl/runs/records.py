@@ -57,7 +57,7 @@ class _Credit:
 def _episode(episode: Episode, index: int, credit: _Credit) -> Record:
     """The first round's keys stand in the episode itself, as they have since the first release."""
     rounds = [_round(round_, index, number, credit) for number, round_ in enumerate(episode.rounds)]
-    record = {
+    record: Record = {
         "task": episode.task.id,
         "source": episode.task.source,
         "slot": episode.slot,
