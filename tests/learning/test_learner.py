@@ -12,13 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from erl.learning import logprobs
 from erl.models import attention, chains, segments
-from tests import hybrids, made, naive, tiny
+from tests import made, naive, tiny
+
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     saved = {}
-    return lambda kind: saved.get(kind) or saved.setdefault(kind, hybrids.save(tmp_path_factory.mktemp(kind), kind))
+    return lambda kind: saved.get(kind) or saved.setdefault(kind, tiny.save(tmp_path_factory.mktemp(kind), kind))
 
 
 def check_against_naive(path, samples, *overrides, sequence_ratio=False, **setup):
@@ -53,7 +55,7 @@ def prefix_trees(draw):
     ]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3", "gemma2", "gpt_oss", *hybrids.KINDS])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3", "gemma2", "gpt_oss", *HYBRIDS])
 @given(
     samples=prefix_trees(),
     budget=st.sampled_from([6, 20, 1000]),
@@ -80,7 +82,7 @@ def test_long_rows_after_a_short_shared_prefix_give_the_naive_gradient(kind, dev
         np.random.default_rng(length).integers(16, size=length).tolist() for length in (40, 700, 600, 200)
     )
     samples = [made.sample(stem + branch, range(40, 40 + len(branch), 50)) for branch in branches]
-    check_against_naive(hybrids.save(tmp_path, kind, max_position_embeddings=1024), samples)
+    check_against_naive(tiny.save(tmp_path, kind, max_position_embeddings=1024), samples)
 
 
 @pytest.mark.parametrize("kind", [*tiny.KINDS, *tiny.RECENT, "gemma3", "gemma4"])
@@ -107,14 +109,14 @@ def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, 
     check_against_naive(model, made.varied_samples(), *overrides, gradient_checkpointing=recompute)
 
 
-@pytest.mark.parametrize("kind", hybrids.KINDS)
+@pytest.mark.parametrize("kind", HYBRIDS)
 def test_recurrent_layers_give_the_naive_gradient_when_they_are_recomputed(models, kind):
     check_against_naive(models(kind), made.varied_samples(), "train.micro_batch_tokens=40", gradient_checkpointing=True)
 
 
-@pytest.mark.parametrize("kind", [*hybrids.KINDS, "gpt_oss"])
+@pytest.mark.parametrize("kind", [*HYBRIDS, "gpt_oss"])
 def test_in_bfloat16_these_layers_round_no_worse_than_the_models_own(kind, tmp_path):
-    path = hybrids.save(tmp_path, kind, num_experts_per_tok=4)  # all of them, or rounding would change the routes
+    path = tiny.save(tmp_path, kind, num_experts_per_tok=4)  # all of them, or rounding would change the routes
     learner = made.learner(path, "model.dtype=bfloat16")
     plain = naive.load(path)
     samples = [made.sample(each.ids, each.positions) for each in made.varied_samples()]

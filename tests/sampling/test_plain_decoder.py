@@ -7,7 +7,7 @@ import transformers
 from erl.sampling import plain_decoder
 from erl.sampling.plain_decoder import Batching
 from erl.sampling.transformers import TransformersSampler
-from tests import hybrids, naive, tiny
+from tests import naive, tiny
 from tests.sampling.test_transformers import assert_drawn_from, converse, prompts
 
 OTHERS = {
@@ -21,10 +21,10 @@ OTHERS = {
 
 def saved(folder, kind):
     if kind not in OTHERS:
-        return hybrids.save(folder, kind)
+        return tiny.save(folder, kind)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(tiny.KINDS, kind, OTHERS[kind])
-        return hybrids.save(folder, kind)
+        return tiny.save(folder, kind)
 
 
 def counted_sampler(path, cache_tokens=10_000):

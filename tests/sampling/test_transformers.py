@@ -15,7 +15,7 @@ from erl.sampling.protocol import Request
 from erl.sampling.state_cache import StateCache
 from erl.sampling.transformers import TransformersSampler
 from erl.system.waiting import run_to_end
-from tests import hybrids, made, naive, tiny
+from tests import made, naive, tiny
 
 
 def sampler_for(path, cache_tokens=10_000, dtype=torch.float32):
@@ -59,7 +59,7 @@ def prompts(count=9):
 
 @pytest.mark.parametrize("kind", [*tiny.KINDS, *tiny.RECENT, "gemma3", "gemma4"])
 def test_logprobs_are_the_models_own_on_every_architecture(kind, tmp_path):
-    path = hybrids.save(tmp_path, kind)
+    path = tiny.save(tmp_path, kind)
     assert_drawn_from(path, converse(sampler_for(path), prompts()))
 
 
@@ -79,18 +79,18 @@ def test_a_small_cache_evicts_and_gives_the_same_tokens(model, cache_tokens):
 @pytest.mark.parametrize(("cache_tokens", "states"), [(45, 1), (60, 4), (10_000, 3), (10_000, 12)])
 def test_a_hybrid_with_little_room_for_states_computes_them_again(kind, cache_tokens, states, tmp_path, monkeypatch):
     monkeypatch.setattr("erl.sampling.tree_decoder._state_cache", lambda *_: StateCache(states))
-    path = hybrids.save(tmp_path, kind)
+    path = tiny.save(tmp_path, kind)
     assert_drawn_from(path, converse(sampler_for(path, cache_tokens), prompts()))
 
 
 def test_the_states_of_a_recurrent_layer_take_no_more_room_than_an_attention_layers_cache(tmp_path):
-    decoder = sampler_for(hybrids.save(tmp_path, "qwen3_5_text"), cache_tokens=1000).decoder
+    decoder = sampler_for(tiny.save(tmp_path, "qwen3_5_text"), cache_tokens=1000).decoder
     assert decoder.states.capacity == 1000 * 2 * 32 // (2 * 32 * 32 + 3 * 128)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "nemotron_h"])
 def test_requests_that_come_later_continue_from_a_shared_prefix(kind, tmp_path):
-    path = hybrids.save(tmp_path, kind)
+    path = tiny.save(tmp_path, kind)
     sampler = sampler_for(path)
     system = (3, 9, 4, 10, 5, 11, 6, 12)
     tasks = [(*system, task, 7, 8) for task in (13, 13, 14, 15)]
@@ -110,7 +110,7 @@ def test_requests_that_come_later_continue_from_a_shared_prefix(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h", "gpt_oss", "lfm2"])
 def test_in_bfloat16_logprobs_stay_near_the_models_own(kind, tmp_path):
-    path = hybrids.save(tmp_path, kind)
+    path = tiny.save(tmp_path, kind)
     plain = naive.load(path)
     gaps = []
     for prompt, completion in converse(sampler_for(path, dtype=torch.bfloat16), prompts(3)):
@@ -128,7 +128,7 @@ def test_a_request_that_the_cache_cannot_hold_names_the_key(model):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "nemotron_h"])
 def test_each_distinct_token_is_computed_once_across_turns_members_and_tasks(kind, tmp_path):
-    sampler = sampler_for(hybrids.save(tmp_path, kind))
+    sampler = sampler_for(tiny.save(tmp_path, kind))
     rows = [prompt + completion.ids[:-1] for prompt, completion in converse(sampler, prompts())]
     distinct = len({row[: end + 1] for row in rows for end in range(len(row))})
     assert (
