@@ -14,9 +14,9 @@ from erl.system.text import printable
 
 _NEXT = """
 With a real model:
+  erl-train helpdesk                                                   # a small one learns, on this CPU
   erl-eval frozenlake --probe model.name=Qwen/Qwen3-4B-Instruct-2507   # does reflection help it?
-  erl-train paper/frozenlake                                           # on GPUs
-  erl-train frozenlake                                                 # a small model, on this CPU"""
+  erl-train paper/frozenlake                                           # on GPUs"""
 
 
 def show_ending(folder: Path, config: Config) -> None:
