@@ -151,12 +151,15 @@ def _parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Tree:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         if "=" not in override.strip("=") and not override.endswith("="):
             raise InputError(f"Expected key=value, not {override!r}.")
+        key, _, value = override.partition("=")
         try:
+            if _nests_too_deeply(value):
+                raise InputError(f"{key:.80}: {_TOO_DEEP}")
             change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
         except (yaml.YAMLError, OmegaConfBaseException) as error:
             raise InputError(f"Cannot read {override!r}: the value must be YAML. Quote it if it is text.") from error
         except RecursionError:
-            raise InputError(f"{override.partition('=')[0]:.80}: {_TOO_DEEP}") from None
+            raise InputError(f"{key:.80}: {_TOO_DEEP}") from None
         tree = _deep_merge(tree, change)
     return tree
 
