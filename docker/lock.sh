@@ -15,6 +15,7 @@ accelerate==1.16.0
 peft==0.22.0
 omegaconf==2.4.0
 rich==15.0.0
+contourpy<1.4  # later ones need Python 3.12, and CI installs the lock under 3.11
 END
 # What vLLM and torch need only for a GPU. The base image has these in builds of its own choice, NCCL above all.
 printf '%s\n' apache-tvm-ffi cuda-bindings cuda-toolkit fastsafetensors flashinfer-python humming-kernels \
