@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from erl.config.schema import BARE_PROMPTS, AlgorithmConfig, Config, ReflectorServerConfig
 from erl.errors import InputError
-from erl.system.addresses import check_url
+from erl.system.addresses import check_url, is_url, may_hold_secret
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
 
@@ -153,14 +152,9 @@ def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
 
 
 def _server_problems(config: Config, url: str) -> Iterator[str]:
-    try:
-        address = urlsplit(url)
-        valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
+    if not is_url(url):
         yield "sampler.url must look like http://HOST:PORT."
-    elif address.username or address.password or address.query:
+    elif may_hold_secret(url):
         yield "sampler.url is written to the run folder, so it must hold no secret. Put the key in VLLM_API_KEY."
     if config.sampler.backend == "transformers":
         yield "sampler.url names a vLLM server, but sampler.backend is transformers."

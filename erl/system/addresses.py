@@ -4,19 +4,29 @@ from urllib.parse import urlsplit
 
 from erl.errors import InputError
 
+_WEB = ("http", "https")
+
 
 def is_local(url: str) -> bool:
     """Whether the server is on this machine, where a proxy cannot reach it."""
     return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
 
 
-def check_url(url: str, key: str, example: str, schemes: tuple[str, ...] = ("http", "https")) -> None:
+def is_url(url: str, schemes: tuple[str, ...] = _WEB) -> bool:
     try:
         address = urlsplit(url)
-        valid = address.scheme in schemes and address.hostname and address.port != 0 and url.isprintable()
+        return address.scheme in schemes and bool(address.hostname) and address.port != 0 and url.isprintable()
     except ValueError:
-        valid = False
-    if not valid:
+        return False
+
+
+def may_hold_secret(url: str) -> bool:
+    address = urlsplit(url)
+    return bool(address.username or address.password or address.query)
+
+
+def check_url(url: str, key: str, example: str, schemes: tuple[str, ...] = _WEB) -> None:
+    if not is_url(url, schemes):
         raise InputError(f"{key} must look like {example}.")
-    if address.username or address.password or address.query:
+    if may_hold_secret(url):
         raise InputError(f"{key} is written to the run folder, so it must hold no password or key.")

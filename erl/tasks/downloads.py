@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from erl.errors import InputError, RunError
-from erl.system.addresses import is_local
+from erl.system.addresses import is_local, is_url
 from erl.system.cache import cache_folder
 from erl.system.progress import report_progress
 from erl.tasks import unpacking
@@ -99,8 +99,8 @@ def default_folder(name: str) -> Path:
 
 def download(name: str, folder: Path, mirror: str | None = None) -> None:
     """Put a data set in `folder`, skipping what is there. A `mirror` serves each part's file from one address."""
-    if mirror is not None:
-        _check_mirror(mirror)
+    if mirror is not None and not is_url(mirror):
+        raise InputError("--mirror must look like https://HOST/FOLDER.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for part in DATA_SETS[name]:
@@ -113,16 +113,6 @@ def download(name: str, folder: Path, mirror: str | None = None) -> None:
                     part.finish(fetched, folder / part.result)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror or error}. Name another folder.") from error
-
-
-def _check_mirror(mirror: str) -> None:
-    try:
-        address = urlsplit(mirror)
-        valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise InputError("--mirror must look like https://HOST/FOLDER.")
 
 
 def _sources(part: Part, mirror: str | None) -> dict[str, str | None]:

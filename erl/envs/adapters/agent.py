@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 from erl.config.fields import setting
 from erl.envs.adapters.agent_command import AgentCommand
 from erl.envs.adapters.agent_function import AgentFunction
 from erl.envs.adapters.agent_program import Crash, Llm, bypass_proxies
+from erl.envs.adapters.row_suite import RowSuite
 from erl.envs.protocol import Env, Step
-from erl.envs.suite import Split, Suite
 from erl.errors import InputError
-from erl.tasks.files import stream_rows
-from erl.tasks.row_tasks import row_task, without_id
 from erl.types import Task
 
 _DEFAULT_PROCESSES = 64  # they mostly wait for the sampler, so it is memory that bounds them and not the cores
@@ -28,11 +24,10 @@ class AgentOptions:
     command: tuple[str, ...] = setting((), "Or your agent as a command, in a list of words.")
 
 
-class AgentSuite(Suite[AgentOptions]):
+class AgentSuite(RowSuite[AgentOptions]):
     """It has no `Env`: its attempts are played by the endpoint."""
 
     options_type = AgentOptions
-    run_in = "thread"
 
     def read_options(self) -> AgentOptions:
         options: AgentOptions = super().read_options()
@@ -50,13 +45,6 @@ class AgentSuite(Suite[AgentOptions]):
             self._program = AgentCommand(options.command, f"{self.key}.options.command")
         self._program.check()
         return options
-
-    def tasks(self, split: Split) -> list[Task]:
-        path = self.path(split)
-        return [] if path is None else [row_task(row, self.name, split) for row in stream_rows(path)]
-
-    def identity(self, data: Mapping[str, Any]) -> Any:
-        return without_id(data)
 
     def make(self) -> Env:
         raise InputError(

@@ -9,19 +9,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.config.fields import UnknownKey
+from erl.envs.adapters.row_suite import RowSuite
 from erl.envs.protocol import Env
-from erl.envs.suite import Split, Suite
 from erl.errors import InputError
 from erl.system.user_code import load_object
-from erl.tasks.files import stream_rows
-from erl.tasks.row_tasks import as_row, row_task, without_id
-from erl.types import Task
+from erl.tasks.row_tasks import as_row
 
 
-class CustomSuite(Suite[dict[str, Any]]):
+class CustomSuite(RowSuite[dict[str, Any]]):
     """Holds the class by name only, so that a worker process imports it afresh."""
-
-    run_in = "thread"
 
     def read_options(self) -> dict[str, Any]:
         env_class = self._env_class()
@@ -35,13 +31,6 @@ class CustomSuite(Suite[dict[str, Any]]):
         if missing := [item.name for item in named if item.default is item.empty and item.name not in options]:
             raise InputError(f"Set {prefix}{missing[0]}: {env_class.__name__} has no default for it.")
         return options
-
-    def tasks(self, split: Split) -> list[Task]:
-        path = self.path(split)
-        return [] if path is None else [row_task(row, self.name, split) for row in stream_rows(path)]
-
-    def identity(self, data: Mapping[str, Any]) -> Any:
-        return without_id(data)
 
     def make(self) -> Env:
         files = " or ".join(filter(None, (self.source.train, self.source.eval)))
