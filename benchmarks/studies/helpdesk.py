@@ -1,4 +1,4 @@
-"""The README's real-model command on three seeds, one after another, each timed whole on all cores."""
+"""The README's real-model command on some seeds, one after another, each timed whole."""
 
 import argparse
 import json
