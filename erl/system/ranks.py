@@ -9,7 +9,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -57,6 +57,24 @@ class Ranks:
         if first_failure is not None:
             raise failure or first_failure
         return result  # type: ignore[return-value]
+
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. Each gets all the results, or raises the first error."""
+        result = None
+        failure = None
+        try:
+            result = action()
+        except (InputError, RunError, OSError) as error:
+            failure = error
+        results, failures = zip(*self.gather((result, failure)), strict=True)
+        for each in failures:
+            if each is not None:
+                raise each
+        return list(results)
+
+    def separate(self) -> Ranks:
+        """The same ranks on a group of their own, for another thread. Every rank must call it, in the same order."""
+        return self if self.size == 1 else replace(self, _group=dist.new_group(backend="gloo", timeout=_PATIENCE))
 
     def write_on_first(self, write: Callable[[], None], stream: Iterator[Any]) -> None:
         """`on_first` for a `write` that reads a stream which all ranks make together, even if it fails half-way."""
