@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, freeze, freeze_towers, load_model
 from erl.models.locate import check_trainable
-from erl.models.shards import StoredTensors, write_tensors
+from erl.models.shards import Shard, StoredTensors, write_tensors
 from erl.system.ranks import Ranks
 from erl.types import Sample
 
@@ -50,6 +50,7 @@ class Learner:
         self._config = config
         self._ranks = ranks
         self._setup = setup
+        self.before_change: Callable[[], None] = lambda: None  # called before the memory under `shards` is written to
         dtype = arithmetic_dtype(config.model, ranks.device)
         self._settings = LossSettings.of(config.algorithm)
         check_trainable(path)
@@ -97,12 +98,14 @@ class Learner:
         def loss(batch: Any, logprobs: Tensor, entropy: Tensor) -> Any:
             return policy_loss(batch, self._settings, logprobs, entropy)
 
+        self.before_change()
         return self._passes.update(self.optimizers["policy"], loss, samples, tokens, rate)
 
     def update_critic(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
         def loss(batch: Any, values: Tensor) -> Any:
             return value_loss(batch, self._settings, values)
 
+        self.before_change()
         return self._passes.update(self.optimizers["critic"], loss, samples, tokens, rate)
 
     def weights(self, *, checkpoint_format: bool) -> Iterator[tuple[str, Tensor]]:
@@ -115,6 +118,20 @@ class Learner:
         if checkpoint_format:
             return self._exporter.tensors(lora.merged_weights(self.model, distinct_state(self.model), optimizer))
         return lora.merged_weights(self.model, self.model.named_parameters(), optimizer)
+
+    def shards(self) -> dict[str, list[Shard]]:
+        """This rank's part of a checkpoint, by the stem of its files: views, valid until `before_change` is called."""
+        shards = {role: optimizer.shards() for role, optimizer in self.optimizers.items()}
+        if isinstance(self.teacher, MovingAverage):
+            shards["teacher"] = self.teacher.shards()
+        return shards
+
+    def records(self) -> dict[str, Any]:
+        """The rest of a checkpoint, by the name of its JSON file. It is the same on every rank."""
+        records: dict[str, Any] = {"optimizers.json": {role: each.steps for role, each in self.optimizers.items()}}
+        if isinstance(self.teacher, AnotherModel):
+            records["teacher.json"] = self.teacher.identity
+        return records
 
     def save(self, folder: Path) -> None:
         """Whole tensors, so that any number of ranks and any ZeRO stage can continue from them."""
@@ -146,9 +163,13 @@ class Learner:
         if self._config.algorithm.teacher == "frozen":
             return StartingModel(self.reference_logprobs)
         if self._config.algorithm.teacher == "average":
-            weights = functools.partial(self.weights, checkpoint_format=False)
-            return MovingAverage(Policy(self._another_model(), self._fast, dtype), self._passes, weights, checkpoint)
+            network = Policy(self._another_model(), self._fast, dtype)
+            return MovingAverage(network, self._passes, self._weights_to_average, checkpoint)
         return AnotherModel(self._path, vocabulary_of(self.model), self._config, self._passes, checkpoint)
+
+    def _weights_to_average(self) -> Iterator[tuple[str, Tensor]]:
+        self.before_change()
+        return self.weights(checkpoint_format=False)
 
     def _another_model(self) -> Any:
         model = load_model(self._path, self._config.model)
@@ -170,7 +191,7 @@ class Learner:
         for name, parameter in network.named_parameters():
             if parameter.requires_grad:
                 # A copy also detaches it from the mapped file, whose alignment changes how sums are rounded.
-                parameter.data = (parameter.data if stored is None else stored[name]).clone()
+                parameter.data = (parameter.data if stored is None else stored[name]).contiguous().clone()
         if self._setup.zero_stage is None:
             optimizer = Optimizer(network, self._config.train, self._ranks.device, self._setup.moments)
         else:

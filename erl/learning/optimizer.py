@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from erl.config.schema import TrainConfig
+from erl.models.shards import Shard, StoredTensors
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -19,6 +20,7 @@ class Optimizer:
     def __init__(self, network: nn.Module, config: TrainConfig, device: torch.device, moments: bool = True) -> None:
         self.network = network
         self.trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self._shapes = {name: tuple(each.shape) for name, each in self.trained.items()}
         self.steps = 0  # that were applied
         self.begun = 0  # steps that may have moved the weights, even if they failed half-way
         self._max_norm = config.max_grad_norm
@@ -67,15 +69,18 @@ class Optimizer:
     def moment(self, parameter: Tensor, name: str) -> Tensor:
         return self._adam.state[parameter][name]
 
-    def restore(self, steps: int, stored: Any) -> None:
-        """Continue from the moments in `stored`, under `NAME.MOMENT`. The network came with its weights."""
+    def shards(self) -> list[Shard]:
+        """This rank's part of a checkpoint, as views that are valid until the next step. It waits for no other rank."""
+        return list(self._held([None, *MOMENTS] if self.steps else [None]))
+
+    def restore(self, steps: int, stored: StoredTensors) -> None:
+        """Continue from the moments in `stored`. The network came with its weights."""
         self.steps = steps
         if steps:
             for state in self._adam.state.values():
                 state["step"].fill_(steps)
-            for name, parameter in self.trained.items():
-                for moment in MOMENTS:
-                    self._set_moment(parameter, moment, stored[f"{name}.{moment}"])
+            for shard in self._held(MOMENTS):
+                shard.values.copy_(stored.read(shard.name, shard.start, shard.start + len(shard.values)))
 
     def _allocate_moments(self) -> None:
         for parameter in self._stepped():
@@ -86,8 +91,17 @@ class Optimizer:
         """The tensors that AdamW itself updates."""
         return list(self.trained.values())
 
-    def _set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
-        self._adam.state[parameter][name].copy_(value)
+    def _held(self, moments: Sequence[str | None]) -> Iterator[Shard]:
+        """Views of what this rank holds of those moments, as `NAME.MOMENT`. None stands for the weights."""
+        for name, parameter in self.trained.items():
+            for moment in moments:
+                start, values = self._part(parameter, moment)
+                if len(values):
+                    yield Shard(f"{name}.{moment}" if moment else name, self._shapes[name], start, values.detach())
+
+    def _part(self, parameter: Tensor, moment: str | None) -> tuple[int, Tensor]:
+        """The elements that this rank holds, and the index of the first."""
+        return 0, (self._adam.state[parameter][moment] if moment else parameter).view(-1)
 
     def close(self) -> None:
         pass

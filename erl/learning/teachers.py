@@ -16,10 +16,11 @@ from erl.errors import InputError
 from erl.learning.fingerprint import weights_fingerprint
 from erl.learning.networks import Policy
 from erl.learning.packing import Packing
+from erl.learning.partition import own_part
 from erl.learning.passes import Passes
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, freeze, load_model, load_tokenizer
-from erl.models.shards import StoredTensors, Tensors, write_tensors
+from erl.models.shards import Shard, StoredTensors, Tensors, write_tensors
 from erl.models.teachers import blaming_the_teacher, locate_teacher
 from erl.types import Sample
 
@@ -74,6 +75,10 @@ class MovingAverage(Teacher):
         for name, weight in self._policy_weights():
             self._weights[name].lerp_(weight, PACE)
 
+    def shards(self) -> list[Shard]:
+        weights = (Shard(name, tuple(each.shape), 0, each.view(-1)) for name, each in self._weights.items())
+        return [part for whole in weights for part in own_part(whole, self._passes.ranks)]
+
     def save(self, folder: Path) -> None:
         tensors = iter(self._weights.items())
         self._passes.ranks.write_on_first(lambda: write_tensors(folder, _STEM, tensors), tensors)
@@ -88,7 +93,7 @@ class AnotherModel(Teacher):
             _check_tokenizers(student_path, path, config)
             model = load_model(path, config.model)
             _check_vocabulary(model, student_vocabulary)
-        self._identity = {"name": config.algorithm.teacher, "weights": weights_fingerprint(model)}
+        self.identity = {"name": config.algorithm.teacher, "weights": weights_fingerprint(model)}
         if checkpoint is not None:
             self._check_unchanged(checkpoint / f"{_STEM}.json")
         fast = enable_fast_path(model, "learner")
@@ -102,12 +107,12 @@ class AnotherModel(Teacher):
         return self._passes.score(self._network, samples)
 
     def save(self, folder: Path) -> None:
-        self._passes.ranks.on_first(lambda: (folder / f"{_STEM}.json").write_text(json.dumps(self._identity)))
+        self._passes.ranks.on_first(lambda: (folder / f"{_STEM}.json").write_text(json.dumps(self.identity)))
 
     def _check_unchanged(self, file: Path) -> None:
         """A branch may name another teacher."""
         stored = json.loads(file.read_text()) if file.is_file() else {}
-        if stored.get("name") == self._identity["name"] and stored != self._identity:
+        if stored.get("name") == self.identity["name"] and stored != self.identity:
             raise InputError(f"algorithm.teacher: its weights have changed since {file.parent} was saved.")
 
 

@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from erl.config.deepspeed import deepspeed_settings
 from erl.config.schema import TrainConfig
 from erl.learning.optimizer import Optimizer
+from erl.learning.partition import own_part
 from erl.learning.zero_leaves import prepare_leaves
+from erl.models.shards import Shard
 from erl.system.ranks import Ranks
 
 
@@ -94,15 +96,22 @@ class ZeroOptimizer(Optimizer):
         if self._stage in (1, 2):  # DeepSpeed would tie parameters to their slices of the moments only after a step
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+    def shards(self) -> list[Shard]:
         if self._stage == 0:
-            super()._set_moment(parameter, name, value)
-        elif self._stage < 3:
-            self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, name)
-        else:  # the call above fails here on a tensor that the ranks do not divide evenly
-            padded = nn.functional.pad(value.flatten(), (0, -value.numel() % self._ranks.size))
-            part = padded.chunk(self._ranks.size)[self._ranks.rank]
-            self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, name)
+            return [part for shard in super().shards() for part in own_part(shard, self._ranks)]
+        return super().shards()
+
+    def _part(self, parameter: Any, moment: str | None) -> tuple[int, Tensor]:
+        if self._stage == 0:
+            return super()._part(parameter, moment)
+        if self._stage == 3:  # the public `safe_get_local_...` would copy offloaded state to the device
+            padded, _ = self._engine.optimizer._get_fp32_opt_state_partition(parameter, True, moment)
+            start = self._ranks.rank * len(padded)
+            return start, padded[: max(0, parameter.ds_numel - start)]
+        fragment = parameter._hp_mapping  # the public `safe_get_full_...` would gather it
+        if fragment is None:
+            return 0, torch.empty(0)
+        return fragment.lp_fragment_address.start, fragment.get_hp_fragment(moment)
 
     def close(self) -> None:
         with self._until_closed:
