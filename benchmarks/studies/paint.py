@@ -1,102 +1,162 @@
-"""Paint: what each method costs to reach 80% held-out success. Rates are tuned on seeds that are not reported."""
+"""Paint at L = 6: what `erl-train paint` and tuned baselines cost to reach 80% held-out success."""
 
 import argparse
 import math
 import statistics
+from dataclasses import dataclass, replace
 
 from runner import curves, in_parallel, plot, table
 
+import erl
 from erl.demo.warm_start import demo_model
 
-SEEDS, TUNING_SEEDS, RATES = range(5), (5, 6), (5e-4, 1e-3, 2e-3)
+SEEDS, TUNING_SEEDS, COLLAPSE_SEEDS = range(5), (10, 11, 12), range(10)
 GOAL = 0.8
-COLUMNS = ("steps, by seed", "median thousand tokens", "median seconds")
-RL = ["algorithm.name=rl", "rollout.group_size=10"]
-METHODS = {
-    "ERL": [],
-    "GRPO": RL,
-    "RLOO": [*RL, "algorithm.estimator=rloo"],
-    "PPO": [*RL, "algorithm.estimator=ppo"],
-    "GiGPO": [*RL, "algorithm.estimator=gigpo"],
-}
-VARIANTS = {
-    "with memory": ["algorithm.memory=true", "algorithm.prompts=benchmarks/studies/memory_prompts.yaml"],
-    "raw transcript": ["algorithm.reflection=transcript"],
-    "plain retry": ["algorithm.reflection=none"],
-    "no distillation": ["algorithm.weights.distill=0"],
-    "no RL on reflection or retry": ["algorithm.weights={reflection: 0, second: 0}"],
-    "first-attempt baseline": ["algorithm.retry_baseline=first"],
-    "on-policy distillation": ["algorithm.weights.on_policy=1"],
-    "leak guard": ["algorithm.leak_guard=true"],
-}
-VARIANT_STEPS = 200
-BASELINE_STEPS = {2: 300, 4: 500, 6: 1000}
+TURNS = 6
+BUDGET = 400_000  # tokens of first attempts, after which a baseline has not reached the goal
+RATE, TASKS, GROUP = "train.learning_rate", "train.tasks_per_step", "rollout.group_size"
+COLUMNS = ("thousand tokens, by seed", "median", "median seconds")
 
 
-def job(label, overrides, length, rate, seed, steps=None):
-    settings = [f"seed={seed}", f"env.options.length={length}", f"train.learning_rate={rate}"]
-    settings += [f"train.steps={steps or BASELINE_STEPS[length]}", f"eval={{every: 10, tasks: 100, stop_at: {GOAL}}}"]
-    settings += ["eval.samples=4"] if length == 2 else []  # it has only 16 held-out tasks
-    return f"paint/{label.replace(' ', '-')}-L{length}-{rate}-{seed}", "demo", [*settings, *overrides]
+@dataclass(frozen=True)
+class Method:
+    name: str
+    recipe: str
+    fixed: tuple[str, ...]
+    settings: dict  # where the search starts, or where it ended
+    choices: dict  # for each key, the other values to try
+    checked_every: int  # tokens of first attempts between evaluations
+    budget: int = BUDGET
+
+    def job(self, seed, steps=None):
+        """With `steps`, the run goes on past the goal."""
+        first_attempts = self.settings[TASKS] * self.settings[GROUP] * TURNS
+        every = max(1, self.checked_every // first_attempts)
+        overrides = [f"seed={seed}", *self.fixed, *(f"{key}={value}" for key, value in self.settings.items())]
+        overrides.append(f"train.steps={steps or every * math.ceil(self.budget / first_attempts / every)}")
+        overrides.append(f"eval={{every: {every}, tasks: 100, stop_at: {'null' if steps else GOAL}}}")
+        label = "-".join(map(str, [*self.name.split(), *self.settings.values(), steps or self.budget, seed]))
+        return f"paint/{label}", self.recipe, overrides
+
+
+def baseline(name, estimator, rate, own_keys):
+    settings = {RATE: rate, TASKS: 8, GROUP: 10} | {key: values[0] for key, values in own_keys.items()}
+    choices = own_keys | {RATE: (5e-4, 1e-3, 2e-3, 4e-3), TASKS: (4, 8, 16), GROUP: (5, 10, 20)}
+    fixed = ("algorithm.name=rl", f"algorithm.estimator={estimator}")
+    return Method(name, "demo", fixed, settings, choices, checked_every=4800)
+
+
+OURS = Method(
+    "paint",
+    "paint",
+    (),
+    {RATE: 2e-3, TASKS: 8, GROUP: 2, "algorithm.retries": 3},
+    {"algorithm.retries": (2, 3, 4), RATE: (5e-4, 1e-3, 2e-3, 4e-3), TASKS: (4, 8, 16), GROUP: (1, 2, 4)},
+    checked_every=192,
+    budget=6000,
+)
+BASELINES = (
+    baseline("GiGPO", "gigpo", 2e-3, {"algorithm.turn_weight": (1.0, 3.0)}),
+    baseline("GRPO", "grpo", 2e-3, {"algorithm.entropy_bonus": (0.0, 0.01)}),
+    baseline("PPO", "ppo", 1e-3, {"algorithm.critic.whiten": ("false", "true")}),
+)
+PAPER = Method("ERL", "demo", (), {RATE: 2e-3, TASKS: 8, GROUP: 4}, {}, checked_every=384, budget=19_200)
+CHAIN = ("algorithm={retry_per: task, retries: 3}",)
+MECHANISMS = {
+    "ERL as in the paper": (),
+    "feedback alone": ("algorithm.reflection=feedback",),
+    "a chain for each task": CHAIN,
+    "a frozen reflector": ("algorithm.reflector=frozen",),
+    "the teacher term": ("algorithm.weights.teacher=0.1",),
+    "a chain and a bank": (*CHAIN, "algorithm.memory=bank"),
+    "retry from the mistake": ("algorithm.retry_from=mistake",),
+}
+CONTROLS = {
+    "raw transcript": ("algorithm.reflection=transcript",),
+    "plain retry": ("algorithm.reflection=none",),
+    "no distillation": ("algorithm.weights.distill=0",),
+}
+
+
+def runs_of(method, seeds):
+    return list(curves({seed: method.job(seed) for seed in seeds}).values())
 
 
 def cost(points, field):
     return getattr(points[-1], field) if points[-1].success >= GOAL else math.inf
 
 
+def median(runs, field):
+    return statistics.median(cost(points, field) for points in runs)
+
+
 def summary(runs):
-    def median(field, scale, form):
-        value = statistics.median(cost(points, field) for points in runs)
-        return "not reached" if value == math.inf else format(value / scale, form)
+    def shown(value):
+        return "-" if value == math.inf else f"{value:.1f}"
 
-    steps = ", ".join("-" if cost(points, "step") == math.inf else str(points[-1].step) for points in runs)
-    return steps, median("tokens", 1000, ".0f"), median("seconds", 1, ".1f")
+    by_seed = ", ".join(shown(cost(points, "tokens") / 1000) for points in runs)
+    return by_seed, shown(median(runs, "tokens") / 1000), shown(median(runs, "seconds"))
 
 
-def tune(length, methods):
-    """The rate that reaches the goal on most tuning seeds, and then with the fewest tokens."""
-    keys = [(method, rate, seed) for method in methods for rate in RATES for seed in TUNING_SEEDS]
-    runs = curves({key: job(key[0], METHODS[key[0]], length, *key[1:]) for key in keys})
+def price(method):
+    """Median tokens times median seconds on the tuning seeds, and those tokens."""
+    runs = runs_of(method, TUNING_SEEDS[:2])
+    if min(cost(points, "tokens") for points in runs) < math.inf:  # or the third cannot change the median
+        runs += runs_of(method, TUNING_SEEDS[2:])
+    print(f"| {method.name} | {method.settings} | {' | '.join(summary(runs))} |", flush=True)
+    return median(runs, "tokens") * median(runs, "seconds"), median(runs, "tokens")
 
-    def rank(method, rate):
-        ends = [runs[method, rate, seed][-1] for seed in TUNING_SEEDS]
-        return sum(end.success < GOAL for end in ends), sum(end.tokens for end in ends)
 
+def tuned(method):
+    """One key at a time. A trial is given up once its first attempts cost half as much again as the best's all."""
+    best, (lowest, tokens) = method, price(method)
+    for key, values in method.choices.items():
+        for value in (value for value in values if value != method.settings[key]):
+            trial = replace(best, settings=best.settings | {key: value}, budget=int(min(method.budget, 1.5 * tokens)))
+            if (priced := price(trial))[0] < lowest:
+                best, (lowest, tokens) = trial, priced
+    return replace(best, budget=method.budget)
+
+
+def race():
+    in_parallel(demo_model, [*SEEDS, *TUNING_SEEDS])
+    tuned(OURS)  # what it finds is written in the recipe, which is what runs below
+    methods = [recipe(), *map(tuned, BASELINES)]
+    runs = {method.name: runs_of(method, SEEDS) for method in methods}
+    table(["method", "settings", *COLUMNS], [[m.name, m.settings, *summary(runs[m.name])] for m in methods])
+    plot("demo", {("Paint, five seeds", field): runs for field in ("tokens", "seconds")}, log=True)
+
+
+def recipe():
+    config = erl.load_config("paint")
+    settings = {RATE: config.train.learning_rate, TASKS: config.train.tasks_per_step, GROUP: config.rollout.group_size}
+    return replace(OURS, name="recipe", settings=settings, budget=BUDGET)
+
+
+def collapse():
+    in_parallel(demo_model, COLLAPSE_SEEDS)
+    reached = dict(zip(COLLAPSE_SEEDS, (run[-1].step for run in runs_of(recipe(), COLLAPSE_SEEDS)), strict=True))
+    runs = curves({seed: recipe().job(seed, steps=5 * step) for seed, step in reached.items()})
+    later = [[point.success for point in runs[seed] if point.step >= step] for seed, step in reached.items()]
     rows = [
-        [method, *(summary([runs[method, rate, seed] for seed in TUNING_SEEDS])[0] for rate in RATES)]
-        for method in methods
+        ["steps to 80%", *reached.values()],
+        ["lowest success after that, %", *(round(100 * min(scores)) for scores in later)],
+        ["success at five times the steps, %", *(round(100 * scores[-1]) for scores in later)],
     ]
-    table([f"steps to the goal when tuning, L = {length}", *map(str, RATES)], rows)
-    return {method: min(RATES, key=lambda rate, method=method: rank(method, rate)) for method in methods}
+    table(["seed", *map(str, reached)], rows)
 
 
-def at_every_rate(erl_rate):
-    """Two tuning seeds may choose badly, so the headline gives GRPO its best rate on the reported seeds too."""
-    keys = [(method, rate) for method in ("ERL", "GRPO") for rate in RATES]
-    runs = curves({(m, rate, s): job(m, METHODS[m], 6, rate, s) for m, rate in keys for s in SEEDS})
-    seeds = {key: [runs[*key, seed] for seed in SEEDS] for key in keys}
-    table(["L = 6", "rate", *COLUMNS], [[*key, *summary(seeds[key])] for key in keys])
-    best = min(RATES, key=lambda rate: statistics.median(cost(points, "tokens") for points in seeds["GRPO", rate]))
-    pair = {"ERL": seeds["ERL", erl_rate], "GRPO": seeds["GRPO", best]}
-    plot("demo", {("Paint, five seeds", field): pair for field in ("tokens", "seconds")}, log=True)
+def mechanisms():
+    in_parallel(demo_model, SEEDS)
+    methods = [replace(PAPER, name=name, fixed=fixed) for name, fixed in (MECHANISMS | CONTROLS).items()]
+    table(["change", *COLUMNS], ([method.name, *summary(runs_of(method, SEEDS))] for method in methods))
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    in_parallel(demo_model, [*SEEDS, *TUNING_SEEDS])
-    rates = dict.fromkeys((2, 4), tune(4, METHODS))
-    rates[6] = rates[4] | tune(6, ["ERL", "GRPO"])
-    results = {}
-    for length in (6, 4, 2):
-        runs = curves({(m, s): job(m, METHODS[m], length, rates[length][m], s) for m in METHODS for s in SEEDS})
-        results[length] = {method: [runs[method, seed] for seed in SEEDS] for method in METHODS}
-        rows = [[method, rates[length][method], *summary(seeds)] for method, seeds in results[length].items()]
-        table([f"L = {length}", "rate", *COLUMNS], rows)
-    plot("paint", {(f"L = {length}", "tokens"): results[length] for length in (2, 4, 6)}, log=True)
-    at_every_rate(rates[6]["ERL"])
-    runs = curves({(v, s): job(v, VARIANTS[v], 6, rates[6]["ERL"], s, VARIANT_STEPS) for v in VARIANTS for s in SEEDS})
-    rows = [[variant, *summary([runs[variant, seed] for seed in SEEDS])] for variant in VARIANTS]
-    table(["ERL at L = 6", *COLUMNS], rows)
+    studies = {"race": race, "collapse": collapse, "mechanisms": mechanisms}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=studies)
+    studies[parser.parse_args().study]()
 
 
 if __name__ == "__main__":

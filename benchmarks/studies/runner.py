@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -53,9 +54,13 @@ def curve(job):
     return [Point(step["step"], *cost, step["eval/success"]) for step, *cost in costs if "eval/success" in step]
 
 
+@functools.cache
+def workers():
+    return concurrent.futures.ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork"))
+
+
 def in_parallel(function, items):
-    with concurrent.futures.ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork")) as pool:
-        return list(pool.map(function, items))
+    return list(workers().map(function, items))
 
 
 def curves(jobs):

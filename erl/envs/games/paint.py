@@ -49,9 +49,11 @@ class Paint(Env):
         named = [word for word in text.lower().split() if word in self._rule]
         self._painted.append(self._rule[named[-1]] if named else "nothing")
         painted = stroke(named[-1], self._painted[-1]) if named else "nothing"
-        if len(self._painted) < len(self._wanted):
-            return Step(f"{painted} {question(self._wanted[len(self._painted)])}")
-        return Step(painted, reward=float(self._painted == self._wanted), done=True)
+        turn = len(self._painted)
+        mistake = None if self._painted[-1] == self._wanted[turn - 1] else turn
+        if turn < len(self._wanted):
+            return Step(f"{painted} {question(self._wanted[turn])}", mistake=mistake)
+        return Step(painted, reward=float(self._painted == self._wanted), done=True, mistake=mistake)
 
     def expert(self) -> Sequence[str]:
         brushes = {colour: brush for brush, colour in self._rule.items()}
