@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -74,8 +75,9 @@ def _lines(metrics: Mapping[str, Any], samples: int) -> Iterator[str]:
     yield f"{metrics['eval/tasks']} tasks, {samples} attempt(s) each, {metrics['eval/errors']} faults; 95% intervals"
     yield rate("first-attempt success", "eval/success")
     for key in metrics:
-        if key.endswith("/success") and key != "eval/success":
-            yield rate(f"  {key.removeprefix('eval/').removesuffix('/success')}", key)
+        subset = re.fullmatch(r"eval/(.+)/success", key, re.DOTALL)
+        if subset:
+            yield rate(f"  {subset[1]}", key)
         elif key.startswith("eval/pass@") and key != "eval/pass@1" and metrics[key] is not None:
             yield f"{key.removeprefix('eval/'):<30} {metrics[key]:6.1%}"
     yield f"{'mean reward':<30} {metrics['eval/reward']:6.3f}"

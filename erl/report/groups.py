@@ -19,7 +19,7 @@ class Group:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Runs whose configs differ only in `seed`, `run.*` and `train.steps` are one group."""
+    """Runs that began at one step, and whose configs differ only in `seed`, `run.*` and `train.steps`, are a group."""
     members: list[list[Run]] = []
     for run in runs:
         same = next((group for group in members if _experiment(group[0]) == _experiment(run)), None)
@@ -59,7 +59,9 @@ def _experiment(run: Run) -> dict[str, Any]:
     ignored = {"seed"}
     if run.settings["train.schedule"] == "constant":  # any other stretches with the run's length
         ignored.add("train.steps")
-    return {key: value for key, value in run.settings.items() if key not in ignored and not key.startswith("run.")}
+    settings = {key: value for key, value in run.settings.items() if key not in ignored and not key.startswith("run.")}
+    # Up to that step a branch's metrics are its parent's, whatever its own settings are.
+    return settings | {"branched after": run.section("started_from").get("step")}
 
 
 def _label(names: Sequence[str]) -> str:

@@ -33,6 +33,14 @@ class Run:
     def last_step(self) -> int:
         return int(self.steps[-1]) if len(self.steps) else 0
 
+    def section(self, *keys: str) -> Mapping[str, Any]:
+        """The object under these keys of run.json. Empty if there is none."""
+        found = self.facts
+        for key in keys:
+            inner = found.get(key)
+            found = inner if isinstance(inner, Mapping) else {}
+        return found
+
     def measured(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a metric is finite, and its values there."""
         values = self.columns.get(key, np.full(len(self.steps), np.nan))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from erl.config.secrets import without_secrets
 from erl.report.runs import Run
@@ -32,7 +30,7 @@ class State:
 
 
 def state_of(run: Run) -> State:
-    ending = _section(run.facts, "ending")
+    ending = run.section("ending")
     word, why = _ENDINGS.get(str(ending.get("reason") or _reason_by_export(run)), _NO_ENDING)
     facts = {
         "step": run.last_step,
@@ -56,15 +54,10 @@ def _reason_by_export(run: Run) -> str | None:
 
 def _remarks(run: Run) -> list[str]:
     remarks = []
-    parent = _section(run.facts, "started_from")
+    parent = run.section("started_from")
     if parent:
         remarks.append(f"It branched from {parent.get('run')} after step {parent.get('step')}.")
-    best = _section(_section(run.facts, "exports"), "best")
+    best = run.section("exports", "best")
     if best:
         remarks.append(f"best/ holds step {best.get('step')}.")
     return remarks
-
-
-def _section(facts: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    section = facts.get(key)
-    return section if isinstance(section, Mapping) else {}

@@ -7,8 +7,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from erl.envs.runtime.checks import shortened
 from erl.rollout.actor import Actor, Key
 from erl.types import Attempt, Call, Task
+
+_KEPT_CHARACTERS = 32  # for each token of the context: all that a reflector can read
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,8 @@ class Agent(Protocol):
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         """Play `task` from its start. A fault of the machinery gives `Attempt.fault`."""
+
+
+def bounded(actor: Actor, text: str) -> str:
+    """What an attempt keeps of a text that the model may never have read, and so may be of any length."""
+    return shortened(text, actor.context * _KEPT_CHARACTERS)

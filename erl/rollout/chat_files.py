@@ -12,7 +12,7 @@ from typing import Any
 from erl.errors import InputError
 from erl.rollout.demonstrations import Demonstration
 from erl.system.text import warn_once
-from erl.tasks.files import Row, read_rows
+from erl.tasks.files import Row, is_parquet, matching_files, read_rows
 from erl.types import Message
 
 _COLUMNS = ("messages", "conversations", "conversation")
@@ -32,7 +32,7 @@ _ROLES = {
 
 def read_chats(path: Path) -> list[Demonstration]:
     rows = read_rows(path, _COLUMNS)
-    if path.suffix.lower() == ".parquet":
+    if any(map(is_parquet, matching_files(path))):
         rows = [replace(row, values=_without_nulls(row.values)) for row in rows]
     return [_chat(row) for row in rows]
 

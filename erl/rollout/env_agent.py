@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, shortened
+from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart
 from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
 from erl.envs.runtime.turns import Answer, Outcome, opening
 from erl.rollout.actor import Actor, Key
-from erl.rollout.agent import Lesson, Replay
+from erl.rollout.agent import Lesson, Replay, bounded
 from erl.rollout.calls import CallLog
 from erl.rollout.chat import Chat
 from erl.types import Attempt, End, Ids, Message, Reply, Task
 
-_KEPT_CHARACTERS = 32  # for each token of the context, of a text that the model never read: all that a reflector can
 _FIRST_TRY = 8  # characters for each free token; most texts have about four
 _SLACK = 64  # tokens by which a text's beginning may encode longer than it does within the whole
 
@@ -115,9 +114,9 @@ async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, positi
             else:
                 prompt_ids += completion.ids + answer_ids
                 lessonless_ids += completion.ids + answer_ids
-        observation = answer.observation if end is None else _unread(actor, answer.observation)
+        observation = answer.observation if end is None else bounded(actor, answer.observation)
         calls.answer(index, observation, answer.reward)
-    return replace(outcome.attempt(system, calls.calls, end), feedback=_unread(actor, outcome.feedback))
+    return replace(outcome.attempt(system, calls.calls, end), feedback=bounded(actor, outcome.feedback))
 
 
 def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> Ids | None:
@@ -166,9 +165,5 @@ def _message_text(message: Message) -> str:
 
 def _never_begun(actor: Actor, system: str, start: CheckedStart) -> Attempt:
     """The earlier turns are not kept, as there may be any number of them."""
-    observation = _unread(actor, start.observation)
-    return Attempt(_unread(actor, system), observation, (), End.CONTEXT, success=False, feedback="", gold=start.gold)
-
-
-def _unread(actor: Actor, text: str) -> str:
-    return shortened(text, actor.context * _KEPT_CHARACTERS)
+    observation = bounded(actor, start.observation)
+    return Attempt(bounded(actor, system), observation, (), End.CONTEXT, success=False, feedback="", gold=start.gold)

@@ -111,7 +111,7 @@ def _exceed(files: list[Path], expect: Collection[str], max_bytes: int, max_rows
 
 def _most_rows(path: Path, max_bytes: int) -> int:
     """A quick bound: a row of text takes a line, or opens a brace."""
-    if _is_parquet(path):
+    if is_parquet(path):
         with _parquet_file(path) as table:
             return int(table.metadata.num_rows)
     with open_text(path, max_bytes) as file:
@@ -124,7 +124,7 @@ def _file_rows(path: Path, expect: Collection[str], max_bytes: int, max_rows: in
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a spreadsheet or an archive. Save it as {_FORMATS}.")
-    if _is_parquet(path):
+    if is_parquet(path):
         yield from _parquet_rows(path, max_bytes, max_rows)
         return
     with open_text(path, max_bytes) as file:
@@ -149,7 +149,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _is_parquet(path: Path) -> bool:
+def is_parquet(path: Path) -> bool:
     return _suffix(path) == ".parquet" or _first_bytes(path).startswith(b"PAR1\x15")
 
 

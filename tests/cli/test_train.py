@@ -103,6 +103,17 @@ def test_evaluating_a_run_repeats_its_last_evaluation(settings_for, tmp_path, ca
     assert "No evidence that reflection helps" in capsys.readouterr().out
 
 
+def test_an_environments_own_metric_may_be_named_success(settings_for, tmp_path, capsys):
+    (tmp_path / "env.py").write_text(
+        "import erl\n"
+        "class Env(erl.Env):\n"
+        "    def reset(self, task): return erl.Start(observation='sun')\n"
+        "    def step(self, text): return erl.Step(reward=1, done=True, metrics={'success': 0.5})\n"
+    )
+    assert evaluate.main(settings_for(f"env.name={tmp_path}/env.py:Env")) == 0
+    assert "first-attempt success          100.0%" in capsys.readouterr().out
+
+
 def test_a_run_folder_alone_starts_no_code_of_its_own(settings_for, tmp_path, capsys):
     train.main(settings_for())
     run = tmp_path / "run"

@@ -40,3 +40,10 @@ def test_a_run_from_before_a_setting_existed_has_its_default(tmp_path):
     del config["train"]["schedule"], config["run"]["callbacks"]
     (folders[0] / "config.yaml").write_text(yaml.safe_dump(config))
     assert differing_keys(load_runs(folders)) == []
+
+
+def test_a_branch_is_no_seed_of_its_parent(tmp_path):
+    folders = [write_run(tmp_path / "parent", steps(4))]
+    for name in ("a", "b"):
+        folders.append(write_run(tmp_path / name, steps(4), facts={"started_from": {"run": "parent", "step": 2}}))
+    assert [group.label for group in group_runs(load_runs(folders))] == ["parent", "a, b"]

@@ -92,11 +92,12 @@ def test_reasoning_calls_and_schemas_are_trained_as_the_template_writes_them(row
     assert second.row == first.row
 
 
-def test_the_empty_fields_that_parquet_adds_change_nothing(tmp_path):
+@pytest.mark.parametrize("named", ["chats.parquet", "chats.p*"])
+def test_the_empty_fields_that_parquet_adds_change_nothing(named, tmp_path):
     calls = [{"function": CALL}, {"function": CALL | {"arguments": {"days": 3}}}]
     messages = [ASK, reply("", tool_calls=calls), {"role": "tool", "content": "6"}, reply("Six.")]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": messages}]), tmp_path / "chats.parquet")
-    assert read_chats(tmp_path / "chats.parquet")[0].messages == chats(tmp_path, {"messages": messages})[0].messages
+    assert read_chats(tmp_path / named)[0].messages == chats(tmp_path, {"messages": messages})[0].messages
 
 
 def test_where_earlier_reasoning_is_dropped_each_reply_has_a_row_with_the_history_that_is_served(tmp_path):

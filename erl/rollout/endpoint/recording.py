@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from erl.envs.protocol import Step, succeeded
-from erl.envs.runtime.checks import LONGEST_TOKEN, shortened
+from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.rollout.actor import Actor, Key
-from erl.rollout.agent import Lesson
+from erl.rollout.agent import Lesson, bounded
 from erl.rollout.calls import CallLog
 from erl.rollout.chat import reply_message
 from erl.rollout.endpoint.requests import ChatRequest, Refusal, read_arguments
@@ -17,8 +17,6 @@ from erl.rollout.endpoint.responses import Answer, arguments_text
 from erl.rollout.endpoint.stops import cut_at_stop, without_ending
 from erl.rollout.endpoint.tree import MessageTree, Sampled
 from erl.types import Attempt, End, Ids, Message, Reply, ToolCall
-
-_KEPT_CHARACTERS = 32  # for each token of the context: all that a reflector can read
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,8 @@ class Recording:
             self.calls.answer(len(self.calls) - 1, step.observation or last.observation, step.reward)
         system, turns = _split_system(self._with_lesson(self._opening))
         return Attempt(
-            system=self._bounded(system),
-            observation=self._bounded(turns[-1]["content"]) if turns else "",
+            system=bounded(self._actor, system),
+            observation=bounded(self._actor, turns[-1]["content"]) if turns else "",
             calls=self.calls.calls,
             end=self.end,
             success=bool(self.calls) and succeeded(step, step.reward),
@@ -139,11 +137,7 @@ class Recording:
         if unanswered:
             newest = itertools.takewhile(lambda message: message["role"] != "assistant", reversed(messages))
             texts = [message["content"] for message in newest if message["role"] != "system"]
-            self.calls.answer(unanswered[0], self._bounded("\n".join(reversed(texts))))
-
-    def _bounded(self, text: str) -> str:
-        """A refused request may hold far more than any context."""
-        return shortened(text, self._actor.context * _KEPT_CHARACTERS)
+            self.calls.answer(unanswered[0], bounded(self._actor, "\n".join(reversed(texts))))
 
     def _too_long(self) -> Refusal:
         self.end = End.CONTEXT

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from erl.rollout.endpoint.requests import Refusal
+from erl.rollout.templates.messages import numbered_call_id
 from erl.types import Reply, ToolCall
 
 MODEL = "erl-policy"  # with no slash, which clients read as a provider's prefix
@@ -69,7 +70,7 @@ def _message(answer: Answer) -> dict[str, Any]:
 
 def _call(call: ToolCall, number: int) -> dict[str, Any]:
     function = {"name": call.name, "arguments": arguments_text(call)}
-    return {"id": f"call{number:05}", "type": "function", "function": function}  # Mistral's template wants nine letters
+    return {"id": numbered_call_id(number), "type": "function", "function": function}
 
 
 def _finish_reason(reply: Reply) -> str:

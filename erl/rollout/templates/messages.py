@@ -20,7 +20,7 @@ def reply_message(reply: Reply, call_ids: Sequence[str] = ()) -> Message:
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
-        ids = [*call_ids, *map(_call_id, range(len(call_ids), len(reply.tool_calls)))]
+        ids = [*call_ids, *map(numbered_call_id, range(len(call_ids), len(reply.tool_calls)))]
         message["tool_calls"] = [
             {"id": id_, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for id_, call in zip(ids, reply.tool_calls, strict=False)
@@ -92,8 +92,8 @@ def _complete_call(call: Mapping[str, Any], number: int) -> dict[str, Any]:
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json_object(text or "{}", {})
     function = {"name": call["function"]["name"], "arguments": arguments}
-    return {"id": call.get("id") or _call_id(number), "type": "function", "function": function}
+    return {"id": call.get("id") or numbered_call_id(number), "type": "function", "function": function}
 
 
-def _call_id(number: int) -> str:
+def numbered_call_id(number: int) -> str:
     return f"call{number:05}"  # Mistral's templates insist on nine letters and digits
