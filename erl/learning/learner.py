@@ -18,7 +18,7 @@ from erl.learning import lora
 from erl.learning.fingerprint import weights_fingerprint
 from erl.learning.losses import LossSettings, policy_loss, value_loss
 from erl.learning.networks import Critic, Policy, enable_checkpointing
-from erl.learning.optimizer import MOMENTS, Optimizer
+from erl.learning.optimizer import Optimizer
 from erl.learning.packing import Packing
 from erl.learning.passes import Passes, Update
 from erl.learning.teachers import AnotherModel, MovingAverage, StartingModel, Teacher, vocabulary_of
@@ -27,7 +27,7 @@ from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, freeze, freeze_towers, load_model
 from erl.models.locate import check_trainable
-from erl.models.shards import Shard, StoredTensors, write_tensors
+from erl.models.shards import Shard, StoredTensors, write_together
 from erl.system.ranks import Ranks
 from erl.types import Sample
 
@@ -133,31 +133,21 @@ class Learner:
             records["teacher.json"] = self.teacher.identity
         return records
 
-    def save(self, folder: Path) -> None:
-        """Whole tensors, so that any number of ranks and any ZeRO stage can continue from them."""
-        for role, optimizer in self.optimizers.items():
-            self._write(folder, role, _state(optimizer))
-        if self.teacher is not None:
-            self.teacher.save(folder)
-        steps = {role: optimizer.steps for role, optimizer in self.optimizers.items()}
-        self._ranks.on_first(lambda: (folder / "optimizers.json").write_text(json.dumps(steps)))
-
     def export_model(self, folder: Path, chat: ServedChat) -> None:
         """A plain Hugging Face folder, in float32: bfloat16 would round small updates away."""
-        self._write(folder, "model", self.weights(checkpoint_format=True))
+        write_together(self._ranks, folder, "model", self.weights(checkpoint_format=True))
         self._ranks.on_first(lambda: self._exporter.describe(folder, chat))
 
     def export_adapter(self, folder: Path) -> None:
         self._adapter.base_model_name_or_path = self._path  # which may itself be an adapter
-        self._write(folder, "adapter_model", lora.adapter_weights(self.model, self.optimizers["policy"]))
+        write_together(
+            self._ranks, folder, "adapter_model", lora.adapter_weights(self.model, self.optimizers["policy"])
+        )
         self._ranks.on_first(lambda: self._adapter.save_pretrained(folder))
 
     def close(self) -> None:
         for optimizer in self.optimizers.values():
             optimizer.close()
-
-    def _write(self, folder: Path, stem: str, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        self._ranks.write_on_first(lambda: write_tensors(folder, stem, tensors), tensors)
 
     def _open_teacher(self, dtype: torch.dtype, checkpoint: Path | None) -> Teacher:
         if self._config.algorithm.teacher == "frozen":
@@ -199,10 +189,3 @@ class Learner:
         if checkpoint is not None and self._setup.moments:
             optimizer.restore(json.loads((checkpoint / "optimizers.json").read_text())[role], stored)
         return optimizer
-
-
-def _state(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in optimizer.trained.items():
-        yield name, optimizer.whole(parameter)
-        for moment in MOMENTS if optimizer.steps else ():
-            yield f"{name}.{moment}", optimizer.moment(parameter, moment)

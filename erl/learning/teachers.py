@@ -20,7 +20,7 @@ from erl.learning.partition import own_part
 from erl.learning.passes import Passes
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, freeze, load_model, load_tokenizer
-from erl.models.shards import Shard, StoredTensors, Tensors, write_tensors
+from erl.models.shards import Shard, StoredTensors, Tensors
 from erl.models.teachers import blaming_the_teacher, locate_teacher
 from erl.types import Sample
 
@@ -36,9 +36,6 @@ class Teacher:
 
     def end_step(self) -> None:
         """The policy has had a step's updates."""
-
-    def save(self, folder: Path) -> None:
-        """Add to a checkpoint what a resumed run needs."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +76,6 @@ class MovingAverage(Teacher):
         weights = (Shard(name, tuple(each.shape), 0, each.view(-1)) for name, each in self._weights.items())
         return [part for whole in weights for part in own_part(whole, self._passes.ranks)]
 
-    def save(self, folder: Path) -> None:
-        tensors = iter(self._weights.items())
-        self._passes.ranks.write_on_first(lambda: write_tensors(folder, _STEM, tensors), tensors)
-
 
 class AnotherModel(Teacher):
     def __init__(
@@ -105,9 +98,6 @@ class AnotherModel(Teacher):
 
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         return self._passes.score(self._network, samples)
-
-    def save(self, folder: Path) -> None:
-        self._passes.ranks.on_first(lambda: (folder / f"{_STEM}.json").write_text(json.dumps(self.identity)))
 
     def _check_unchanged(self, file: Path) -> None:
         """A branch may name another teacher."""

@@ -151,8 +151,8 @@ class StoredTensors:
         for path in folder.glob(f"{stem}*.safetensors"):
             if ours.fullmatch(path.name):
                 self._add(path)
-        for name in self:
-            self._check_whole(name)
+        for spans in self._spans.values():
+            spans.sort()
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._shapes))
@@ -166,6 +166,7 @@ class StoredTensors:
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Those elements of the flattened tensor. The others are not read."""
+        self._check_whole(name)
         if not 0 <= start <= stop <= math.prod(self._shapes[name]):
             raise RunError(f"{name} in {self._folder} has the shape {list(self._shapes[name])}, unlike the model's.")
         spans = [span for span in self._spans[name] if span.start < stop and start < span.stop]
@@ -174,6 +175,10 @@ class StoredTensors:
             read_tensor(span.path, name).flatten()[max(start - span.start, 0) : stop - span.start] for span in spans
         ]
         return torch.cat(parts) if parts else torch.empty(0)
+
+    def check_whole(self) -> None:
+        for name in self:
+            self._check_whole(name)
 
     def _add(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
@@ -186,7 +191,6 @@ class StoredTensors:
 
     def _check_whole(self, name: str) -> None:
         spans = self._spans[name]
-        spans.sort()
         if [0, *(span.stop for span in spans)] != [*(span.start for span in spans), math.prod(self._shapes[name])]:
             raise RunError(f"The files in {self._folder} do not hold each element of {name} exactly once.")
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError, RunError
-from erl.runs.ownership import is_as_written, list_files, make_room, remove_ours, set_aside
+from erl.runs.ownership import Listing, is_as_written, make_room, remove_ours, set_aside
 from erl.runs.reading import step_name, step_of
 from erl.system.files import begin_folder, publish_folder
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # in 1, every stored tensor was whole; in 2, it may be in shards, in the files of several ranks
 _STATE = "state.json"
 _OPTIMIZERS = "optimizers.json"
 
@@ -26,6 +26,7 @@ class Checkpoint:
     folder: Path
     step: int
     memory: Any  # the memory's state
+    feed: Any = None  # the feed's state: which tasks were begun and not trained
 
 
 class Damaged(Exception):
@@ -62,14 +63,13 @@ class Checkpoints:
     def begin(self, step: int) -> Path:
         return begin_folder(self._root / step_name(step))
 
-    def commit(self, partial: Path, step: int, memory: Any, keep: int) -> None:
-        """Only once the new checkpoint is whole and on disk do old ones go."""
-        files = list_files(partial)
-        state = {"format": FORMAT, "step": step, "memory": memory, "files": files}
-        (partial / _STATE).write_text(json.dumps(state, indent=1))
-        final = self._root / step_name(step)
+    def commit(self, written: Checkpoint, files: Listing, keep: int) -> None:
+        """Only once the new checkpoint is whole and on disk do old ones go. `written` is in the folder of `begin`."""
+        state = {"format": FORMAT, "step": written.step, "memory": written.memory, "feed": written.feed, "files": files}
+        (written.folder / _STATE).write_text(json.dumps(state, indent=1))
+        final = self._root / step_name(written.step)
         make_room(final, ours={}, coming=[*files, _STATE])
-        publish_folder(partial, final)
+        publish_folder(written.folder, final)
         for folder in list(self.folders().values())[:-keep]:
             if not folder.is_symlink():
                 with contextlib.suppress(Damaged):  # then nothing says which files are ours
@@ -82,7 +82,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     for name in state["files"]:
         if not is_as_written(folder, name, state["files"]):
             raise Damaged(f"{folder} is damaged ({name} is not what was written)")
-    return Checkpoint(folder, state["step"], state["memory"])
+    return Checkpoint(folder, state["step"], state["memory"], state["feed"])
 
 
 def read_memory_state(folder: Path) -> Any:
@@ -99,7 +99,12 @@ def _read_state(folder: Path) -> dict[str, Any]:
         state = json.loads((folder / _STATE).read_text())
         if state["format"] > FORMAT:
             raise InputError(f"{folder} has format {state['format']}, and this erl reads up to {FORMAT}. Upgrade erl.")
-        return {"step": int(state["step"]), "memory": state["memory"], "files": dict(state["files"])}
+        return {
+            "step": int(state["step"]),
+            "memory": state["memory"],
+            "feed": state.get("feed"),
+            "files": dict(state["files"]),
+        }
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{folder} is damaged ({_STATE}: {error})") from error
 

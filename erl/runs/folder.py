@@ -16,7 +16,7 @@ from erl.errors import InputError
 from erl.runs import reading
 from erl.runs.checkpoints import Checkpoint, Checkpoints
 from erl.runs.exports import our_files
-from erl.runs.ownership import list_files, make_room
+from erl.runs.ownership import Listing, make_room
 from erl.runs.reading import EPISODES, EVALUATIONS
 from erl.runs.resumable import LOCK, check_resumable, has_trained
 from erl.system.files import PARTIAL, flush, publish_folder, write_atomically
@@ -85,9 +85,8 @@ class RunFolder:
         for name, read in (("metrics.jsonl", reading.read_metrics), ("memory.jsonl", reading.read_memory)):
             self.rewrite(name, [record for record in read(run) if record["step"] <= last])
 
-    def publish_export(self, name: str, partial: Path, **facts: Any) -> None:
+    def publish_export(self, name: str, partial: Path, files: Listing, **facts: Any) -> None:
         """Put a filled folder in the place of the last one. At every moment run.json lists what is ours in there."""
-        files = list_files(partial)
         make_room(self.path / name, our_files(self.path, self.facts, name, files), files)
         self.note(exports=self.facts.get("exports", {}) | {name: facts | {"files": files}})
         publish_folder(partial, self.path / name)

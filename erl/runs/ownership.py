@@ -19,16 +19,11 @@ Listing = dict[str, dict[str, int]]  # a size and a checksum, by each file's pat
 WEIGHTS = (".safetensors", ".safetensors.index.json")
 
 
-def list_files(folder: Path) -> Listing:
-    return {name: checksum(folder / name) for name in file_names(folder)}
-
-
 def file_names(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
 
 
 def checksum(path: Path) -> dict[str, int]:
-    report_progress("checking the weights")
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
@@ -37,7 +32,10 @@ def checksum(path: Path) -> dict[str, int]:
 
 
 def is_as_written(folder: Path, name: str, listing: Listing) -> bool:
-    return name in listing and (folder / name).is_file() and checksum(folder / name) == listing[name]
+    if name not in listing or not (folder / name).is_file():
+        return False
+    report_progress("checking the weights")
+    return checksum(folder / name) == listing[name]
 
 
 def make_room(folder: Path, ours: Listing, coming: Collection[str]) -> None:

@@ -102,8 +102,9 @@ class Loop:
         self._record(metrics, result)
         self.saver.keep_if_best(metrics)
         reason = reason_to_end(self.trainer.config, metrics)
+        self.saver.finish_checkpoint()  # an earlier step's, if this one made no update to wait for it
         if reason is not None or self._checkpoint_due():
-            self.saver.save_checkpoint()
+            self.saver.start_checkpoint()
         if self._call_back(metrics, result) and reason is None:
             log.info(f"A callback ended the run after step {self.trainer.done}.")
             return "callback"
@@ -140,6 +141,8 @@ class Loop:
 
     def _call_back(self, metrics: Metrics, result: StepResult) -> bool:
         callbacks = self.trainer.config.run.callbacks
+        if callbacks:
+            self.saver.finish_checkpoint()  # they may read it
         finished = FinishedStep(self.trainer.done, dict(metrics), tuple(result.episodes), self.store.path)
         return bool(callbacks) and self.parts.ranks.on_first(lambda: call_back(callbacks, finished))
 

@@ -19,6 +19,7 @@ from erl.runs.weights import is_run
 from erl.sampling.protocol import Sampler
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
+from erl.training.checkpointing import CheckpointWriter
 from erl.training.interrupts import StopRequest, stop_requests
 from erl.training.loop import Loop, reason_to_end
 from erl.training.monitor import Monitor
@@ -68,7 +69,8 @@ def _run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None, stop: StopReques
 
         monitor = Monitor(config, ranks)
         stack.enter_context(monitor.showing(trainer.done + 1))
-        saver = Saver(store, trainer, parts.chat, saved=0 if own is None else own.step)
+        writer = CheckpointWriter(store, config.run.keep_checkpoints, saved=0 if own is None else own.step)
+        saver = Saver(store, trainer, parts.chat, stack.enter_context(writer))
         Loop(parts, trainer, store, Recorder(store, config), saver, monitor).run(store.last_metrics())
 
 

@@ -1,39 +1,44 @@
-"""Writes a run's weights: checkpoints to resume from, and the models to use."""
+"""Saves a run's weights: checkpoints to resume from, and the models to use."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from erl.errors import RunError
 from erl.rollout.chat import Chat
 from erl.runs.exports import ADAPTER, BEST, MODEL
-from erl.runs.folder import RunFolder
 from erl.system.files import begin_folder
 from erl.system.progress import report_progress
+from erl.training.checkpointing import CheckpointWriter, Contents
 from erl.training.metrics import Metrics
 from erl.training.store import Store
 from erl.training.trainer import Trainer
 
 
 class Saver:
-    def __init__(self, store: Store, trainer: Trainer, chat: Chat, saved: int) -> None:
+    def __init__(self, store: Store, trainer: Trainer, chat: Chat, writer: CheckpointWriter) -> None:
         self._store = store
         self._trainer = trainer
         self._chat = chat
-        self.saved = saved  # the step of the run's newest checkpoint
-        self._tried = saved
+        self._writer = writer
+        self._tried = writer.saved
+        if trainer.learner is not None:
+            trainer.learner.before_change = writer.wait
         best = store.whole_export(BEST) if trainer.config.run.keep_best else None
         self._best_success = None if best is None else best["success"]
         self.note_step_end()
 
+    @property
+    def saved(self) -> int:
+        """The step of the newest checkpoint that is known to be whole."""
+        return self._writer.saved
+
     def note_step_end(self) -> None:
-        """What a checkpoint of this step holds. The next step may change the memory, and then fail."""
+        """What a checkpoint of this step holds. The next step may change the memory and the feed, and then fail."""
         self._memory = copy.deepcopy(self._trainer.memory.state())
+        self._feed = None
         self._updates = self._updates_begun()
 
     @property
@@ -41,25 +46,26 @@ class Saver:
         """Whether the weights are still those with which the last step ended."""
         return self._updates == self._updates_begun()
 
-    def save_checkpoint(self) -> None:
-        """Of the last step that ended, unless that has been tried."""
+    def start_checkpoint(self) -> None:
+        """Of the last step that ended, unless that has been tried. It is written while the next step goes on."""
         step = self._trainer.done
         if step == self._tried:
             return
+        self._writer.wait()
         self._tried = step
-
-        def commit(partial: Path, folder: RunFolder) -> None:
-            folder.flush_records()
-            folder.checkpoints.commit(partial, step, self._memory, self._trainer.config.run.keep_checkpoints)
-
         report_progress("saving")
-        self._fill(
-            f"the checkpoint of step {step}",
-            lambda folder: folder.checkpoints.begin(step),
-            self._write_weights,
-            commit,
-        )
-        self.saved = step
+        learner = self._trainer.learner
+        shards = learner.shards() if learner else {}
+        records = learner.records() if learner else {}
+        self._writer.start(Contents(step, self._memory, self._feed, shards, records))
+
+    def finish_checkpoint(self) -> None:
+        """Wait for the one that is being written, if any."""
+        self._writer.wait()
+
+    def save_checkpoint(self) -> None:
+        self.start_checkpoint()
+        self.finish_checkpoint()
 
     def keep_if_best(self, metrics: Metrics) -> None:
         """`metrics` are those of the present weights. Of equal scores the first is kept."""
@@ -82,39 +88,17 @@ class Saver:
         learner = self._trainer.learner
         return [optimizer.begun for optimizer in learner.optimizers.values()] if learner else []
 
-    def _write_weights(self, folder: Path) -> None:
-        if self._trainer.learner is not None:
-            self._trainer.learner.save(folder)
-
     def _write_model(self, folder: Path) -> None:
         assert self._trainer.learner is not None
         self._trainer.learner.export_model(folder, self._chat)
 
     def _export(self, name: str, write: Callable[[Path], None], **facts: Any) -> None:
         report_progress(f"writing {name}/")
-        self._fill(
-            f"{name}/",
-            lambda folder: begin_folder(folder.path / name),
-            write,
-            lambda partial, folder: folder.publish_export(name, partial, step=self._trainer.done, **facts),
-        )
-
-    def _fill(
-        self,
-        what: str,
-        begin: Callable[[RunFolder], Path],
-        write: Callable[[Path], None],
-        finish: Callable[[Path, RunFolder], None],
-    ) -> None:
-        partial = None
-        try:
-            partial = self._store.on_first(begin)
-            write(partial)
-            self._store.on_first(functools.partial(finish, partial))
-        except OSError as error:
-            if partial is not None and self._store.ranks.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
-            raise RunError(
-                f"Could not write {what} in {self._store.path}: {error}. Earlier checkpoints are whole, and once there "
-                "is room the same command resumes from the last."
-            ) from error
+        store = self._store
+        with store.explaining(f"{name}/"):
+            partial = store.on_first(lambda folder: begin_folder(folder.path / name))
+            with store.removing_on_failure(partial):
+                write(partial)
+                files = store.list_files(partial)
+                step = self._trainer.done
+                store.on_first(lambda folder: folder.publish_export(name, partial, files, step=step, **facts))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import copy
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from erl.errors import InputError
+from erl.errors import InputError, RunError
 from erl.planning.fingerprints import template_digest
 from erl.planning.preflight import Inputs
 from erl.runs.checkpoints import Checkpoint
 from erl.runs.exports import whole_export
 from erl.runs.folder import RunFolder
+from erl.runs.ownership import Listing, checksum, file_names
 from erl.runs.reading import SFT_STAGE, Record, read_metrics
+from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.training.metrics import Metrics
 
@@ -36,6 +40,40 @@ class Store:
 
     def on_first(self, action: Callable[[RunFolder], T]) -> T:
         return self.ranks.on_first(lambda: action(self._folder))
+
+    def separate(self) -> Store:
+        """For another thread, whose calls must not mix with this one's."""
+        other = copy.copy(self)
+        other.ranks = self.ranks.separate()
+        return other
+
+    @contextlib.contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        """Around the writing of `what`, for when the disk refuses it."""
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Could not write {what} in {self.path}: {error}. Earlier checkpoints are whole, and once there "
+                "is room the same command resumes from the last."
+            ) from error
+
+    @contextlib.contextmanager
+    def removing_on_failure(self, partial: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RunError):
+            if self.ranks.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+
+    def list_files(self, folder: Path) -> Listing:
+        """Each rank reads its share of them."""
+        report_progress("checking the weights")
+        names = self.ranks.on_first(lambda: file_names(folder))
+        own = names[self.ranks.rank :: self.ranks.size]
+        listings = self.ranks.on_each(lambda: {name: checksum(folder / name) for name in own})
+        return dict(sorted(entry for listing in listings for entry in listing.items()))
 
     def rewind(self) -> Checkpoint | None:
         """The checkpoint to continue from. What is newer is dropped."""

@@ -68,13 +68,13 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(train):
 
 
 def test_a_full_disk_leaves_the_only_checkpoint_resumable(train, monkeypatch):
-    def fill(folder, stem, tensors):
-        (folder / f"{stem}.safetensors").write_bytes(b"half")
+    def fill(tensors, path, metadata):
+        path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     run = train("run.keep_checkpoints=1")
     with monkeypatch.context() as patch:
-        patch.setattr("erl.learning.learner.write_tensors", fill)
+        patch.setattr("erl.models.shards.save_file", fill)
         with pytest.raises(erl.RunError, match=r"checkpoint of step 4.*No space left"):
             train("run.keep_checkpoints=1", "train.steps=4")
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"]
