@@ -212,6 +212,12 @@ class Episode:
     def reflections(self) -> list[Reflection]:
         return [round_.reflection for round_ in self.rounds if round_.reflection is not None]
 
+    @property
+    def completions(self) -> list[Completion]:
+        """All that the policy sampled."""
+        replies = [call.completion for attempt in self.attempts for call in attempt.calls]
+        return replies + [reflection.completion for reflection in self.reflections if reflection.by_policy]
+
 
 @dataclass(frozen=True, slots=True)
 class Remembered:

@@ -56,6 +56,8 @@ def _problems(config: Config) -> Iterator[str]:
         yield from _experience_problems(algorithm)
     if algorithm.name == "erl" and algorithm.retry_from == "mistake":
         yield from _replay_problems(config)
+    if config.rollout.max_staleness:
+        yield from _staleness_problems(config)
     if train.updates_per_step % train.minibatches:
         yield "train.updates_per_step must be a multiple of train.minibatches, or some tasks would count for more."
     if train.minibatches > train.tasks_per_step:
@@ -141,6 +143,15 @@ def _lessons_only_problems(config: Config) -> Iterator[str]:
     for key, value in about_training.items():
         if value:
             yield f"algorithm.lessons_only changes no weights, so it cannot go with {key}."
+
+
+def _staleness_problems(config: Config) -> Iterator[str]:
+    if config.algorithm.supervised:
+        yield "rollout.max_staleness carries sampled episodes over an update, and algorithm.name=sft samples none."
+    if config.algorithm.lessons_only:
+        yield "rollout.max_staleness carries episodes over an update, and algorithm.lessons_only makes none."
+    if config.sampler.deterministic:
+        yield "sampler.deterministic cannot hold with rollout.max_staleness: a step trains what happens to end first."
 
 
 def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:

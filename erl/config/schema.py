@@ -79,6 +79,9 @@ class RolloutConfig:
     max_reflection_tokens: int = setting(512, "Sampled tokens in a reflection.", at_least=1)
     max_context_tokens: int = setting(8192, "Tokens in an attempt; at most the model's own limit.", at_least=2)
     ignore_eos: bool = setting(False, "Replies of fixed length, for benchmarks.")
+    max_staleness: int = setting(
+        0, "Steps by which an episode's weights may lag; at 0 a step waits for its slowest.", free=True, at_least=0
+    )
 
 
 @dataclass(frozen=True)

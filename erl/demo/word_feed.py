@@ -27,6 +27,9 @@ class WordFeed:
             Episode(Task(str(slot), "sft", {}), slot, 0, self.attempt(each)) for slot, each in enumerate(self.batch())
         ]
 
+    def state(self) -> None:
+        return None
+
     def attempt(self, demonstration: Demonstration) -> Attempt:
         """For a chat that `Demonstration.of` has made."""
         texts = [message["content"] for message in demonstration.messages]

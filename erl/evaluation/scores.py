@@ -10,7 +10,7 @@ from typing import Any
 
 from erl.config.schema import Config
 from erl.evaluation.statistics import pass_at, rate
-from erl.experience.collect import Collector
+from erl.experience.collect import JobRunner
 from erl.experience.faults import count_faults
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Agent
@@ -25,7 +25,7 @@ def evaluation_key(config: Config, task: Task, sample: int) -> Key:
 
 
 def play(
-    actor: Actor, agent: Agent, collector: Collector, sets: Mapping[str, Sequence[Task]], config: Config
+    actor: Actor, agent: Agent, collector: JobRunner, sets: Mapping[str, Sequence[Task]], config: Config
 ) -> Played:
     actor = actor.for_evaluation(config.eval)
     tasks = [task for members in sets.values() for task in members]

@@ -73,9 +73,10 @@ class Bank:
         if round_.reward is None:
             return
         for lesson in round_.recalled:
-            entry = self._entries[episode.task.source][lesson]
-            entry.uses += 1
-            entry.gain += round_.reward - baseline
+            entry = self._entries[episode.task.source].get(lesson)
+            if entry is not None:  # it may have left the bank while a carried group ran
+                entry.uses += 1
+                entry.gain += round_.reward - baseline
 
     def _admit(self, episode: Episode) -> list[Remembered]:
         """The new lessons that a successful retry had read."""

@@ -6,14 +6,14 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from erl.errors import InputError, RunError
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.system.waiting import Stopped, raise_if_stopped, run_to_end, stopping_when
 
-__all__ = ["DEFAULT_CONCURRENCY", "Collector", "Job", "Stopped"]
+__all__ = ["DEFAULT_CONCURRENCY", "Collector", "Job", "JobRunner", "Stopped"]
 
 T = TypeVar("T")
 Job = Callable[[], Awaitable[T]]
@@ -22,7 +22,12 @@ Session = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
 DEFAULT_CONCURRENCY = 512  # jobs a rank; each may hold a thread or an environment
 _POLL = 0.1  # seconds
-_SHARED = (Stopped, InputError, RunError)
+SHARED_FAILURES = (Stopped, InputError, RunError)
+
+
+class JobRunner(Protocol):
+    def run(self, phase: str, groups: Sequence[Sequence[Job[T]]]) -> list[list[T]]:
+        """The results of all jobs, in their order, on every rank."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,9 @@ class Collector:
         try:
             with stopping_when(self.should_stop):
                 own = run_to_end(self._run_own(phase, groups[self.ranks.rank :: size]))
-        except _SHARED as error:
+        except SHARED_FAILURES as error:
             failure = error
-        shares, failures = zip(*self.ranks.gather((own, _portable(failure))), strict=True)
-        for raised in (failure, *failures):
-            if raised is not None:
-                raise raised
+        shares = gather_or_raise(self.ranks, own, failure)
         return [shares[index % size][index // size] for index in range(len(groups))]
 
     async def _run_own(self, phase: str, groups: Sequence[Sequence[Job[T]]]) -> list[list[T]]:
@@ -82,6 +84,15 @@ class Collector:
         return [[task.result() for task in group] for group in started]
 
 
-def _portable(error: Exception | None) -> Exception | None:
+def gather_or_raise(ranks: Ranks, own: T, failure: BaseException | None) -> tuple[T, ...]:
+    """Every rank's value, unless one has a failure, which is then raised on all."""
+    values, failures = zip(*ranks.gather((own, _portable(failure))), strict=True)
+    for raised in (failure, *failures):
+        if raised is not None:
+            raise raised
+    return values
+
+
+def _portable(error: BaseException | None) -> Exception | None:
     """As its base class, which any rank can unpickle."""
-    return next((kind(str(error)) for kind in _SHARED if isinstance(error, kind)), None)
+    return next((kind(str(error)) for kind in SHARED_FAILURES if isinstance(error, kind)), None)

@@ -14,10 +14,8 @@ _FEWEST_RETRIES = 4  # late in a run a step may have one retry, and its fault sa
 def count_faults(attempts: Sequence[Attempt], max_share: float, what: str = "attempts") -> int:
     faults = [attempt.feedback for attempt in attempts if attempt.end is End.ERROR]
     if faults:
-        summary = f"The environment failed in {len(faults)} of {len(attempts)} {what}"
-        if len(faults) > max_share * len(attempts) or len(faults) == len(attempts):
-            raise RunError(f"{summary}, more than env.max_error_share allows. The first fault: {faults[0]}")
-        log.warning(f"{summary}, which are left out. The first fault: {faults[0]}")
+        _refuse_many(faults, len(attempts), max_share, what)
+        log.warning(f"{_summary(faults, len(attempts), what)}, which are left out. The first fault: {faults[0]}")
     return len(faults)
 
 
@@ -30,3 +28,19 @@ def check_faults(episodes: Sequence[Episode], max_share: float) -> None:
     else:
         count_faults(firsts, max_share, "first attempts")
         count_faults(retries, max_share, "retries")
+
+
+def check_faults_so_far(episodes: Sequence[Episode], total: int, max_share: float) -> None:
+    """For the part of a batch of `total` episodes that has come in: whether it already has too many."""
+    faults = [episode.first.feedback for episode in episodes if episode.first.end is End.ERROR]
+    _refuse_many(faults, total, max_share, "first attempts")
+
+
+def _refuse_many(faults: Sequence[str], total: int, max_share: float, what: str) -> None:
+    if len(faults) > max_share * total or len(faults) == total:
+        summary = _summary(faults, total, what)
+        raise RunError(f"{summary}, more than env.max_error_share allows. The first fault: {faults[0]}")
+
+
+def _summary(faults: Sequence[str], total: int, what: str) -> str:
+    return f"The environment failed in {len(faults)} of {total} {what}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from erl.experience.collect import Job
 from erl.experience.lessons import Failure
 from erl.experience.loop import Experience, deserves_retry
-from erl.experience.memory import Memory
+from erl.experience.memory import Recaller
 from erl.types import Attempt, End, Episode, Task
 
 
@@ -20,7 +20,7 @@ class Group:
     task: Task
     step: int
     slot: int
-    memory: Memory
+    memory: Recaller
     _firsts: dict[int, Attempt] = field(default_factory=dict)
 
     def jobs(self) -> list[Job[list[Episode]]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from erl.config.schema import Config
 from erl.experience.lessons import LESSON_WRITERS, Failure, Writers, Writing, recalled
-from erl.experience.memory import Memory
+from erl.experience.memory import Recaller
 from erl.experience.mistakes import blamed_turn, replay_before
 from erl.experience.prompts import Prompts
 from erl.experience.reflectors import ModelReflector, Reflector
@@ -24,7 +24,7 @@ class Experience:
     config: Config
     reflector: Reflector | None = None  # None: the policy itself
 
-    async def episode(self, task: Task, step: int, slot: int, member: int, memory: Memory) -> Episode:
+    async def episode(self, task: Task, step: int, slot: int, member: int, memory: Recaller) -> Episode:
         """The paper's algorithm. The last of its steps, the memory's update, follows once all episodes are in."""
         key = (self.config.seed, step, slot, member)
         first = await self.first_attempt(task, key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from erl.config.schema import AlgorithmConfig
@@ -12,7 +13,9 @@ from erl.system.extensions import Extension
 from erl.types import Episode, Remembered, Round, Task
 
 
-class Memory(Protocol):
+class Recaller(Protocol):
+    """All of a memory that an episode uses."""
+
     def recall(self, task: Task) -> str:
         """What the reflector is shown for this task; empty for nothing."""
 
@@ -20,11 +23,31 @@ class Memory(Protocol):
         """Lessons that the first retry reads in place of a new one. Only a bank has any."""
         return ()
 
+
+class Memory(Recaller, Protocol):
     def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
         """Take in a step's episodes. Returns what is new."""
 
     def state(self) -> Any:
         """JSON data for the checkpoint, from which `open_memory` makes the same memory again."""
+
+
+@dataclass(frozen=True)
+class Recollection:
+    """What a memory held for one task when its group began. The memory may change while a carried group runs."""
+
+    recalled: str
+    banked: Sequence[str]
+
+    @classmethod
+    def of(cls, memory: Recaller, task: Task) -> Recollection:
+        return cls(memory.recall(task), memory.for_retry(task))
+
+    def recall(self, task: Task) -> str:
+        return self.recalled
+
+    def for_retry(self, task: Task) -> Sequence[str]:
+        return self.banked
 
 
 class NoMemory(Memory):

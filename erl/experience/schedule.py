@@ -1,4 +1,4 @@
-"""Which tasks a step gets. A function of the seed and the step alone, so a resumed run needs no state for it."""
+"""Which tasks a step draws: a function of the seed and the step alone."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ class Schedule(Generic[T]):
     ) -> None:
         self._items = {name: members for name, members in items.items() if members}
         self._weights = {name: weights.get(name, 1.0) for name in self._items}
-        self._per_step = per_step
+        self.per_step = per_step
         self._seed = seed
         self._orders: dict[str, tuple[int, list[int]]] = {}
 
     def at(self, step: int) -> list[T]:
-        before = self._shares((step - 1) * self._per_step)
-        after = self._shares(step * self._per_step)
+        before = self._shares((step - 1) * self.per_step)
+        after = self._shares(step * self.per_step)
         return [self._item(name, draw) for name in self._items for draw in range(before[name], after[name])]
 
     def _shares(self, draws: int) -> dict[str, int]:

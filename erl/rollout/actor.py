@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from erl.config.schema import EvalConfig, RolloutConfig
 from erl.rollout.chat import Chat
-from erl.sampling.protocol import Request, Sampler
+from erl.sampling.protocol import Completer, Request
 from erl.system.seeds import stable_seed
 from erl.types import Completion, Ids
 
@@ -15,7 +15,7 @@ Key = tuple[int | str, ...]  # names a place in a run; its hash seeds the reques
 
 @dataclass(frozen=True)
 class Actor:
-    sampler: Sampler
+    sampler: Completer
     chat: Chat
     context: int  # tokens
     max_tokens: int  # of a reply
@@ -25,7 +25,7 @@ class Actor:
     top_k: int = 0
 
     @classmethod
-    def for_training(cls, sampler: Sampler, chat: Chat, context: int, config: RolloutConfig) -> Actor:
+    def for_training(cls, sampler: Completer, chat: Chat, context: int, config: RolloutConfig) -> Actor:
         return cls(sampler, chat, context, config.max_turn_tokens, config.temperature, config.ignore_eos)
 
     def for_evaluation(self, config: EvalConfig) -> Actor:

@@ -23,13 +23,17 @@ class Request:
     top_k: int = 0
 
 
-class Sampler(Protocol):
+class Completer(Protocol):
+    """All of a sampler that an episode uses."""
+
+    async def sample(self, request: Request) -> Completion: ...
+
+
+class Sampler(Completer, Protocol):
     reads_checkpoint_format: bool  # `load_weights` wants checkpoint names, not those of the model in memory
 
     def session(self) -> AbstractAsyncContextManager[None]:
         """`sample` works inside this. A session starts with an empty cache, so it does not depend on earlier ones."""
-
-    async def sample(self, request: Request) -> Completion: ...
 
     def sleep(self) -> None:
         """Give memory back until the next `load_weights`."""

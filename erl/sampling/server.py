@@ -1,27 +1,24 @@
-"""A vLLM server as the sampler. Weights reach it through a folder that both sides see."""
+"""A vLLM server as the sampler. A reply counts only once the server has said that it still has the run's weights."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
-import os
-import shutil
-import uuid
-from collections import deque
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-import httpx
 import torch
 
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
-from erl.models.shards import Tensors, write_tensors
+from erl.models.shards import Tensors
 from erl.sampling.protocol import Request
+from erl.sampling.server_client import Client, Unreachable, connect
+from erl.sampling.server_weights import ServerWeights, ask_version
 from erl.sampling.vllm_internals import for_reloading
-from erl.system.files import PARTIAL
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
@@ -29,10 +26,7 @@ from erl.types import Completion, Stop
 log = logging.getLogger(__name__)
 
 _CONNECTIONS = 256
-
-
-class _Unreachable(Exception):
-    """A failure that another try may not meet."""
+_ASK_EVERY = 0.5  # seconds, while the server gets its weights back
 
 
 class ServerSampler:
@@ -41,16 +35,13 @@ class ServerSampler:
     def __init__(
         self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int, model_type: str = ""
     ) -> None:
+        run_to_end(_check_server(config, context))
         self._model_type = model_type
         self._config = config
-        self._ranks = ranks
         self._dtype = dtype
-        self._folder = folder / ranks.on_first(lambda: f"weights-{uuid.uuid4().hex[:8]}{PARTIAL}")
+        self._weights = ServerWeights(config, folder, ranks)
         self._version = 0
-        self._client: httpx.AsyncClient
-        self._restoring: asyncio.Lock
-        self._doubt = False  # a call failed, so the server may have restarted with the weights that it was given then
-        run_to_end(self._check_server(context))
+        self._session: _Session
         if model_type == "gpt_oss":
             log.warning(
                 "A vLLM server does not reload gpt-oss's attention sinks, so it samples with those that it started "
@@ -59,16 +50,8 @@ class ServerSampler:
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:
-        key = os.environ.get("VLLM_API_KEY")
-        self._restoring = asyncio.Lock()
-        self._slots = asyncio.Semaphore(_CONNECTIONS)
-        async with httpx.AsyncClient(
-            base_url=str(self._config.url).rstrip("/").removesuffix("/v1"),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(self._config.timeout, connect=min(10, self._config.timeout)),
-            # Idle connections go before the server's 5 s would close one under a request.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-        ) as self._client:
+        async with connect(self._config) as client:
+            self._session = _Session(client, self._weights)
             yield
 
     async def sample(self, request: Request) -> Completion:
@@ -86,8 +69,7 @@ class ServerSampler:
             "logprobs": 0,
             "return_token_ids": True,
         }
-        async with self._slots:
-            (choice,) = (await self._retrying(self._complete, body))["choices"]
+        choice = await self._session.complete(body)
         stop = Stop.EOS if choice["finish_reason"] == "stop" else Stop.LENGTH
         return Completion(tuple(choice["token_ids"]), tuple(choice["logprobs"]["token_logprobs"]), stop, self._version)
 
@@ -95,78 +77,80 @@ class ServerSampler:
         """The server has devices of its own."""
 
     def load_weights(self, weights: Tensors, version: int) -> None:
-        def publish() -> None:
-            self.close()
-            self._folder.mkdir(parents=True)
-            write_tensors(self._folder, "model", ((name, self._as_served(tensor)) for name, tensor in stream))
-
-        async def announce() -> None:
-            async with self.session():
-                await self._retrying(self._reload)
-
         stream = for_reloading(self._model_type, weights)
-        self._ranks.write_on_first(publish, stream)
-        self._ranks.on_first(lambda: run_to_end(announce()))
+        self._weights.publish((name, self._as_served(tensor)) for name, tensor in stream)
         self._version = version
-        self._doubt = False
 
     def close(self) -> None:
-        if self._ranks.rank == 0:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._weights.close()
 
     def _as_served(self, tensor: torch.Tensor) -> torch.Tensor:
         """Vectors stay as they are: a server keeps some in float32, such as a router's bias or a state's decay."""
         return tensor.to(self._dtype, copy=True) if tensor.ndim > 1 and tensor.is_floating_point() else tensor.clone()
 
-    async def _check_server(self, context: int) -> None:
-        async with self.session():
-            limit = (await self._retrying(self._call, "GET", "/v1/models"))["data"][0].get("max_model_len") or context
+
+class _Session:
+    """One rank's requests, between two publications of the weights."""
+
+    def __init__(self, client: Client, weights: ServerWeights) -> None:
+        self._client = client
+        self._weights = weights
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._asking = asyncio.Lock()
+        self._asked_at = 0.0
+        self._version = ""  # what the server said then
+
+    async def complete(self, body: dict[str, Any]) -> Any:
+        async with self._slots:
+            return await self._client.retrying(self._try, body)
+
+    async def _try(self, body: dict[str, Any]) -> Any:
+        before = await self._wait_for_weights()
+        try:
+            (choice,) = (await self._client.call("POST", "/v1/completions", body))["choices"]
+        except Unreachable:
+            self._version = ""  # so that the next try asks first
+            self._asked_at = 0.0
+            raise
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise Unreachable(f"it ended a request with the reason {choice['finish_reason']!r}")
+        if await self._ask() != before:
+            raise Unreachable("its weights changed under a request")
+        return choice
+
+    async def _wait_for_weights(self) -> str:
+        config = self._client.config
+        deadline = time.monotonic() + config.timeout
+        version = self._version if self._weights.is_latest(self._version) else await self._ask()
+        while not self._weights.is_latest(version):
+            if self._weights.is_another_runs(version):
+                raise RunError(f"Another run has loaded its weights into {config.url}. Give each run its own server.")
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"The vLLM server at {config.url} has restarted, and did not have the weights again within "
+                    "sampler.timeout. The same command resumes from the last checkpoint."
+                )
+            await asyncio.sleep(_ASK_EVERY)
+            version = await self._ask()
+        return version
+
+    async def _ask(self) -> str:
+        """The server's weight version, from a question put after this call began. Callers share questions."""
+        called_at = time.monotonic()
+        async with self._asking:
+            if self._asked_at <= called_at:
+                asked_at = time.monotonic()
+                self._version = await self._client.retrying(ask_version, self._client)
+                self._asked_at = asked_at
+            return self._version
+
+
+async def _check_server(config: SamplerConfig, context: int) -> None:
+    async with connect(config) as client:
+        limit = (await client.retrying(client.call, "GET", "/v1/models"))["data"][0].get("max_model_len") or context
         if limit < context:
             raise InputError(
                 f"sampler.url: the server takes {limit} tokens, but rollout.max_context_tokens is {context}. "
                 "Lower that, or start the server with a larger --max-model-len."
             )
-
-    async def _complete(self, body: dict[str, Any]) -> Any:
-        async with self._restoring:
-            if self._doubt:
-                await self._reload()
-                self._doubt = False
-        answer = await self._call("POST", "/v1/completions", body)
-        if (reason := answer["choices"][0]["finish_reason"]) not in ("stop", "length"):
-            raise _Unreachable(f"it ended a request with the reason {reason!r}")
-        return answer
-
-    async def _reload(self) -> None:
-        call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        await self._call("POST", "/collective_rpc", call)
-        if not (await self._call("POST", "/reset_prefix_cache?reset_running_requests=true"))["success"]:
-            raise _Unreachable("it did not reset its prefix cache")
-
-    async def _retrying(self, action: Any, *arguments: Any) -> Any:
-        pauses = deque(min(2.0**attempt, 60) for attempt in range(self._config.retries))
-        while True:
-            try:
-                return await action(*arguments)
-            except _Unreachable as error:
-                self._doubt = True
-                if not pauses:
-                    raise RunError(
-                        f"The vLLM server at {self._config.url} failed {self._config.retries + 1} times: {error}. "
-                        "Once it is back, the same command resumes from the last checkpoint."
-                    ) from error
-            await asyncio.sleep(pauses.popleft())
-
-    async def _call(self, method: str, route: str, body: Any = None) -> Any:
-        try:
-            response = await self._client.request(method, route, json=body)
-        except httpx.TransportError as error:
-            raise _Unreachable(f"{type(error).__name__} on {route}") from error
-        problem = f"{route} answered {response.status_code}: {response.text[:300]}"
-        if response.status_code >= 500 or response.status_code == 429:
-            raise _Unreachable(problem + (f". Can it read {self._folder}?" if route == "/collective_rpc" else ""))
-        if response.status_code == 404 and not route.startswith("/v1"):
-            raise InputError("sampler.url: the server takes no weight updates. Start it with VLLM_SERVER_DEV_MODE=1.")
-        if response.is_error:
-            raise InputError(f"sampler.url: {problem}")
-        return response.json() if response.content else None
+        await client.retrying(ask_version, client)

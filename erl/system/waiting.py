@@ -18,13 +18,17 @@ class Stopped(Exception):
 def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but also inside a notebook's loop. Of a group of exceptions it raises the first."""
     try:
-        with _outside_any_loop():
+        with outside_any_loop():
             return asyncio.run(coroutine)
     except BaseExceptionGroup as group:
-        first: BaseException = group
-        while isinstance(first, BaseExceptionGroup):
-            first = first.exceptions[0]
+        first = first_exception(group)
         raise first from first.__cause__
+
+
+def first_exception(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 @contextlib.contextmanager
@@ -44,7 +48,7 @@ def raise_if_stopped() -> None:
 
 
 @contextlib.contextmanager
-def _outside_any_loop() -> Iterator[None]:
+def outside_any_loop() -> Iterator[None]:
     """Our only use of asyncio's private names: nothing public lets a loop run on a thread that is inside another.
 
     A second thread would not do, as signals and the accelerator's settings belong to this one.

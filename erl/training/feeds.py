@@ -12,6 +12,7 @@ from typing import Protocol
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError
 from erl.experience.collect import Collector
+from erl.experience.draws import FeedState
 from erl.experience.memory import Memory
 from erl.rollout.chat import Chat
 from erl.rollout.demonstrations import Demonstration, encode, from_expert
@@ -28,6 +29,9 @@ class Feed(Protocol):
     def episodes(self, step: int, memory: Memory) -> list[Episode]:
         """The same list on every rank."""
 
+    def state(self) -> FeedState:
+        """JSON data for a checkpoint of the last step that it fed; None where that step's number says all."""
+
 
 @dataclass(frozen=True)
 class DemonstrationFeed:
@@ -39,6 +43,9 @@ class DemonstrationFeed:
     def episodes(self, step: int, memory: Memory) -> list[Episode]:
         attempts = [encode(demonstration, self.chat, self.context) for demonstration in self.at(step)]
         return [Episode(Task(str(slot), "sft", {}), slot, 0, attempt) for slot, attempt in enumerate(attempts)]
+
+    def state(self) -> None:
+        return None
 
 
 def gather_demonstrations(tasks: Sequence[Task], pool: EnvPool, collector: Collector) -> list[Demonstration]:

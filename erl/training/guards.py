@@ -28,9 +28,9 @@ class Guards:
         self._float32 = float32
         self._warned: set[str] = set()
 
-    def check_episodes(self, episodes: Sequence[Episode], version: int) -> None:
+    def check_episodes(self, episodes: Sequence[Episode], version: int, max_lag: int = 0) -> None:
         for episode in episodes:
-            _check_versions(episode, version)
+            _check_versions(episode, version, max_lag)
             first = episode.first
             retries = [retry for retry in episode.attempts[1:] if retry.end is not End.ERROR]
             if any(retry.observation != first.observation for retry in retries):
@@ -60,9 +60,8 @@ class Guards:
             log.warning(message)
 
 
-def _check_versions(episode: Episode, version: int) -> None:
-    replies = [call.completion for attempt in episode.attempts for call in attempt.calls]
-    reflections = [reflection.completion for reflection in episode.reflections if reflection.by_policy]
-    for completion in replies + reflections:
-        if completion.version != version:
-            raise RunError(f"A reply came from weights of version {completion.version}, not {version}.")
+def _check_versions(episode: Episode, version: int, max_lag: int) -> None:
+    for completion in episode.completions:
+        if not version - max_lag <= completion.version <= version:
+            allowed = f"{version - max_lag} to {version}" if max_lag else version
+            raise RunError(f"A reply came from weights of version {completion.version}, not {allowed}.")

@@ -12,7 +12,10 @@ import torch
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
 from erl.evaluation.with_lessons import AgentWithLessons
+from erl.experience.carrier import Carrier
+from erl.experience.carrying_feed import CarryingFeed
 from erl.experience.collect import DEFAULT_CONCURRENCY, Collector
+from erl.experience.draws import FeedState, untrained_in
 from erl.experience.feed import ExperienceFeed
 from erl.experience.loop import Experience
 from erl.experience.memory import open_memory
@@ -50,6 +53,7 @@ class Parts:
     agent: Agent
     sampler: Sampler | None
     frozen: Sampler | None  # the starting model, for `algorithm.reflector=frozen`
+    carrier: Carrier | None = None  # under `rollout.max_staleness`, in the collector's place
 
     @property
     def actor(self) -> Actor:
@@ -84,7 +88,7 @@ class Parts:
 
     def play_evaluation(self) -> Played:
         """First attempts at every evaluation task, with the weights that the sampler has."""
-        return play(self.actor, self.agent, self.collector, self.inputs.eval_tasks, self.inputs.config)
+        return play(self.actor, self.agent, self.carrier or self.collector, self.inputs.eval_tasks, self.inputs.config)
 
 
 @contextlib.contextmanager
@@ -112,7 +116,21 @@ def open_parts(
         if training and inputs.plan.reflector_cache_tokens:
             report_progress("loading the reflector")
             frozen = stack.enter_context(_open_frozen(inputs, ranks))
-        yield Parts(inputs, ranks, should_stop, chat, pool, Agents.of(pool), sampler, frozen)
+        parts = Parts(inputs, ranks, should_stop, chat, pool, Agents.of(pool), sampler, frozen)
+        if training and config.rollout.max_staleness and not config.algorithm.supervised:
+            parts = stack.enter_context(_carrying(parts))
+        yield parts
+
+
+@contextlib.contextmanager
+def _carrying(parts: Parts) -> Iterator[Parts]:
+    """Sampling goes on during the update only if none of it is on the learner's devices."""
+    assert parts.sampler is not None
+    overlaps = parts.inputs.plan.backend == "server" and parts.frozen is None
+    carrier = Carrier(parts.ranks, parts.agent.session, parts.collector.concurrency, parts.should_stop, overlaps)
+    with contextlib.closing(carrier):
+        frozen = None if parts.frozen is None else carrier.gate(parts.frozen)
+        yield dataclasses.replace(parts, sampler=carrier.gate(parts.sampler), frozen=frozen, carrier=carrier)
 
 
 @contextlib.contextmanager
@@ -121,7 +139,8 @@ def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Traine
     inputs = parts.inputs
     config = inputs.config
     plan = inputs.plan
-    feed = _demonstration_feed(parts) if config.algorithm.supervised else _experience_feed(parts)
+    feed_state = checkpoint.feed if checkpoint else None
+    feed = _demonstration_feed(parts) if config.algorithm.supervised else _experience_feed(parts, feed_state)
     with _open_learner(parts, checkpoint) as learner:
         yield Trainer(
             config=config,
@@ -169,11 +188,14 @@ def _open_pool(inputs: Inputs) -> EnvPool:
     return EnvPool(suites, serial=inputs.config.sampler.deterministic, context=inputs.plan.context)
 
 
-def _experience_feed(parts: Parts) -> Feed:
+def _experience_feed(parts: Parts, state: FeedState) -> Feed:
     config = parts.inputs.config
     weights = {name: source.weight for name, source in config.env.sources.items()}
     schedule = Schedule(parts.inputs.rl_tasks, weights, config.train.tasks_per_step, config.seed)
-    return ExperienceFeed(parts.experience, schedule, parts.collector)
+    untrained = untrained_in(state, schedule.per_step)
+    if parts.carrier is not None:
+        return CarryingFeed(parts.experience, schedule, parts.carrier, untrained)
+    return ExperienceFeed(parts.experience, schedule, parts.collector, untrained)
 
 
 def _demonstration_feed(parts: Parts) -> Feed:

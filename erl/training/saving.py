@@ -38,7 +38,7 @@ class Saver:
     def note_step_end(self) -> None:
         """What a checkpoint of this step holds. The next step may change the memory and the feed, and then fail."""
         self._memory = copy.deepcopy(self._trainer.memory.state())
-        self._feed = None
+        self._feed = self._trainer.feed.state()
         self._updates = self._updates_begun()
 
     @property

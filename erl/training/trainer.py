@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from erl.config.schema import Config
 from erl.credit.rows import make_rows
 from erl.credit.terms import assign_credit, no_signal
-from erl.experience.faults import check_faults
+from erl.experience.carrying_feed import CarryingFeed
 from erl.experience.memory import Memory, NoMemory
 from erl.learning.learner import Learner
 from erl.sampling.protocol import Sampler
@@ -15,6 +15,7 @@ from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.training.feeds import Feed
 from erl.training.guards import Guards
+from erl.training.lag import current_mismatch, lag_metrics, with_on_policy_corrected
 from erl.training.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb, replay_metrics
 from erl.training.scoring import score
 from erl.training.updates import update
@@ -71,11 +72,13 @@ class Trainer:
     def _collect(self, step: int) -> tuple[list[Episode], Metrics]:
         config = self.config
         episodes = self.feed.episodes(step, self.memory)
-        check_faults(episodes, config.env.max_error_share)
         if not self.feed.samples:
             return episodes, {}
-        self.guards.check_episodes(episodes, version=0 if self.learner is None else self.done)
+        version = 0 if self.learner is None else self.done
+        self.guards.check_episodes(episodes, version, config.rollout.max_staleness)
         metrics = episode_metrics(episodes, config.rollout)
+        if config.rollout.max_staleness:
+            metrics |= lag_metrics(episodes, version)
         if config.algorithm.name == "erl" and config.algorithm.retry_from == "mistake":
             metrics |= replay_metrics(episodes)
         return episodes, metrics
@@ -90,11 +93,23 @@ class Trainer:
             samples = assign_credit(episodes, rows, config.algorithm)
             remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
         with clock("update"):
-            metrics, trained = update(learner, episodes, rows, samples, config, step)
-            self.guards.check_mismatch(metrics["sampler/mismatch"])
+            metrics, trained = self._update(learner, episodes, rows, samples, step)
             if learner.teacher is not None:
                 learner.teacher.end_step()
         return StepResult(metrics | no_signal(episodes, samples), episodes, samples, trained, remembered)
+
+    def _update(
+        self, learner: Learner, episodes: list[Episode], rows: list[Sample], samples: list[Sample], step: int
+    ) -> tuple[Metrics, list[Sample]]:
+        if not isinstance(self.feed, CarryingFeed):
+            metrics, trained = update(learner, episodes, rows, samples, self.config, step)
+            self.guards.check_mismatch(metrics["sampler/mismatch"])
+            return metrics, trained
+        mismatch = current_mismatch(self.feed.current, learner)
+        self.guards.check_mismatch(mismatch)
+        corrected = with_on_policy_corrected(samples, rows, self.config.algorithm.max_correction)
+        metrics, trained = update(learner, episodes, rows, corrected, self.config, step)
+        return metrics | {"sampler/mismatch": mismatch, "lag/gap": metrics["sampler/mismatch"]}, trained
 
     def _rest_sampler(self) -> None:
         if self.sampler is not None:

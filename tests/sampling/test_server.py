@@ -8,11 +8,17 @@ import threading
 
 import httpx
 import pytest
+import torch
 
 import erl
+from erl.config.schema import SamplerConfig
 from erl.runs.reading import read_metrics
-from tests import needs, tiny
+from erl.sampling.server import ServerSampler
+from erl.training import trainer
+from tests import made, needs, tiny
 from tests.processes import free_port, wait_until
+from tests.sampling.test_transformers import assert_drawn_from, converse, prompts
+from tests.training.held import assert_every_task_once, held_run
 
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
@@ -69,6 +75,9 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
         assert [step["sampler/mismatch"] < 1e-4 for step in read_metrics(run)[1:]] == [True] * 3
         untrained = erl.evaluate(config("eval.samples=2"))  # the server had the trained weights until now
         assert untrained["eval/reward"] == read_metrics(run)[0]["eval/reward"]
+        assert_a_restart_while_idle_is_seen(model, f"http://127.0.0.1:{port}", tmp_path)
+        assert_sampling_goes_on_during_the_update(config, tmp_path / "carrying", monkeypatch)
+        assert_it_learns_at_a_lag(config, tmp_path / "lagging")
 
         killer = threading.Thread(target=lambda: (wait_until((run / "checkpoints" / "step-000004").exists), kill()))
         killer.start()
@@ -81,25 +90,36 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
     assert not list(run.glob("weights-*"))
 
 
-def test_a_server_that_may_have_restarted_gets_the_weights_again_before_it_samples(tmp_path, monkeypatch):
-    import torch
+def assert_a_restart_while_idle_is_seen(model, url, folder):
+    """A restart is the starting weights under the version `default`. It is made here without the cost of one."""
+    other = tiny.save(folder / "other", seed=1)
+    sampler = ServerSampler(SamplerConfig(url=url), folder, made.ALONE, torch.float32, 99)
+    with contextlib.closing(sampler):
+        sampler.load_weights(tiny.tensors(other).items(), 1)
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": model}}
+        httpx.post(f"{url}/collective_rpc", json=reload, timeout=200).raise_for_status()
+        httpx.post(f"{url}/update_weight_version", json={"new_version": "default"}, timeout=200).raise_for_status()
+        assert_drawn_from(other, converse(sampler, prompts(3), turns=1))
 
-    from erl.config.schema import SamplerConfig
-    from erl.sampling.server import ServerSampler
-    from tests import made
-    from tests.sampling.test_transformers import converse
 
-    routes = []
+def assert_sampling_goes_on_during_the_update(config, run, monkeypatch):
+    update = trainer.update
 
-    async def request(self, method, route, json):
-        routes.append(route.partition("?")[0])
-        if len(routes) == 4:
-            raise httpx.ConnectError("gone")
-        choice = {"finish_reason": "length", "token_ids": [5], "logprobs": {"token_logprobs": [-1.0]}}
-        return httpx.Response(200, json={"data": [{}], "success": True, "choices": [choice]})
+    def update_once_a_held_group_has_sampled_again(*arguments):
+        run.with_name("updating").touch()
+        wait_until(run.with_name("answered").exists, seconds=200)
+        return update(*arguments)
 
-    monkeypatch.setattr(httpx.AsyncClient, "request", request)
-    sampler = ServerSampler(SamplerConfig(url="http://127.0.0.1:1"), tmp_path, made.ALONE, torch.float32, 99)
-    sampler.load_weights([("w", torch.ones(1))], 1)
-    converse(sampler, [[3]], turns=1)
-    assert routes[1:] == ["/collective_rpc", "/reset_prefix_cache", "/v1/completions"] * 2
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "update", update_once_a_held_group_has_sampled_again)
+        erl.train(config(*held_run(run, 3, 2, {"1.0": {"until": "updating"}}), f"run.dir={run}"))
+    assert_every_task_once(run, 3, 2)
+
+
+def assert_it_learns_at_a_lag(config, run):
+    quick = ["algorithm.name=rl", "train={tasks_per_step: 9, learning_rate: 2e-3}", "eval={every: 10, samples: 4}"]
+    erl.train(config(*tiny.LEARN, *quick, "rollout.max_staleness=3", "run.checkpoint_every=0", f"run.dir={run}"))
+    first, *steps = read_metrics(run)
+    assert first["eval/success"] < 0.2 < 0.8 < steps[-1]["eval/success"]
+    assert max(step["lag/max"] for step in steps) >= 1
+    assert max(step["sampler/mismatch"] for step in steps) < 1e-4
