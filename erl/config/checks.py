@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from erl.config.schema import BARE_PROMPTS, AlgorithmConfig, Config, ReflectorServerConfig
+from erl.config.schema import AlgorithmConfig, Config, ReflectorServerConfig
 from erl.errors import InputError
 from erl.system.addresses import check_url, is_url, may_hold_secret
 
@@ -18,6 +18,10 @@ def check_config(config: Config) -> None:
         check_url(config.algorithm.reflector, "algorithm.reflector", "policy, frozen or http://HOST:PORT/v1")
     for problem in _problems(config):
         raise InputError(problem)
+
+
+def is_allowed(config: Config) -> bool:
+    return not any(_problems(config))
 
 
 def _problems(config: Config) -> Iterator[str]:
@@ -85,7 +89,7 @@ def _problems(config: Config) -> Iterator[str]:
         yield from _server_problems(config, sampler.url)
     files = {
         "model.chat_template": config.model.chat_template,
-        "algorithm.prompts": None if algorithm.prompts == BARE_PROMPTS else algorithm.prompts,
+        "algorithm.prompts": algorithm.prompts_file,
         "train.deepspeed_config": train.deepspeed_config,
         "sft.data": sft.data,
     }

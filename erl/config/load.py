@@ -12,7 +12,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from erl.config.checks import check_config
+from erl.config.changes import differences
+from erl.config.checks import check_config, is_allowed
+from erl.config.corrections import CONCESSIONS, EARLIER_FORMS
 from erl.config.fields import UnknownKey, build, leaves
 from erl.config.paths import with_absolute_paths
 from erl.config.schema import Config
@@ -46,10 +48,25 @@ def load_config(
     algorithm = _section(changes, "algorithm").get("name")
     if algorithm not in (None, _section(base, "algorithm").get("name", "erl")):
         name += f"-{algorithm}"  # a baseline does not land in the folder of the run that it is compared with
-    tree = _merge(_merge({"run": {"dir": f"runs/{name}"}}, base), changes)
-    config = with_absolute_paths(_build(_resolve(tree)))
+
+    def configured(recipe_tree: Tree) -> Config:
+        tree = _merge(_merge({"run": {"dir": f"runs/{name}"}}, recipe_tree), changes)
+        return with_absolute_paths(_build(_resolve(tree)))
+
+    config = configured(base)
+    earlier = base if recipe is None else _read_recipe(os.fspath(recipe), forms=EARLIER_FORMS)[0]
+    if earlier != base:
+        conceding = [configured(_deep_merge(base, concession)) for concession in CONCESSIONS]
+        config = _began_its_run(configured(earlier)) or next(filter(is_allowed, [config, *conceding]), config)
     check_config(config)
     return config
+
+
+def _began_its_run(config: Config) -> Config | None:
+    """`config`, if `run.dir` holds a run with its settings."""
+    stored = Path(config.run.dir) / "config.yaml"
+    is_run = stored.is_file() and stored.with_name("run.json").is_file()
+    return config if is_run and not differences(read_stored_config(stored), config) else None
 
 
 def recipe_names() -> list[str]:
@@ -90,10 +107,10 @@ def _build(tree: Any) -> Config:
         raise
 
 
-def _read_recipe(recipe: str, within: tuple[Path, ...] = ()) -> tuple[Tree, str]:
-    """A recipe's keys, over those of the recipe that its `base` key names; and its name."""
+def _read_recipe(recipe: str, within: tuple[Path, ...] = (), forms: Mapping[str, str] = {}) -> tuple[Tree, str]:
+    """A recipe's keys, over those of the recipe that its `base` key names; and its name. `forms` stand in for some."""
     if recipe in recipe_names():
-        path, name = RECIPES / f"{recipe}.yaml", recipe
+        path, name = RECIPES / f"{forms.get(recipe, recipe)}.yaml", recipe
     else:
         path = (within[-1].parent if within else Path()) / Path(recipe).expanduser()
         name = path.stem
@@ -103,7 +120,7 @@ def _read_recipe(recipe: str, within: tuple[Path, ...] = ()) -> tuple[Tree, str]
         raise InputError(f"{path}: its `base` leads back to itself.")
     tree = read_yaml(path)
     if (base := tree.pop("base", None)) is not None:
-        tree = _merge(_read_recipe(str(base), (*within, path.resolve()))[0], tree)
+        tree = _merge(_read_recipe(str(base), (*within, path.resolve()), forms)[0], tree)
     return tree, name
 
 

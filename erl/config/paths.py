@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from erl.config.fields import build
-from erl.config.schema import BARE_PROMPTS, DEMO_MODEL, Config
+from erl.config.schema import DEMO_MODEL, Config
 
 _FILES = [
     ("model", "chat_template"),
-    ("algorithm", "prompts"),
     ("sft", "data"),
     ("train", "deepspeed_config"),
     ("sampler", "weights_dir"),
@@ -26,8 +25,8 @@ def with_absolute_paths(config: Config) -> Config:
     tree = dataclasses.asdict(config)
     for section, key in _FILES:
         tree[section][key] = _file(tree[section][key])
-    if config.algorithm.prompts == BARE_PROMPTS:
-        tree["algorithm"]["prompts"] = BARE_PROMPTS
+    if config.algorithm.prompts_file is not None:
+        tree["algorithm"]["prompts"] = _file(config.algorithm.prompts_file)
     for section, key in _CODE:
         tree[section][key] = _code(tree[section][key])
     tree["model"]["name"] = _model(config.model.name)

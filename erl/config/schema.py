@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from erl.config.fields import Code, setting
 
-BARE_PROMPTS = "bare"
+NAMED_PROMPTS = ("bare", "rulebook", "research")
 REFLECTOR_KEY_VARIABLE = "ERL_REFLECTOR_API_KEY"
 DEMO_MODEL = "demo"  # the name of the tiny model that erl.demo makes
 
@@ -164,7 +164,9 @@ class AlgorithmConfig:
     )
     lessons_only: bool = setting(False, "Gather lessons in the memory, and train nothing. Evaluation reads them.")
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
-    prompts: str | None = setting(None, "A file that replaces the reflection prompts, or `bare`: no prose at all.")
+    prompts: str | None = setting(
+        None, "A file of reflection prompts; or `rulebook` (for grids), `research` (for search) or `bare` (no prose)."
+    )
     weights: WeightsConfig = setting(WeightsConfig(), "")
     teacher: str = setting(
         "frozen", "For `weights.teacher`: `frozen` (the starting model), `average` (of the policy), or a model's name."
@@ -190,6 +192,10 @@ class AlgorithmConfig:
     @property
     def supervised(self) -> bool:
         return is_supervised(self.name)
+
+    @property
+    def prompts_file(self) -> str | None:
+        return None if self.prompts in NAMED_PROMPTS else self.prompts
 
     @property
     def reflector_is_served(self) -> bool:

@@ -13,7 +13,7 @@ import jinja2.meta
 import jinja2.sandbox
 
 from erl.config.load import read_yaml
-from erl.config.schema import BARE_PROMPTS, AlgorithmConfig
+from erl.config.schema import AlgorithmConfig
 from erl.errors import InputError, suggest
 from erl.system.text import cut_middle, read_text
 from erl.types import Attempt, End, Ids, Message, Reply
@@ -26,13 +26,13 @@ _VARIABLES = {
     "pooled": ("failures", "success"),
     "feedback": _ATTEMPT,
     "lesson": ("system", "lesson"),
+    "replaced": ("lesson",),
     "example": ("transcript",),
     "mistake": ("pooled",),
     "resumed": ("observation", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
 _SPEAKERS = {"assistant": "You", "user": "User"}
-_BARE = Path(__file__).with_name("bare_prompts.yaml")
 _CHARACTERS_PER_TOKEN = 32  # more than any text has on average
 _GAP = "[...]"
 _TAGGED = re.compile(r"<prompt>((?:(?!<prompt>).)*?)</prompt>", re.DOTALL | re.IGNORECASE)
@@ -52,7 +52,8 @@ class Prompts:
         self._resumes = config.retry_from == "mistake"
         self._templates = _compile(Path(__file__).with_suffix(".yaml"))
         if config.prompts is not None:
-            self._templates |= _compile(_BARE if config.prompts == BARE_PROMPTS else Path(config.prompts))
+            named = Path(__file__).with_name(f"{Path(config.prompts).name}_prompts.yaml")
+            self._templates |= _compile(Path(config.prompts_file or named))
         self.system = self._render("system", replace=self._replace)
 
     def reflection(self, attempt: Attempt, memory: str, keep: int, siblings: Sequence[Attempt] = ()) -> str:
@@ -97,7 +98,7 @@ class Prompts:
 
     def with_lesson(self, system: str, lesson: str) -> str:
         """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""
-        return lesson if self._replace else self.appended(system, lesson)
+        return self._render("replaced", lesson=lesson) if self._replace else self.appended(system, lesson)
 
     def appended(self, system: str, lesson: str) -> str:
         return self._render("lesson", system=system, lesson=lesson)

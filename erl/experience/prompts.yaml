@@ -32,7 +32,7 @@ reflection: |-
 
 transcript: |-
   {% for turn in turns %}You: {{ turn.text }}
-  Environment: {{ turn.observation }}
+  Environment:{{ "\n" if "\n" in turn.observation else " " }}{{ turn.observation }}
   {% endfor %}
 
 pooled: |-
@@ -51,6 +51,8 @@ lesson: |-
 
   {% endif %}From your earlier attempt at this task:
   {{ lesson }}
+
+replaced: "{{ lesson }}"
 
 mistake: >-
   End with the line "Mistake: turn N", where N is the first turn that went wrong{% if pooled %} in Attempt 1{% endif %}.

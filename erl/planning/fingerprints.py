@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.config.schema import BARE_PROMPTS, Config
+from erl.config.schema import Config
 from erl.envs.catalog import Source
 from erl.rollout.chat_files import fingerprint, whole_fingerprint
 from erl.rollout.demonstrations import Demonstration
@@ -29,8 +29,8 @@ def fingerprints(config: Config, sources: Mapping[str, Source], chats: Sequence[
     if chats:
         found["sft.data"] = fingerprint(chats)
         found["sft.data:reasoning or tools of a chat"] = whole_fingerprint(chats)
-    prompts = None if config.algorithm.prompts == BARE_PROMPTS else config.algorithm.prompts
-    for key, path in (("algorithm.prompts", prompts), ("model.chat_template", config.model.chat_template)):
+    files = {"algorithm.prompts": config.algorithm.prompts_file, "model.chat_template": config.model.chat_template}
+    for key, path in files.items():
         if path is not None:
             found[f"{key}:file"] = digest(read_text(Path(path)).rstrip())
     return found

@@ -23,6 +23,7 @@ Layout = tuple[str, ...]
 
 MOVES: dict[str, Cell] = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
 NO_MOVE = "Your reply named no action."
+HAD_EFFECT = "That move had an effect."
 MAX_SIDE = 64
 
 _RULES = "You play a game on a grid. Find out its rules, and win. The actions are Up, Down, Left and Right. "
@@ -37,6 +38,27 @@ class GridOptions:
     max_moves: int = setting(8, "A generated board can be won in this many moves.", at_least=1)
     reasoning: bool = setting(False, "Ask for reasoning before each action, and not for the action alone.")
     system: str | None = setting(None, "The system prompt, in place of the game's own.")
+    hints: bool = setting(False, "Say after each move whether it had an effect, and what may have stopped it.")
+    moves_left: bool = setting(False, "Say in each observation how many moves are left.")
+
+
+class Screen:
+    """Puts the lines that the options ask for around a game's picture."""
+
+    def __init__(self, options: GridOptions, max_turns: int) -> None:
+        self._options = options
+        self._moves_left = max_turns
+
+    def at_start(self, picture: str) -> str:
+        return f"{picture}\nMoves left: {self._moves_left}." if self._options.moves_left else picture
+
+    def after_move(self, picture: str, hint: str) -> str:
+        self._moves_left -= 1
+        return self.at_start(f"{picture}\n{hint}" if self._options.hints else picture)
+
+    def after_no_move(self, picture: str) -> str:
+        self._moves_left -= 1
+        return self.at_start(f"{NO_MOVE}\n{picture}")
 
 
 def system_prompt(options: GridOptions) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from erl.config.fields import setting
 from erl.envs.actions import read_word
 from erl.envs.grids import boards
-from erl.envs.grids.boards import MOVES, NO_MOVE, GridOptions, Layout
+from erl.envs.grids.boards import HAD_EFFECT, MOVES, NO_MOVE, GridOptions, Layout, Screen
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError
@@ -18,6 +18,7 @@ from erl.tasks.files import Row, read_rows
 from erl.types import Task
 
 _MARKS = {"S": "start", "G": "goal", "H": "hole", "F": "floor"}  # in task files, as in Gymnasium
+_BLOCKED = "That move had no effect: you stayed where you were, at the edge of the grid."
 _COLUMNS = ("layout", "desc", "board", "map")
 
 
@@ -33,30 +34,33 @@ class FrozenLakeOptions(GridOptions):
 
 
 class FrozenLake(Env):
-    def __init__(self, options: FrozenLakeOptions) -> None:
+    def __init__(self, options: FrozenLakeOptions, max_turns: int) -> None:
         self._options = options
+        self._max_turns = max_turns
 
     def reset(self, task: Mapping[str, Any]) -> Start:
         layout = task["layout"]
         self._symbols = dict(zip(_MARKS, task.get("symbols") or self._options.symbols, strict=True))
         (self._agent,) = boards.cells(layout, "S")
         self._layout = [line.replace("S", "F") for line in layout]
-        return Start(boards.system_prompt(self._options), self._picture())
+        self._screen = Screen(self._options, self._max_turns)
+        return Start(boards.system_prompt(self._options), self._screen.at_start(self._picture()))
 
     def step(self, text: str) -> Step:
         move = read_word(text, tuple(MOVES))
         if move is None:
-            return Step(f"{NO_MOVE}\n{self._picture()}", feedback=f"The game was not won. {NO_MOVE}")
+            return Step(self._screen.after_no_move(self._picture()), feedback=f"The game was not won. {NO_MOVE}")
         row, column = boards.moved(self._agent, move)
         if not (0 <= row < len(self._layout) and 0 <= column < len(self._layout[0])):
-            return Step(self._picture(), feedback=f"The game was not won. The last action, {move}, changed nothing.")
+            observation = self._screen.after_move(self._picture(), _BLOCKED)
+            return Step(observation, feedback=f"The game was not won. The last action, {move}, changed nothing.")
         self._agent, mark = (row, column), self._layout[row][column]
         event = f"The last action, {move}, moved {self._symbols['S']} onto {self._symbols[mark]}"
         if mark == "G":
             return Step(f"{self._picture()}\nYou won.", 1.0, True, True, f"{event}, and that won the game.")
         if mark == "H":
             return Step(f"{self._picture()}\nYou lost.", 0.0, True, False, f"{event}, and that lost the game.")
-        return Step(self._picture(), feedback=f"The game was not won. {event}.")
+        return Step(self._screen.after_move(self._picture(), HAD_EFFECT), feedback=f"The game was not won. {event}.")
 
     def expert(self) -> list[str] | None:
         (goal,) = boards.cells(self._layout, "G")
@@ -88,7 +92,7 @@ class FrozenLakeSuite(Suite[FrozenLakeOptions]):
         return [Task(f"{split}-{number}", self.name, board) for number, board in enumerate(lakes)]
 
     def make(self) -> Env:
-        return FrozenLake(self.options)
+        return FrozenLake(self.options, self.source.max_turns)
 
     def _draw(self, rng: random.Random) -> Layout | None:
         options = self.options

@@ -11,12 +11,13 @@ from erl.config.fields import setting
 from erl.envs.actions import read_word
 from erl.envs.grids import boards
 from erl.envs.grids import sokoban_levels as levels
-from erl.envs.grids.boards import MOVES, NO_MOVE, Cell, GridOptions, Layout
+from erl.envs.grids.boards import HAD_EFFECT, MOVES, NO_MOVE, Cell, GridOptions, Layout, Screen
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split, Suite
 from erl.tasks.files import read_rows
 from erl.types import Task
 
+_BLOCKED = "That move had no effect: a wall may be in the way, or a box that cannot be pushed."
 _COLUMNS = ("layout", "level", "board")
 _TEXT_SUFFIXES = (".txt", ".xsb", ".sok")
 
@@ -28,8 +29,9 @@ class SokobanOptions(GridOptions):
 
 
 class Sokoban(Env):
-    def __init__(self, options: SokobanOptions) -> None:
+    def __init__(self, options: SokobanOptions, max_turns: int) -> None:
         self._options = options
+        self._max_turns = max_turns
 
     def reset(self, task: Mapping[str, Any]) -> Start:
         layout = task["layout"]
@@ -38,16 +40,19 @@ class Sokoban(Env):
         self._boxes = frozenset(boards.cells(layout, levels.BOX))
         self._goals = frozenset(boards.cells(layout, levels.GOAL))
         self._floor = frozenset(boards.cells(layout, levels.FLOOR))
-        return Start(boards.system_prompt(self._options), self._picture())
+        self._screen = Screen(self._options, self._max_turns)
+        return Start(boards.system_prompt(self._options), self._screen.at_start(self._picture()))
 
     def step(self, text: str) -> Step:
         move = read_word(text, tuple(MOVES))
         if move is None:
-            return Step(f"{NO_MOVE}\n{self._picture()}", feedback=f"The game was not won. {NO_MOVE}")
+            return Step(self._screen.after_no_move(self._picture()), feedback=f"The game was not won. {NO_MOVE}")
+        before = self._agent
         event = f"The last action, {move}, {self._move(move)}"
         if self._boxes == self._goals:
             return Step(f"{self._picture()}\nYou won.", 1.0, True, True, f"{event}, and that won the game.")
-        return Step(self._picture(), feedback=f"The game was not won. {event}.")
+        observation = self._screen.after_move(self._picture(), _BLOCKED if self._agent == before else HAD_EFFECT)
+        return Step(observation, feedback=f"The game was not won. {event}.")
 
     def expert(self) -> list[str] | None:
         return levels.solve(self._agent, self._boxes, self._goals, self._floor)
@@ -97,7 +102,7 @@ class SokobanSuite(Suite[SokobanOptions]):
         return [Task(f"{split}-{number}", self.name, {"layout": list(layout)}) for number, layout in enumerate(layouts)]
 
     def make(self) -> Env:
-        return Sokoban(self.options)
+        return Sokoban(self.options, self.source.max_turns)
 
     def _draw(self, rng: random.Random) -> Layout | None:
         side = rng.randint(self.options.min_side, self.options.max_side)

@@ -89,3 +89,9 @@ def test_the_system_prompt_can_be_replaced(name):
     task = own.tasks("train")[0].data
     assert own.make().reset(task).system == "Move."
     assert suite_of(name).make().reset(task).system.endswith("Reply with one action.")
+
+
+def test_a_hint_says_that_the_edge_stopped_a_move():
+    _, (stopped, moved) = play(suite_of("frozenlake", hints=True), {"layout": ["SF", "FG"]}, ["Up", "Down"])
+    assert stopped.observation.startswith("A D\nD B\nThat move had no effect")
+    assert moved.observation == "D D\nA B\nThat move had an effect."

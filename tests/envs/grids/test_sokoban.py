@@ -78,3 +78,14 @@ def test_the_expert_wins_the_papers_test_boards_and_a_boxoban_level():
     levels = suite.tasks("train")
     assert len(levels) == 1000
     assert play(suite, levels[0].data)[1][-1].success
+
+
+def test_hints_say_whether_each_move_had_an_effect_and_the_moves_count_down():
+    suite = suite_of("sokoban", hints=True, moves_left=True)
+    start, steps = play(suite, {"layout": ["#####", "#@  #", "# $.#", "#####"]}, ["Up", "Right", "pass"])
+    turns = suite.source.max_turns
+    assert start.observation.endswith(f"E E E E E\nMoves left: {turns}.")
+    assert "no effect: a wall" in steps[0].observation
+    assert steps[1].observation.endswith(f"That move had an effect.\nMoves left: {turns - 2}.")
+    assert "effect" not in steps[2].observation
+    assert steps[2].observation.endswith(f"Moves left: {turns - 3}.")
