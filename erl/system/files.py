@@ -9,10 +9,10 @@ from erl.errors import InputError
 PARTIAL = ".erl.partial"  # ends the name of all that is half-written, and of nothing that a user would make
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")  # another process may be writing it too
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         flush(partial)
         partial.replace(path)
     finally:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,10 @@ _SUFFIX = ".tw-pddl"
 _VERBS = frozenset(
     re.findall(r"\w+", "go open close take put move use heat cool clean slice examine inventory look help")
 )
+_SAID_TWICE = re.compile(
+    r"You (?:arrive at|open the) \w+ \d+\. |are in the middle of a room\. Looking quickly around you, you "
+)
+_LISTED = re.compile(r"(?<=see )a \w+ \d+(?:, (?:and )?a \w+ \d+)*(?=\.)")
 _SYSTEM = (
     "You do a household task in a text game. The commands are: go to R, open R, close R, take O from R, {placing}, "
     "use O, heat O with R, cool O with R, clean O with R, examine O, inventory, look. "
@@ -61,19 +66,27 @@ class AlfworldOptions:
     task_types: tuple[TaskType, ...] = setting((), "Train on these types only; empty is all six.")
     eval_task_types: tuple[TaskType, ...] = setting((), "Evaluate on these types only; empty is all six.")
     admissible: bool = setting(False, "List the possible commands in every observation.")
+    terse: bool = setting(False, "Shorten observations, with nothing left out: `cabinet 1-9` for nine cabinets.")
+    planner: Literal["search", "rules"] = setting(
+        "search", "The expert: the game's walkthrough or Fast Downward, or a rule for each task type, which is quicker."
+    )
+    hints: bool = setting(False, "Feedback blames the first mistake, and gives the planner's command for that turn.")
     reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
     system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 class Alfworld(Env):
-    def __init__(self, options: AlfworldOptions) -> None:
+    def __init__(self, options: AlfworldOptions, max_turns: int) -> None:
         self._options = options
+        self._max_turns = max_turns
 
     def reset(self, task: Mapping[str, Any]) -> Start:
         from erl.envs.games.alfworld_engine import Play, load_household
+        from erl.envs.games.alfworld_rules import Coach
 
         self._household = load_household(Path(task["file"]))
         self._play = Play(self._household)
+        self._coach = Coach(self._play, detours=self._max_turns // 4) if self._options.hints else None
         self._turns = 0
         self._refused: list[str] = []
         system = self._options.system
@@ -85,23 +98,52 @@ class Alfworld(Env):
     def step(self, text: str) -> Step:
         self._turns += 1
         command = read_command(text, _VERBS)
-        answer = None if command is None else self._play.act(self._household.in_own_words(command))
+        in_own_words = None if command is None else self._household.in_own_words(command)
+        if self._coach is not None:
+            self._coach.judge(self._turns, in_own_words)
+        answer = None if in_own_words is None else self._play.act(in_own_words)
         if self._play.won and answer is not None:
             return Step(answer.strip(), 1.0, True, True, "The task was done.")
         if answer is None:
             self._refused.append(NO_COMMAND if command is None else f'"{command}" did nothing.')
             answer = NO_COMMAND if command is None else "Nothing happens."
+        if self._coach is not None and self._coach.mistake is not None:
+            turn, right_command = self._coach.mistake
+            return Step(self._shown(answer), feedback=f"At turn {turn}, say: {right_command}", mistake=turn)
         feedback = "The task was not done."
         if self._refused:
             feedback += f" {len(self._refused)} of {self._turns} replies had no effect. The last: {self._refused[-1]}"
         return Step(self._shown(answer), feedback=feedback)
 
     def expert(self) -> list[str] | None:
-        return self._household.plan
+        from erl.envs.games.alfworld_rules import plan_by_rules
+
+        by_rules = plan_by_rules(self._household) if self._options.planner == "rules" else None
+        return by_rules or self._household.plan
 
     def _shown(self, text: str) -> str:
         text = text.strip().replace("\n\n", "\n")
+        if self._options.terse:
+            text = _terse(text)
         return with_commands(text, self._play.commands) if self._options.admissible else text
+
+
+def _terse(text: str) -> str:
+    """The same things and events in fewer words: `a mug 2, a mug 1, and a pan 1` becomes `mug 1-2, pan 1`."""
+    return _LISTED.sub(_as_ranges, _SAID_TWICE.sub("", text))
+
+
+def _as_ranges(listed: re.Match[str]) -> str:
+    numbers = defaultdict(list)
+    for kind, number in re.findall(r"(\w+) (\d+)", listed.group()):
+        numbers[kind].append(int(number))
+    parts = []
+    for kind, found in numbers.items():
+        if len(found) > 1 and max(found) - min(found) + 1 == len(found):
+            parts.append(f"{kind} {min(found)}-{max(found)}")
+        else:
+            parts += [f"{kind} {number}" for number in sorted(found)]
+    return ", ".join(parts)
 
 
 class AlfworldSuite(NativeSuite[AlfworldOptions]):
@@ -138,7 +180,7 @@ class AlfworldSuite(NativeSuite[AlfworldOptions]):
         return Path(data["file"]).parts[-3:]  # task, trial and file: the same wherever the data is kept
 
     def make(self) -> Env:
-        return Alfworld(self.options)
+        return Alfworld(self.options, self.source.max_turns)
 
     def _downloaded(self, split: Split) -> Path | None:
         root = Path(os.environ.get("ALFWORLD_DATA") or cache_folder() / "alfworld").expanduser().absolute()

@@ -7,23 +7,21 @@ position in it loads its own: a few milliseconds.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import json
 import os
 import re
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import fast_downward
-from textworld.envs.pddl.logic import Atom, GameLogic, PddlState
+from textworld.envs.pddl.logic import Atom, PddlState
 from textworld.generator.game import EntityInfo
 
-from erl.envs.games.textworld_internals import copy_of_state, forget_interned_facts
+from erl.envs.games.alfworld_parsing import TASK_MARK, grounded, logic_and_task, sas_for_search
+from erl.envs.games.textworld_internals import copy_of_state, facts_named, forget_interned_facts, starting_state
 from erl.errors import InputError
 
 _KEPT_GAMES = 16  # so that a retry finds its game still parsed
@@ -54,16 +52,15 @@ class Household:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not an ALFWorld game ({type(error).__name__}: {error}).") from error
         forget_interned_facts()
-        self.logic = GameLogic(domain, grammar)
+        self.problem: str = problem
+        self.logic, task = logic_and_task(domain, grammar)
         _library().holder = None
-        with _keeping_argv():
-            self.start = PddlState(_library().native, problem, self.logic)
-        del self.start.task  # large, and only needed while parsing
+        self.start = starting_state(_library().native, self.logic, grounded(domain, problem))
         self.entities = _entities(self.start)
         self.names = {key: entity.name for key, entity in self.entities.items()}
         self.placing: str = self.logic.actions["putobject"].template  # "move {o} to {r}", or "put {o} in/on {r}"
         self.walkthrough: list[str] = game.get("walkthrough") or []
-        self.intro = self.describe("#intro#", self.start, {})
+        self.intro = self.describe("#intro#", self.start, {}).replace(TASK_MARK, task)
         self._commands: dict[tuple[str, ...], str] = {}
 
     def describe(self, rule: str, state: PddlState, mapping: dict[Any, Any]) -> str:
@@ -109,7 +106,7 @@ class Play:
     """One attempt's position in a household."""
 
     def __init__(self, household: Household) -> None:
-        self._household = household
+        self.household = household
         self._number = next(_numbers)
         self._applied: list[tuple[int, int]] = []  # each operator's id and its count of effects
         self._state = copy_of_state(household.start)
@@ -120,6 +117,12 @@ class Play:
     def commands(self) -> list[str]:
         return sorted(self._actions)
 
+    def facts(self, predicate: str) -> list[tuple[str, ...]]:
+        """The arguments of each true fact with this predicate, as players name them."""
+        names = self.household.names
+        found = facts_named(self._state, predicate)
+        return sorted(tuple(names.get(thing.name, thing.name) for thing in fact.arguments) for fact in found)
+
     def act(self, command: str) -> str | None:
         """What happens, or None if the command is not admissible."""
         if (action := self._actions.get(command)) is None:
@@ -127,13 +130,13 @@ class Play:
         self._take_library()
         self._applied.append((action.id, len(self._state.apply(action))))
         self._look()
-        return self._household.describe(action.feedback_rule, self._state, action.mapping)
+        return self.household.describe(action.feedback_rule, self._state, action.mapping)
 
     def search(self) -> list[str]:
         """The planner's commands from here. It knows where everything is."""
         self._take_library()
-        _library().native.load_sas_replan(self._state.sas_replan.encode())
-        return self._state.replan(self._household.entities)
+        _library().native.load_sas_replan(sas_for_search(self.household.logic.domain, self.household.problem).encode())
+        return self._state.replan(self.household.entities)
 
     def _take_library(self) -> None:
         library = _library()
@@ -147,7 +150,7 @@ class Play:
         self.won = bool(self._state.check_goal())
         self._actions: dict[str, Any] = {}
         for action in self._state.all_applicable_actions():
-            self._actions.setdefault(self._household.command(action), action)
+            self._actions.setdefault(self.household.command(action), action)
 
 
 def _entities(state: PddlState) -> dict[str, EntityInfo]:
@@ -173,13 +176,3 @@ def _demangler_class() -> Any:
         if given is not None:
             os.environ["ALFWORLD_DATA"] = given
     return Demangler
-
-
-@contextlib.contextmanager
-def _keeping_argv() -> Iterator[None]:
-    """Fast Downward's translator overwrites it."""
-    argv = sys.argv
-    try:
-        yield
-    finally:
-        sys.argv = argv
