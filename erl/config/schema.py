@@ -90,6 +90,9 @@ class SamplerConfig:
         "auto", "`auto` is vLLM on a GPU or with `sampler.url`, and transformers elsewhere.", free=True
     )
     deterministic: bool = setting(False, "Repeat bit for bit, by running environment steps one at a time.", free=True)
+    fused: bool = setting(
+        True, "Let the `transformers` sampler use its own forward pass and matrix products where it can.", free=True
+    )
     url: str | None = setting(None, "A vLLM server to sample from.", free=True)
     weights_dir: str | None = setting(None, "A folder that the server reads too; null is in the run.", free=True)
     timeout: float = setting(600.0, "Seconds to wait for one answer from the server.", free=True, above=0)

@@ -1,5 +1,6 @@
 """From logits to tokens. A request's draws depend on its seed alone, not on the batch that it is in."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,26 +9,59 @@ from torch import Tensor
 
 from erl.sampling.protocol import Request
 
+_BLOCK = 128  # tokens
+
 
 def draw(logits: Tensor, requests: Sequence[Request], drawn: Sequence[int]) -> tuple[list[int], list[float]]:
     """One token for each row of logits, and its log-probability. `drawn` counts each request's earlier tokens."""
     temperatures = torch.tensor([request.temperature or 1.0 for request in requests], device=logits.device)
-    logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
-    probabilities = logprobs.exp()
+    probabilities = (logits.float() / temperatures[:, None]).softmax(-1)
+    uniform = torch.from_numpy(_uniform([request.seed for request in requests], drawn)).to(logits.device)
+    tokens = _quantiles(_truncated(probabilities, requests), uniform[:, None])
+    tokens.clamp_(max=logits.shape[-1] - 1)  # logits that are not finite must show up as a mismatch, not a crash
+    return tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist()
+
+
+def _quantiles(weights: Tensor, shares: Tensor) -> Tensor:
+    """Where each row's running sum passes that share of its total, [rows, 1].
+
+    A running sum is slow to take, so one is taken over blocks of tokens, and one inside the block that is found.
+    """
+    if weights.shape[1] <= _BLOCK:
+        return _search(weights, shares)[0]
+    if weights.shape[1] % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    block, shares_of_block = _search(blocks.sum(-1), shares)
+    inside = blocks.take_along_dim(block[..., None], 1)[:, 0]
+    return block * _BLOCK + _search(inside, shares_of_block)[0]
+
+
+def _search(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The index at which each row's running sum passes that share of its total, and how far into that weight."""
+    sums = torch.nn.functional.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    goal = shares * sums[:, -1:]
+    index = (torch.searchsorted(sums, goal, right=True) - 1).clamp_(0, weights.shape[1] - 1)
+    before = sums.gather(1, index)
+    return index, (goal - before) / (sums.gather(1, index + 1) - before)
+
+
+def _truncated(probabilities: Tensor, requests: Sequence[Request]) -> Tensor:
+    """With zeros outside each request's top-k and nucleus."""
+    rows_by_rule = defaultdict(list)
     for row, request in enumerate(requests):
         if request.top_p < 1 or request.top_k or not request.temperature:
-            _truncate(probabilities[row], request.top_k if request.temperature else 1, request.top_p)
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    uniform = torch.from_numpy(_uniform([request.seed for request in requests], drawn)).to(logits.device)
-    tokens = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    tokens.clamp_(max=logits.shape[-1] - 1)  # logits that are not finite must show up as a mismatch, not a crash
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
-
-
-def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> None:
-    kept, tokens = probabilities.topk(min(top_k or len(probabilities), len(probabilities)))
-    inside = kept.cumsum(0) - kept < top_p * kept.sum()
-    probabilities.zero_().index_copy_(0, tokens, kept * inside)
+            rows_by_rule[request.top_k if request.temperature else 1, request.top_p].append(row)
+    if not rows_by_rule:
+        return probabilities
+    vocabulary = probabilities.shape[1]
+    truncated = probabilities.clone()
+    for (top_k, top_p), rows in rows_by_rule.items():
+        chosen = probabilities[rows]
+        kept, tokens = chosen.topk(min(top_k or vocabulary, vocabulary))
+        inside = kept.cumsum(-1) - kept < top_p * kept.sum(-1, keepdim=True)
+        truncated[rows] = chosen.zero_().scatter_(1, tokens, kept * inside)
+    return truncated
 
 
 def _uniform(seeds: Sequence[int], counters: Sequence[int]) -> np.ndarray:

@@ -1,46 +1,92 @@
-"""Linear layers for decoding on a CPU, where a few rows meet a large matrix and reading it is the cost."""
+"""Matrix products for decoding on a CPU, where a few rows meet a large matrix and reading it is the cost."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_FEW_ROWS = 64  # beyond this the ordinary product is as fast
+from erl.system.hardware import cpu_has_bfloat16
+
+Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs], which may lie in memory column by column
+
+_FEW_ROWS = {torch.float32: 64, torch.bfloat16: 128}  # beyond this the ordinary product is as fast
 _LARGE = 1 << 16  # elements; a smaller weight stays in the processor's cache anyway
 _STRIP = 16  # outputs. MKL multiplies by a matrix this narrow where it lies, and copies a wider one first
 
 
+def product_with(weight: Tensor, bias: Tensor | None) -> Product:
+    """A linear layer for rows of the weight's own type. Make it anew whenever the weight changes."""
+    ordinary = functools.partial(nn.functional.linear, weight=weight, bias=bias)
+    for_few_rows = _for_few_rows(weight)
+    if for_few_rows is None:
+        return ordinary
+    few = _FEW_ROWS[weight.dtype]
+
+    def product(rows: Tensor) -> Tensor:
+        if len(rows) > few:
+            return ordinary(rows)
+        output = for_few_rows(rows)
+        return output if bias is None else output.add_(bias)
+
+    return product
+
+
+def _for_few_rows(weight: Tensor) -> Product | None:
+    if not weight.is_cpu or weight.numel() < _LARGE:
+        return None
+    if weight.dtype == torch.bfloat16:
+        return functools.partial(_weight_first, weight) if cpu_has_bfloat16() else None
+    return _Strips(weight) if torch.backends.mkl.is_available() and len(weight) % _STRIP == 0 else None
+
+
+def _weight_first(weight: Tensor, rows: Tensor) -> Tensor:
+    """oneDNN reads its left factor where it lies, and makes a rearranged copy of the right one in every call."""
+    return torch.mm(weight, rows.T).T
+
+
+class _Strips:
+    """Multiplies by a copy of the weight that is cut into narrow strips."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    @functools.cached_property
+    def _strips(self) -> Tensor:
+        return self._weight.unflatten(0, (-1, _STRIP)).mT.contiguous()
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        parts = torch.bmm(rows.expand(len(self._strips), -1, -1), self._strips)
+        return parts.transpose(0, 1).flatten(1)
+
+
 class PackedLinear:
-    """Stands in for a layer's forward pass, with a copy of its weight cut into narrow strips."""
+    """Stands in for a layer's forward pass."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
-        self._strips: Tensor | None = None
+        self._product: Product | None = None
 
     def __call__(self, rows: Tensor) -> Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        width = rows.shape[-1]
-        if rows.numel() > _FEW_ROWS * width:
-            return nn.functional.linear(rows, weight, bias)
-        if self._strips is None:
-            self._strips = weight.reshape(-1, _STRIP, width).mT.contiguous()
-        parts = torch.bmm(rows.reshape(1, -1, width).expand(len(self._strips), -1, -1), self._strips)
-        output = parts.transpose(0, 1).reshape(*rows.shape[:-1], -1)
-        return output if bias is None else output.add_(bias)
+        weight = self._layer.weight
+        if self._product is None:
+            self._product = product_with(weight, self._layer.bias)
+        output = self._product(rows.reshape(-1, rows.shape[-1]).to(weight.dtype))
+        return output.contiguous().view(*rows.shape[:-1], len(weight))
 
     def forget(self) -> None:
         """Call whenever the weight changes."""
-        self._strips = None
+        self._product = None
 
 
 def pack_linears(model: Any) -> list[PackedLinear]:
-    """For a frozen model whose arithmetic is float32."""
+    """For a frozen model on its device."""
     packed = []
-    for layer in model.modules() if torch.backends.mkl.is_available() else ():
-        on_cpu = type(layer) is nn.Linear and layer.weight.is_cpu
-        if on_cpu and layer.weight.numel() >= _LARGE and layer.out_features % _STRIP == 0:
+    for layer in model.modules():
+        if type(layer) is nn.Linear and _for_few_rows(layer.weight) is not None:
             packed.append(PackedLinear(layer))
             layer.forward = packed[-1]
     return packed

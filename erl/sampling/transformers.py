@@ -12,23 +12,27 @@ from erl.models.fast_path import enable_fast_path
 from erl.models.loading import autocast, freeze
 from erl.models.shards import Tensors
 from erl.sampling.draw import draw
+from erl.sampling.fused_trial import checked_fused_pass
 from erl.sampling.generation import Decoder, Generation
 from erl.sampling.packed import pack_linears
 from erl.sampling.plain_decoder import PlainDecoder, best_batching
 from erl.sampling.protocol import Request
 from erl.sampling.pump import PumpedSampler
-from erl.sampling.tree_decoder import TreeDecoder
+from erl.sampling.tree_decoder import TreeDecoder, through_modules
 from erl.types import Completion, Stop
 
 
 class TransformersSampler(PumpedSampler):
-    """Takes over `model`, a float32 copy of its own. Weights that arrive in its type are shared, not copied."""
+    """Takes over `model`, a float32 copy of its own. Weights that arrive in its type may be shared with it."""
 
     reads_checkpoint_format = False
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int, fused: bool = True
+    ) -> None:
         super().__init__()
-        self.decoder = _decoder(model, cache_tokens, dtype)
+        fast = enable_fast_path(model, "sampler")
+        batching = None if fast.tree else best_batching(model)
         first_name: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)  # tied weights arrive once
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -37,7 +41,15 @@ class TransformersSampler(PumpedSampler):
         model.to(device)
         self._device = device
         self._dtype = dtype
-        self._packed = pack_linears(model) if dtype == torch.float32 else []
+        self.fused = checked_fused_pass(model, fast, dtype) if fused else None
+        self._packed = pack_linears(model) if fused and self.fused is None else []
+        self.decoder: Decoder
+        if batching is None:
+            assert fast.head is not None
+            forward = self.fused or through_modules(model)
+            self.decoder = TreeDecoder(model, forward, fast.head, cache_tokens, dtype, fast.long_after)
+        else:
+            self.decoder = PlainDecoder(model, cache_tokens, fast.long_after, batching)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._queue: deque[Generation] = deque()
         self._running: list[Generation] = []
@@ -46,16 +58,20 @@ class TransformersSampler(PumpedSampler):
     def sleep(self) -> None:
         for layer in self._packed:
             layer.forget()
+        if self.fused is not None:
+            self.fused.forget()
         for parameter in self._parameters.values():
             parameter.data = parameter.new_empty(0)
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         self.sleep()
+        if self.fused is not None:
+            self.fused.make_room()
         missing = set(self._aliases)
         for name, tensor in weights:
             missing.remove(name)
             for alias in self._aliases[name]:
-                self._parameters[alias].data = tensor.to(self._device, self._parameters[alias].dtype)
+                _load(self._parameters[alias], tensor)
         if missing:
             raise RuntimeError(f"The weight sync left out {sorted(missing)[:3]}.")
         self._version = version
@@ -92,8 +108,8 @@ class TransformersSampler(PumpedSampler):
                 self._running.append(generation)
 
 
-def _decoder(model: Any, cache_tokens: int, dtype: torch.dtype) -> Decoder:
-    fast = enable_fast_path(model, "sampler")
-    if fast.tree and fast.head:
-        return TreeDecoder(model, fast.head, cache_tokens, dtype, fast.long_after)
-    return PlainDecoder(model, cache_tokens, fast.long_after, best_batching(model))
+def _load(parameter: torch.nn.Parameter, tensor: torch.Tensor) -> None:
+    if parameter.numel():  # it has a place in a larger matrix
+        parameter.data.copy_(tensor.detach())
+    else:
+        parameter.data = tensor.to(parameter.device, parameter.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,14 +26,33 @@ from erl.types import Ids
 _PREFILL_TOKENS = 2048  # admit no more requests to a pass that has this many tokens
 _MAX_STATES = 8 * MAX_RUNNING
 
+# From the arguments that `run_tree` takes after the model, to the output layer's result for the wanted tokens.
+Forward = Callable[[Tensor, TreeLayout, Tensor, Tensor | None], Tensor]
+
+
+def through_modules(model: Any) -> Forward:
+    """The model's own layers, as `enable_fast_path` left them."""
+
+    def forward(tokens: Tensor, layout: TreeLayout, wanted: Tensor, long: Tensor | None) -> Tensor:
+        return model.get_output_embeddings()(run_tree(model, tokens, layout, wanted, long))
+
+    return forward
+
 
 class TreeDecoder:
     """Runs all requests, prompts and continuations alike, as one pass over their distinct uncached tokens."""
 
     def __init__(
-        self, model: Any, rule: LogitRule, cache_tokens: int, dtype: torch.dtype, long_after: int | None
+        self,
+        model: Any,
+        forward: Forward,
+        rule: LogitRule,
+        cache_tokens: int,
+        dtype: torch.dtype,
+        long_after: int | None,
     ) -> None:
-        self._model = model
+        self._device = model.device
+        self._forward = forward
         self._rule = rule
         self._long_after = long_after
         self.cache = PrefixCache(cache_tokens)
@@ -86,14 +106,13 @@ class TreeDecoder:
         return wanted <= self.cache.available
 
     def _run(self, batch: _Pass) -> Tensor:
-        device = self._model.device
+        device = self._device
         self.computed += len(batch.tokens)
         store = functools.partial(self.cache.store, torch.tensor(batch.slots, device=device))
         layout = TreeLayout(batch.chains, self.cache.size, device, store, batch.snapshots())
         tokens = torch.tensor(batch.tokens, device=device)
         long = torch.tensor(batch.long, device=device) if any(batch.long) else None
-        hidden = run_tree(self._model, tokens, layout, torch.tensor(batch.ends, device=device), long)
-        return self._rule(self._model.get_output_embeddings()(hidden))
+        return self._rule(self._forward(tokens, layout, torch.tensor(batch.ends, device=device), long))
 
 
 def _state_cache(model: Any, cache_tokens: int, dtype: torch.dtype) -> StateCache | None:

@@ -38,7 +38,8 @@ def _transformers(path: str, config: Config, plan: Plan, ranks: Ranks, training:
     from erl.sampling.transformers import TransformersSampler
 
     dtype = arithmetic_dtype(config.model, ranks.device)
-    return TransformersSampler(load_model(path, config.model), ranks.device, dtype, plan.cache_tokens)
+    model = load_model(path, config.model)
+    return TransformersSampler(model, ranks.device, dtype, plan.cache_tokens, config.sampler.fused)
 
 
 def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
