@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# On a node with no network, scripts/gather-wheels.sh has left .whl/, and the GPU targets build on PYTHON's own packages.
+GPU_VENV := $(if $(wildcard .whl/*.whl),.venv-offline,.venv)
 
-.PHONY: demo install test test-gpu lint bench docs
+.PHONY: demo install test test-gpu lint bench bench-gpu docs
 
 demo: install
 	$(BIN)/erl-train demo
@@ -11,8 +13,8 @@ install: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-gpu: .venv/.installed-dev
-	$(BIN)/python -m pytest tests/gpu $(ARGS)
+test-gpu: $(GPU_VENV)/.ready-for-gpu
+	ERL_GPU_TESTS=$(if $(REHEARSE),rehearse,require) $(GPU_VENV)/bin/python -m pytest tests/gpu $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -22,6 +24,9 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+bench-gpu: $(GPU_VENV)/.ready-for-gpu
+	$(GPU_VENV)/bin/python benchmarks/gpu.py $(ARGS)
 
 docs: install
 	$(BIN)/python scripts/configuration_docs.py > docs/configuration.md
@@ -38,4 +43,13 @@ docs: install
 
 .venv/.installed-%: .venv/.installed
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# vLLM's wheel is for CUDA, so a rehearsal on a CPU does without it.
+.venv/.ready-for-gpu: .venv/.installed-dev .venv/.installed-bench .venv/.installed-deepspeed
+.venv/.ready-for-gpu: $(if $(shell nvidia-smi -L 2> /dev/null),.venv/.installed-vllm)
+	touch $@
+
+.venv-offline/.ready-for-gpu: $(wildcard .whl/*.whl) setup.cfg
+	scripts/install-offline.sh $(PYTHON) .venv-offline
 	touch $@

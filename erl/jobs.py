@@ -22,6 +22,7 @@ from erl.planning.exports import Export
 from erl.planning.plan import MEMORY_ADVICE
 from erl.planning.preflight import Inputs
 from erl.system.cache import cache_folder
+from erl.system.cuda import tuned_for_gpu
 from erl.system.files import require_utf8
 from erl.system.hardware import keep_freed_memory
 from erl.system.progress import report_progress
@@ -41,19 +42,19 @@ _PEER_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|remote proces
 def train(inputs: Inputs) -> None:
     if not inputs.plan.fits:
         log.warning(f"By the plan that --dry-run prints, this run may not fit in memory. {MEMORY_ADVICE}")
-    with _working(inputs) as (inputs, ranks):
+    with working(inputs) as (inputs, ranks):
         run(inputs, ranks)
 
 
 def check(inputs: Inputs) -> str:
-    with _working(inputs) as (inputs, ranks):
+    with working(inputs) as (inputs, ranks):
         return trial(inputs, ranks)
 
 
 def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
     config = inputs.config
     with contextlib.ExitStack() as stack:
-        inputs, ranks = stack.enter_context(_working(inputs))
+        inputs, ranks = stack.enter_context(working(inputs))
         if inputs.export is not None:
             model = stack.enter_context(temporary_export(_with_base(inputs.export), ranks))
             inputs = dataclasses.replace(inputs, model=model)
@@ -85,20 +86,18 @@ def _made(model: str, seed: int) -> str:
 
 
 @contextlib.contextmanager
-def _working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
+def working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
     """Joins the ranks and tunes the process."""
     threads = torch.get_num_threads()
-    deterministic = torch.are_deterministic_algorithms_enabled()
     with _explained(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, threads)
-        stack.callback(torch.use_deterministic_algorithms, deterministic)
         report_progress("joining the ranks")
         ranks = stack.enter_context(joined_ranks())
         if ranks.device.type == "cpu":
             keep_freed_memory()
             torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
-        elif inputs.config.sampler.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=True)
+        else:
+            stack.enter_context(tuned_for_gpu(inputs.config.sampler.deterministic))
         if inputs.export is None:
             inputs = dataclasses.replace(inputs, model=_made(inputs.model, inputs.config.seed))
         yield inputs, ranks
@@ -116,6 +115,9 @@ def _explained() -> Iterator[None]:
             raise RunError(f"vLLM has too little memory: {reason} {advice}") from error
         if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
             raise RunError(f"Out of memory: {reason} {MEMORY_ADVICE}") from error
+        if "does not have a deterministic implementation" in reason:
+            kernel = reason.partition(" does not have")[0]
+            raise RunError(f"sampler.deterministic: torch cannot repeat {kernel} on a GPU. Set it to false.") from error
         if _PEER_GONE.search(str(error)):
             raise RunError("Another rank has gone. The same command resumes from the last checkpoint.") from error
         raise

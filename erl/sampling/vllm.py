@@ -16,6 +16,7 @@ from erl.models.shards import Tensors
 from erl.sampling import vllm_internals as internals
 from erl.sampling.protocol import Request
 from erl.sampling.pump import PumpedSampler
+from erl.system.cuda import expandable_segments, peak_memory
 from erl.system.ranks import Ranks
 from erl.types import Completion, Stop
 
@@ -57,7 +58,8 @@ def start_engine(
         **(_gpu_options(config, training, share) if gpu else _cpu_options(config, context)),
     )
     threads = torch.get_num_threads()
-    with ranks.as_launched(), internals.llvmlite_hidden():
+    # The memory pools that sleep unmaps cannot hold expandable segments, and the engine makes all of them now.
+    with ranks.as_launched(), internals.llvmlite_hidden(), expandable_segments(False):
         _fit_to_model(arguments, dtype, gpu)
         try:
             return LLMEngine.from_engine_args(arguments)
@@ -79,7 +81,10 @@ def _fit_to_model(arguments: Any, dtype: torch.dtype, gpu: bool) -> None:
             f"model.dtype: vLLM's kernels for the linear attention of {arguments.model} take no float32. "
             "Set model.dtype=bfloat16, or sampler.backend=transformers."
         )
-    if not gpu and (model.is_hybrid or model.is_attention_free):
+    recurrent = model.is_hybrid or model.is_attention_free
+    if recurrent and gpu:
+        arguments.max_num_seqs = None  # its default of 128: it refuses a cache that has no state for each of them
+    if recurrent and not gpu:
         arguments.enable_prefix_caching = False  # a recurrent state is cached only with chunked prefill
 
 
@@ -89,7 +94,12 @@ def _unsupported(path: str, error: Exception) -> InputError:
 
 
 def _gpu_options(config: Config, training: bool, share: float) -> dict[str, Any]:
-    options: dict[str, Any] = {"enable_sleep_mode": training, "gpu_memory_utilization": min(share, 0.95)}
+    options: dict[str, Any] = {
+        "enable_sleep_mode": training,
+        "gpu_memory_utilization": min(share, 0.95),
+        "max_num_seqs": 512,  # a bare engine has 128 and 2,048, whatever the card
+        "max_num_batched_tokens": 8192,
+    }
     if config.sampler.cache_gb:
         options["kv_cache_memory_bytes"] = int(config.sampler.cache_gb * 2**30)
     return options
@@ -106,6 +116,11 @@ def _cpu_options(config: Config, context: int) -> dict[str, Any]:
     }
 
 
+def _note_sleeping_memory() -> None:
+    if torch.cuda.is_initialized():
+        peak_memory.set_unmapped(internals.sleeping_addresses())
+
+
 class VllmSampler(PumpedSampler):
     reads_checkpoint_format = True
 
@@ -119,6 +134,7 @@ class VllmSampler(PumpedSampler):
         if not self._asleep:
             self._engine.sleep(level=2)  # drops the weights as well: new ones follow
             self._asleep = True
+            _note_sleeping_memory()
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         if self._asleep:
@@ -139,6 +155,7 @@ class VllmSampler(PumpedSampler):
     def _wake(self, part: str) -> None:
         torch.cuda.empty_cache()  # or what the learner has freed is not there for the engine
         self._engine.wake_up(tags=[part])
+        _note_sleeping_memory()
 
     def _reset_cache(self) -> None:
         if not self._engine.reset_prefix_cache():

@@ -137,15 +137,27 @@ def _names_not_loaded() -> Iterator[set[str]]:
         logger.setLevel(level)
 
 
+def sleeping_addresses() -> set[int]:
+    """Of the segments on the GPU that sleep has unmapped. Only vLLM's allocator knows: torch counts them as in use."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    allocations = CuMemAllocator.instance.pointer_to_data if CuMemAllocator.instance else {}
+    return {address for address, allocation in allocations.items() if allocation.is_asleep}
+
+
 def shut_down(engine: Any) -> None:
-    """An engine has no public way to end. Its core's would also destroy the default process group, which is ours."""
+    """An engine has no public way to end. Its core's would also destroy the default process group, which is ours.
+
+    It would destroy NCCL groups too, which waits for all their ranks: after a failure on this one, for ever. They go
+    with the default group.
+    """
     destroy = torch.distributed.destroy_process_group
 
-    def destroy_unless_default(group: Any = None) -> None:
-        if group is not None:
+    def destroy_unless_shared(group: Any = None) -> None:
+        if group is not None and (group.size() == 1 or "nccl" not in torch.distributed.get_backend(group)):
             destroy(group)
 
-    torch.distributed.destroy_process_group = destroy_unless_default
+    torch.distributed.destroy_process_group = destroy_unless_shared
     try:
         engine.engine_core.shutdown()
     finally:

@@ -15,6 +15,7 @@ import torch
 from erl.config.schema import RolloutConfig
 from erl.evaluation.scores import environment_metrics
 from erl.learning.passes import Update
+from erl.system.cuda import peak_memory
 from erl.system.hardware import peak_resident_bytes
 from erl.types import Attempt, Completion, End, Episode, Sample, Stop, Term
 
@@ -144,4 +145,4 @@ def critic_metrics(updates: Sequence[tuple[Update, int]], samples: Sequence[Samp
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    return (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()) / 2**30
+    return (peak_memory.bytes() if device.type == "cuda" else peak_resident_bytes()) / 2**30
