@@ -8,5 +8,5 @@ env:
 sft: {demonstrations: 100, steps: 50, batch_size: 4, learning_rate: 2.0e-4}
 rollout: {group_size: 1, temperature: 0.7, max_turn_tokens: 16, max_context_tokens: 1024}
 algorithm: {reflection: feedback, retry_from: mistake, retries: 2, kl: 0, memory: false}
-train: {steps: 12, tasks_per_step: 16, learning_rate: 6.0e-5, schedule: linear, warmup_steps: 2, micro_batch_tokens: 2048}
-eval: {every: 1000, samples: 1, temperature: 0}
+train: {steps: 10, tasks_per_step: 16, learning_rate: 6.0e-5, schedule: linear, warmup_steps: 2, micro_batch_tokens: 2048}
+eval: {every: 0, samples: 1, temperature: 0}

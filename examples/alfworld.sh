@@ -1,14 +1,13 @@
 #!/usr/bin/env bash
-# Train a household agent on ALFWorld, then score it on rooms that it has not seen.
+# Train a household agent on ALFWorld, by SFT from the planner and then ERL. Score it on unseen rooms after each.
 #
 #   examples/alfworld.sh [DATA_FOLDER] [key=value ...]
 #
 # DATA_FOLDER is json_2.1.1 or the folder that holds it. Without it the games are downloaded.
-# RECIPE=guide/alfworld selects the published settings.
+# RECIPE=guide/alfworld selects the published settings, and RECIPE=alfworld a short run of ERL alone.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-recipe=${RECIPE:-alfworld}
 if [[ ${1:-} == -h || ${1:-} == --help ]]; then
     sed -n '2,7s/^# \?//p' "${BASH_SOURCE[0]}"
     exit
@@ -43,10 +42,20 @@ find_split() {
 train=$(find_split train valid_train)
 held_out=$(find_split valid_unseen valid_seen)
 
-settings=("env.train=$train" "env.eval=$held_out" "run.dir=runs/$(basename "$recipe" .yaml)" "$@")
+settings=("env.train=$train" "env.eval=$held_out" "run.dir=runs/$(basename "${RECIPE:-alfworld}" .yaml)" "$@")
 for setting in "${settings[@]}"; do
     [[ $setting != run.dir=* ]] || run=${setting#run.dir=}
 done
+default=household
+[[ ! -d $run/checkpoints || -d $run/sft ]] || default=alfworld # a run without SFT goes on as it began
+recipe=${RECIPE:-$default}
 
 erl-train "$recipe" "${settings[@]}"
+echo "Untrained:"
+erl-eval "$recipe" "${settings[@]}"
+if [[ -d $run/sft ]]; then
+    echo "After SFT:"
+    erl-eval "$run/sft"
+fi
+echo "After training:"
 erl-eval "$run"

@@ -64,14 +64,23 @@ def test_the_own_environment_example_trains_and_evaluates(model, tmp_path):
 
 
 @needs.data
-@pytest.mark.parametrize("name", ["hotpotqa", pytest.param("alfworld", marks=needs.package("alfworld"))])
-def test_the_example_scripts_go_from_data_to_a_score(name, model, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("hotpotqa", []),
+        pytest.param(
+            "alfworld", ["sft={demonstrations: 2, steps: 1}", "env.max_turns=12"], marks=needs.package("alfworld")
+        ),
+    ],
+)
+def test_the_example_scripts_go_from_data_to_a_score(name, more, model, tmp_path):
     printed = run(
         needs.ROOT / "examples" / f"{name}.sh",
         needs.DATA / name,
         f"model.name={model}",
         *SHORT,
         "eval.every=0",
+        *more,
         cwd=tmp_path,
     )
     assert "first-attempt success" in printed
