@@ -31,7 +31,7 @@ def update(folder, arguments):
     model, sizes = make_model(folder, "Qwen3-4B", arguments)
     rollouts = TINY_UPDATE_WORKLOAD if arguments.tiny else UPDATE_WORKLOAD
     ours = erl_steps(folder, model, rollouts, "transformers", arguments)
-    tokens, operations = needed_work(Shape.of(sizes), rollouts, arguments.tasks)
+    tokens, operations = needed_work(sizes, rollouts, arguments.tasks)
     seconds = ours["time/update"]
     rate = operations / seconds
     product = matmul_peak()
@@ -45,11 +45,12 @@ def update(folder, arguments):
         print("update: NOT MEASURED against the rated peak, which is not known here. Give it with --peak-tflops")
 
 
-def needed_work(shape, rollouts, tasks):
+def needed_work(sizes, rollouts, tasks):
     """The distinct tokens of a step, and the operations of one forward and one backward pass over them.
 
     Work that is done again does not count: neither recomputed layers, nor a prefix that several passes read.
     """
+    shape = Shape.of(sizes)
     group, turns, reply_tokens = rollouts
     rows = tasks * group
     prompt = SYSTEM_TOKENS + TASK_TOKENS
@@ -58,7 +59,7 @@ def needed_work(shape, rollouts, tasks):
     tokens = sum(copies * len(positions) for copies, positions in stretches)
     pairs = sum(copies * (sum(positions) + len(positions)) for copies, positions in stretches)  # of query and key
     targets = rows * turns * reply_tokens
-    unread_mlp = (tokens - targets) * 3 * shape.hidden * shape.mlp  # the last layer's, at tokens that predict nothing
+    unread_mlp = (tokens - targets) * 3 * shape.hidden * sizes["intermediate_size"]  # the last layer's
     layers = shape.layers * (tokens * shape.layer + pairs * 2 * shape.queries)
     multiplications = layers - unread_mlp + targets * shape.embedding
     return tokens, 6 * multiplications

@@ -18,8 +18,9 @@ from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
+from erl.planning.advice import advice
 from erl.planning.exports import Export
-from erl.planning.plan import MEMORY_ADVICE
+from erl.planning.plan import Plan
 from erl.planning.preflight import Inputs
 from erl.system.cache import cache_folder
 from erl.system.cuda import tuned_for_gpu
@@ -41,7 +42,7 @@ _PEER_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|remote proces
 
 def train(inputs: Inputs) -> None:
     if not inputs.plan.fits:
-        log.warning(f"By the plan that --dry-run prints, this run may not fit in memory. {MEMORY_ADVICE}")
+        log.warning(f"By the plan that --dry-run prints, this run may not fit in memory. {advice(inputs.plan)}")
     with working(inputs) as (inputs, ranks):
         run(inputs, ranks)
 
@@ -89,12 +90,13 @@ def _made(model: str, seed: int) -> str:
 def working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
     """Joins the ranks and tunes the process."""
     threads = torch.get_num_threads()
-    with _explained(), contextlib.ExitStack() as stack:
+    with _explained(inputs.plan), contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, threads)
         report_progress("joining the ranks")
         ranks = stack.enter_context(joined_ranks())
         if ranks.device.type == "cpu":
-            keep_freed_memory()
+            if not inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
+                keep_freed_memory()
             torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
         else:
             stack.enter_context(tuned_for_gpu(inputs.config.sampler.deterministic))
@@ -104,17 +106,17 @@ def working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explained(plan: Plan | None = None) -> Iterator[None]:
     """Turns the failures that have a known remedy into one message."""
     try:
         yield
     except (MemoryError, RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0][:300]
         if "KV cache" in reason or "cache blocks" in reason:
-            advice = "Raise sampler.gpu_share or sampler.cache_gb, or lower rollout.max_context_tokens."
-            raise RunError(f"vLLM has too little memory: {reason} {advice}") from error
+            remedy = "Raise sampler.gpu_share or sampler.cache_gb, or lower rollout.max_context_tokens."
+            raise RunError(f"vLLM has too little memory: {reason} {remedy}") from error
         if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
-            raise RunError(f"Out of memory: {reason} {MEMORY_ADVICE}") from error
+            raise RunError(f"Out of memory: {reason} {advice(plan) if plan else ''}".strip()) from error
         if "does not have a deterministic implementation" in reason:
             kernel = reason.partition(" does not have")[0]
             raise RunError(f"sampler.deterministic: torch cannot repeat {kernel} on a GPU. Set it to false.") from error

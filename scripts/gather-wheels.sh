@@ -8,14 +8,14 @@ python=${PYTHON:-python3}
 version=${1:?usage: scripts/gather-wheels.sh PYTHON_VERSION [NAME==VERSION ...]}
 shift
 
-locked=(omegaconf bm25s hjson pydantic pydantic-core annotated-types typing-inspection setuptools)
-baseline=(trl==1.20.0 datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19)
+locked=(omegaconf chardet bm25s hjson pydantic pydantic-core annotated-types typing-inspection setuptools)
+for_tests=(hypothesis sortedcontainers trl==1.20.0 datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19)
 wheels=$(mktemp -d)
 trap 'rm -rf "$wheels"' EXIT
 
 "$python" -m pip download --quiet --no-deps --only-binary :all: --python-version "$version" --dest "$wheels" \
     --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-    --constraint <(grep '==' docker/requirements.lock) "${locked[@]}" "${baseline[@]}" "$@"
+    --constraint <(grep '==' docker/requirements.lock) "${locked[@]}" "${for_tests[@]}" "$@"
 # DeepSpeed publishes only its source. Without its optional kernels, the wheel is the same for every Python.
 DS_BUILD_OPS=0 "$python" -m pip wheel --quiet --no-deps --wheel-dir "$wheels" "$(grep '^deepspeed==' docker/requirements.lock)"
 

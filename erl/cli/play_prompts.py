@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
 from erl.config.schema import Config
 from erl.envs.runtime.turns import opening
 from erl.experience.mistakes import blamed_turn, replay_before
 from erl.experience.prompts import Prompts
+from erl.experience.reflectors import is_one_chat
 from erl.rollout.agent import Replay
 from erl.rollout.templates.messages import reply_message
-from erl.types import Attempt, Message
+from erl.types import Attempt, Call, Message
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
     keep = config.rollout.max_context_tokens * _CHARACTERS_PER_TOKEN
     chats = {}
     if kind == "model":
-        chats["reflector"] = opening(prompts.system, (), prompts.reflection(attempt, "", keep))
+        chats["reflector"] = _reflectors_chat(attempt, prompts, keep, config)
     lessons = {
         "model": _WRITTEN,
         "transcript": prompts.transcript(attempt, keep),
@@ -44,12 +46,26 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
     return chats
 
 
-def _replayed(replay: Replay, lesson: str) -> list[Message]:
+def _reflectors_chat(attempt: Attempt, prompts: Prompts, keep: int, config: Config) -> list[Message]:
+    continues = config.algorithm.reflect_in == "attempt" and not prompts.needs_transcript(attempt)
+    if not (continues and is_one_chat(attempt)):
+        return opening(prompts.system, (), prompts.reflection(attempt, "", keep))
+    messages = opening(attempt.system, attempt.history, attempt.observation) + _turns(attempt.calls)
+    messages[-1]["content"] = prompts.follow_up(attempt, "", keep)
+    return messages
+
+
+def _turns(calls: Sequence[Call]) -> list[Message]:
     """The results of one reply's tool calls are shown as one message."""
     messages = []
-    for call in replay.calls:
+    for call in calls:
         role = "tool" if call.reply.tool_calls else "user"
         messages += [reply_message(call.reply), Message(role=role, content=call.observation)]
+    return messages
+
+
+def _replayed(replay: Replay, lesson: str) -> list[Message]:
+    messages = _turns(replay.calls)
     if lesson:
         messages[-1]["content"] = replay.placement(messages[-1]["content"], lesson)
     return messages

@@ -63,6 +63,7 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
 
 def _dry_run(config: Config, gpus: str | None) -> None:
     from erl.config.load import to_yaml
+    from erl.planning.advice import advice
     from erl.planning.hardware import Hardware
     from erl.planning.plan import GB
     from erl.planning.preflight import read_for_training
@@ -75,7 +76,10 @@ def _dry_run(config: Config, gpus: str | None) -> None:
         f"{name}: {len(source.train)} training tasks, {len(inputs.eval_tasks.get(name, ()))} to evaluate"
         for name, source in inputs.sources.items()
     ]
-    print(printable("\n# ".join([to_yaml(config), *notes, *inputs.plan.describe().splitlines()])))
+    notes += inputs.plan.describe().splitlines()
+    if not inputs.plan.fits:
+        notes.append(advice(inputs.plan))
+    print(printable("\n# ".join([to_yaml(config), *notes])))
 
 
 if __name__ == "__main__":

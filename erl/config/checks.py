@@ -101,6 +101,11 @@ def _experience_problems(algorithm: AlgorithmConfig) -> Iterator[str]:
         yield "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model."
     if algorithm.reflection != "model" and algorithm.reflector != "policy":
         yield f"algorithm.reflector has nothing to write with algorithm.reflection={algorithm.reflection}."
+    if algorithm.reflect_in == "attempt" and (algorithm.reflection, algorithm.reflector) != ("model", "policy"):
+        yield (
+            "algorithm.reflect_in=attempt continues the policy's own chat, so it needs algorithm.reflection=model "
+            "and algorithm.reflector=policy."
+        )
     if algorithm.reflection == "none" and algorithm.weights.on_policy:
         yield "algorithm.weights.on_policy has no teacher with algorithm.reflection=none: the retry reads nothing new."
     if algorithm.memory != "bank":

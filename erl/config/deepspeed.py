@@ -54,9 +54,17 @@ def user_settings(config: TrainConfig) -> tuple[dict[str, Any], list[str]]:
     return settings, [f"{path}: `{key}` is ignored, as it follows {_OURS[key]}." for key in ignored]
 
 
-def deepspeed_settings(config: TrainConfig, stage: int, trained_elements: int) -> dict[str, Any]:
+def gathered_elements(elements: int) -> int:
+    """How many ZeRO-3 may keep gathered for later use. Its default of a billion would be all of a smaller model."""
+    return min(elements // 16, 5 * BUCKET_ELEMENTS)
+
+
+def deepspeed_settings(config: TrainConfig, stage: int, trained_elements: int, elements: int) -> dict[str, Any]:
     bucket = min(BUCKET_ELEMENTS, trained_elements + 1024)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": BUCKET_ELEMENTS}
+    if stage == 3:
+        zero["stage3_max_reuse_distance"] = gathered_elements(elements)
+        zero["stage3_max_live_parameters"] = max(gathered_elements(elements), 2 * BUCKET_ELEMENTS)
     if config.offload:
         zero["offload_optimizer"] = {"device": "cpu"}
     user, _ = user_settings(config)

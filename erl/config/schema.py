@@ -155,6 +155,10 @@ class AlgorithmConfig:
         "policy",
         "Who writes the lesson: `policy`, `frozen` (the starting model), or an OpenAI-compatible server's URL.",
     )
+    reflect_in: Literal["new_chat", "attempt"] = setting(
+        "new_chat",
+        "`attempt` asks for the lesson as a further turn of the failed attempt, whose tokens are then shared.",
+    )
     reflector_server: ReflectorServerConfig = setting(ReflectorServerConfig(), "")
     retries: int = setting(
         1, "Most retries in a chain. Each reads all lessons so far, and a success ends it.", at_least=1
@@ -255,7 +259,17 @@ class TrainConfig:
         at_least=1,
     )
     share_prefixes: bool = setting(True, "Compute a prefix that rows share once.", free=True)
-    gradient_checkpointing: bool | Literal["auto"] = setting("auto", "`auto` follows the memory plan.", free=True)
+    gradient_checkpointing: bool | int | Literal["auto"] = setting(
+        "auto", "Recompute all layers, none, or so many. `auto` is the fewest that fit.", free=True, at_least=0
+    )
+    compile: bool | Literal["auto"] = setting(
+        "auto", "Fuse element-wise work. `auto` is on a GPU, and on a CPU with g++ from 100M parameters.", free=True
+    )
+    varlen: bool = setting(True, "On a GPU in bfloat16, make one attention call a layer.", free=True)
+    cast_once: bool = setting(True, "Cast weights to bfloat16 once an update, below ZeRO stage 3.", free=True)
+    offload_reference: bool = setting(
+        True, "Below ZeRO stage 3, keep the reference off the GPU except while it scores.", free=True
+    )
     zero_stage: Literal["auto", "none", 0, 1, 2, 3] = setting(
         "auto", "`auto` is DeepSpeed's lowest stage that fits, and `none` on one CPU rank.", free=True
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from erl.credit.leaks import holds_answer
 from erl.experience.prompts import Prompts, characters_that_fit
-from erl.experience.reflectors import Reflector
+from erl.experience.reflectors import ModelReflector, Reflector
 from erl.rollout.actor import Actor, Key
 from erl.types import Attempt, Ids, Reflection
 
@@ -41,6 +42,7 @@ class Writers:
     actor: Actor  # who will read it
     reflector: Reflector
     prompts: Prompts
+    in_attempt: ModelReflector | None = None  # under `algorithm.reflect_in=attempt`
 
 
 async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | None:
@@ -50,7 +52,11 @@ async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | 
     def message(keep: int) -> str:
         return prompts.reflection(failure.attempt, failure.memory, keep, failure.siblings)
 
-    written = await writers.reflector.reflect(prompts.system, message, key)
+    written = None
+    if writers.in_attempt is not None and not failure.siblings and not prompts.needs_transcript(failure.attempt):
+        follow_up = functools.partial(prompts.follow_up, failure.attempt, failure.memory)
+        written = await writers.in_attempt.reflect_in(failure.attempt, follow_up, key)
+    written = written or await writers.reflector.reflect(prompts.system, message, key)
     if written is None:
         return None
     lesson = prompts.lesson_in(str(written.reply.text))

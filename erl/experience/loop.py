@@ -60,8 +60,10 @@ class Experience:
 
     async def write_lesson(self, kind: str, failure: Failure, key: Key) -> Writing | None:
         """`kind` is a value of `algorithm.reflection`. None if the task leaves no room for a lesson."""
-        reflector = self.reflector or ModelReflector(self.actor.for_reflection(self.config.rollout))
-        return await LESSON_WRITERS[kind](Writers(self.actor, reflector, self.prompts), failure, key)
+        policy = ModelReflector(self.actor.for_reflection(self.config.rollout))
+        in_attempt = policy if self.config.algorithm.reflect_in == "attempt" else None
+        writers = Writers(self.actor, self.reflector or policy, self.prompts, in_attempt)
+        return await LESSON_WRITERS[kind](writers, failure, key)
 
     async def retry(
         self, task: Task, writing: Writing, key: Key, earlier: Sequence[Round] = (), failed: Attempt | None = None

@@ -22,6 +22,7 @@ _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "end
 _VARIABLES = {
     "system": ("replace",),
     "reflection": (*_ATTEMPT, "transcript", "memory", "replace", "resumes"),
+    "follow_up": (*_ATTEMPT, "memory", "replace"),
     "transcript": _ATTEMPT,
     "pooled": ("failures", "success"),
     "feedback": _ATTEMPT,
@@ -59,12 +60,20 @@ class Prompts:
     def reflection(self, attempt: Attempt, memory: str, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         """The reflector's message, with about `keep` characters of the turns. The task is never shortened."""
         question = ""
-        if self._resumes and attempt.mistake is None:
+        if self.needs_transcript(attempt):
             question = self._render("mistake", pooled=bool(siblings))
         shown = self._pooled(attempt, keep, siblings, numbered=bool(question))
         settings = {"replace": self._replace, "resumes": self._resumes}
         message = self._render("reflection", **shown, memory=_clip(memory, keep), **settings)
         return f"{message}\n{question}".strip()
+
+    def follow_up(self, attempt: Attempt, memory: str, keep: int) -> str:
+        """The message that asks for a lesson at the end of the attempt's own chat."""
+        return self._render("follow_up", **_show(attempt, keep), memory=_clip(memory, keep), replace=self._replace)
+
+    def needs_transcript(self, attempt: Attempt) -> bool:
+        """Whether the reflector must blame a turn, for which it is shown their numbers."""
+        return self._resumes and attempt.mistake is None
 
     def transcript(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         shown = self._pooled(attempt, keep, siblings)

@@ -30,6 +30,20 @@ reflection: |-
   and what to do instead.
   {%- endif %}
 
+follow_up: |-
+  {{ turns[-1].observation }}
+
+  That failed, with reward {{ reward }}. {{ ending }}
+  {%- if feedback %}
+  {{ feedback }}
+  {%- endif %}
+  {%- if memory %}
+  A lesson that helped on an earlier task: {{ memory }}
+  {%- endif %}
+  {% if replace %}Write the complete instructions for your next try, between <prompt> and </prompt>.
+  {%- else %}Write a short lesson for your next try.
+  {%- endif %}
+
 transcript: |-
   {% for turn in turns %}You: {{ turn.text }}
   Environment:{{ "\n" if "\n" in turn.observation else " " }}{{ turn.observation }}

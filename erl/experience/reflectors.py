@@ -8,7 +8,7 @@ from typing import Protocol
 
 from erl.experience.prompts import characters_that_fit
 from erl.rollout.actor import Actor, Key
-from erl.types import Ids, Reflection
+from erl.types import Attempt, Ids, Reflection
 
 
 class Reflector(Protocol):
@@ -27,11 +27,33 @@ class ModelReflector:
     async def reflect(self, system: str, message: Callable[[int], str], key: Key) -> Reflection | None:
         actor = self.actor
         prompt_ids = actor.chat.prompt(system, message(characters_for_reflector(actor, system, message)))
-        if len(prompt_ids) >= actor.context:
+        return None if len(prompt_ids) >= actor.context else await self._write(prompt_ids, key)
+
+    async def reflect_in(self, attempt: Attempt, message: Callable[[int], str], key: Key) -> Reflection | None:
+        """As a further turn of the attempt's chat. None if there is no such chat, or no room in it."""
+        actor = self.actor
+        last = attempt.calls[-1]
+        if not is_one_chat(attempt):
             return None
+        so_far = tuple(token for call in attempt.calls for token in (*call.added_ids, *call.completion.ids))
+
+        def prompt(keep: int) -> Ids:
+            return so_far + actor.chat.bridge(last.completion.ids, message(keep))
+
+        keep = characters_that_fit(prompt, actor.context - actor.max_tokens)
+        return await self._write(prompt(keep), key) if keep else None
+
+    async def _write(self, prompt_ids: Ids, key: Key) -> Reflection:
+        actor = self.actor
         completion = await actor.complete(prompt_ids, (*key, "reflection", 0))
         reply = actor.chat.read(prompt_ids, completion)
         return Reflection(prompt_ids, completion, reply, lesson=None, leaked=False, by_policy=self.is_policy)
+
+
+def is_one_chat(attempt: Attempt) -> bool:
+    """Whether its calls make one row, after whose last reply a user may speak."""
+    calls = attempt.calls
+    return bool(calls) and not calls[-1].reply.tool_calls and not any(call.row for call in calls)
 
 
 def characters_for_reflector(actor: Actor, system: str, message: Callable[[int], str]) -> int:

@@ -49,6 +49,7 @@ def make_batch(
     packing: Packing,
     device: torch.device,
     long_after: int | None = None,
+    varlen_width: int | None = None,
 ) -> Batch:
     members = [samples[row.index] for row in rows] or [_FILLER]
     pieces = _pieces(members, long_after)
@@ -65,7 +66,7 @@ def make_batch(
         mask = torch.from_numpy(filled).long().to(device)
     else:
         ids, paths, chains = _flatten(rows)
-        layout = TreeLayout(chains, len(ids), device)
+        layout = TreeLayout(chains, len(ids), device, varlen_width=varlen_width)
     if long_rows:
         long = torch.arange(ids.size, device=device).view(ids.shape) >= paths[len(short_rows)].item(0)
 

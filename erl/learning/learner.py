@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,19 +17,24 @@ from torch import Tensor, nn
 
 from erl.config.schema import Config
 from erl.learning import lora
-from erl.learning.fingerprint import weights_fingerprint
-from erl.learning.losses import LossSettings, policy_loss, value_loss
-from erl.learning.networks import Critic, Policy, enable_checkpointing
-from erl.learning.optimizer import Optimizer
+from erl.learning.frozen import Frozen, Parked, Sharded
+from erl.learning.losses import Loss, LossSettings, policy_loss, value_loss
+from erl.learning.networks import Critic, Policy, recompute_layers
+from erl.learning.optimizer import Optimizer, Values
 from erl.learning.packing import Packing
 from erl.learning.passes import Passes, Update
 from erl.learning.teachers import AnotherModel, MovingAverage, StartingModel, Teacher, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
+from erl.models.blocks import Sizes
+from erl.models.casts import cast_once
 from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
-from erl.models.loading import arithmetic_dtype, freeze, freeze_towers, load_model
+from erl.models.fusion import pays_off
+from erl.models.loading import arithmetic_dtype, freeze_towers
 from erl.models.locate import check_trainable
 from erl.models.shards import Shard, StoredTensors, write_together
+from erl.models.starting_weights import StartingWeights, starting_weights
+from erl.models.varlen_trial import checked_varlen_width
 from erl.system.ranks import Ranks
 from erl.types import Sample
 
@@ -35,7 +42,7 @@ from erl.types import Sample
 @dataclasses.dataclass(frozen=True)
 class Setup:
     zero_stage: int | None = None  # None: no DeepSpeed
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | int = False  # all layers, none, or so many
     reference: bool = False
     critic: bool = False
     moments: bool = True  # False: the learner only scores and exports, and needs no state of the optimiser
@@ -51,38 +58,41 @@ class Learner:
         self._ranks = ranks
         self._setup = setup
         self.before_change: Callable[[], None] = lambda: None  # called before the memory under `shards` is written to
-        dtype = arithmetic_dtype(config.model, ranks.device)
+        self._dtype = arithmetic_dtype(config.model, ranks.device)
         self._settings = LossSettings.of(config.algorithm)
+        self._is_sharded = setup.zero_stage == 3 and ranks.size > 1
         check_trainable(path)
-        self.model = load_model(path, config.model)
+        start = starting_weights(path, config.model, whole=not self._is_sharded)
+        self.model = start.model
         self._exporter = Exporter(self.model, path, config.model)
-        self.origin = weights_fingerprint(self.model)
+        self.origin = start.fingerprint()
         self._fast = enable_fast_path(self.model, "learner", setup.vllm_context)
-        shared = Packing.SHARED if config.train.share_prefixes else Packing.UNSHARED
-        packing = shared if self._fast.tree else Packing.PADDED
-        wanted = config.rollout.max_context_tokens
-        context = min(wanted, getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or wanted)
-        self._passes = Passes(ranks, packing, config.train.micro_batch_tokens, self._fast.long_after, context)
+        self._passes = self._make_passes()
 
         self._adapter = self._make_trainable(self.model)
-        self.optimizers = {"policy": self._optimize("policy", Policy(self.model, self._fast, dtype), checkpoint)}
+        policy = Policy(self.model, self._fast, self._dtype)
+        self.optimizers = {"policy": self._optimize("policy", policy, start, checkpoint)}
         if setup.critic:
-            backbone = self._another_model()
-            self._make_trainable(backbone)
-            self.optimizers["critic"] = self._optimize("critic", Critic(backbone, dtype), checkpoint)
+            start = self._another_model(whole=not self._is_sharded)
+            self._make_trainable(start.model)
+            self.optimizers["critic"] = self._optimize("critic", Critic(start.model, self._dtype), start, checkpoint)
         self._reference = None
         if setup.reference and self._adapter is None:
-            reference = self._another_model()
-            freeze(reference, dtype)
-            self._reference = Policy(reference, self._fast, dtype).to(ranks.device)
-        self.teacher = self._open_teacher(dtype, checkpoint) if config.algorithm.weights.teacher else None
+            start = self._another_model(whole=not self._is_sharded)
+            self._reference = self._frozen_kind()(start, self._fast, self._dtype, self._passes)
+        self.teacher = self._open_teacher(checkpoint) if config.algorithm.weights.teacher else None
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the policy is still the reference."""
+        return not self.optimizers["policy"].steps
 
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         return self._passes.score(self.optimizers["policy"].forward, samples)
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         if self._reference is not None:
-            return self._passes.score(self._reference, samples)
+            return self._reference.logprobs(samples)
         with lora.adapter_off(self.model):
             return self.logprobs(samples)
 
@@ -98,15 +108,13 @@ class Learner:
         def loss(batch: Any, logprobs: Tensor, entropy: Tensor) -> Any:
             return policy_loss(batch, self._settings, logprobs, entropy)
 
-        self.before_change()
-        return self._passes.update(self.optimizers["policy"], loss, samples, tokens, rate)
+        return self._update(self.optimizers["policy"], loss, samples, tokens, rate)
 
     def update_critic(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
         def loss(batch: Any, values: Tensor) -> Any:
             return value_loss(batch, self._settings, values)
 
-        self.before_change()
-        return self._passes.update(self.optimizers["critic"], loss, samples, tokens, rate)
+        return self._update(self.optimizers["critic"], loss, samples, tokens, rate)
 
     def weights(self, *, checkpoint_format: bool) -> Iterator[tuple[str, Tensor]]:
         """The policy's whole weights, one at a time, with any adapter merged in.
@@ -149,22 +157,53 @@ class Learner:
         for optimizer in self.optimizers.values():
             optimizer.close()
 
-    def _open_teacher(self, dtype: torch.dtype, checkpoint: Path | None) -> Teacher:
+    def _update(
+        self, optimizer: Optimizer, loss: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
+    ) -> Update:
+        self.before_change()
+        casts = self._config.train.cast_once and self._dtype != torch.float32 and self._setup.zero_stage != 3
+        with cast_once(optimizer.network, self._dtype) if casts else contextlib.nullcontext():
+            return self._passes.update(optimizer, loss, samples, tokens, rate)
+
+    def _make_passes(self) -> Passes:
+        train = self._config.train
+        device = self._ranks.device
+        architecture = self.model.config.get_text_config()
+        shared = Packing.SHARED if train.share_prefixes else Packing.UNSHARED
+        wanted = self._config.rollout.max_context_tokens
+        varlen = train.varlen and self._fast.tree and device.type == "cuda" and self._dtype == torch.bfloat16
+        return Passes(
+            self._ranks,
+            packing=shared if self._fast.tree else Packing.PADDED,
+            budget=train.micro_batch_tokens,
+            long_after=self._fast.long_after,
+            context=min(wanted, getattr(architecture, "max_position_embeddings", None) or wanted),
+            varlen_width=checked_varlen_width(Sizes(architecture.to_dict()), device, self._dtype) if varlen else None,
+            fused=pays_off(device, self.model.num_parameters()) if train.compile == "auto" else bool(train.compile),
+        )
+
+    def _frozen_kind(self) -> type[Frozen]:
+        if self._is_sharded:
+            return Sharded
+        return Parked if self._config.train.offload_reference and self._ranks.device.type == "cuda" else Frozen
+
+    def _open_teacher(self, checkpoint: Path | None) -> Teacher:
         if self._config.algorithm.teacher == "frozen":
             return StartingModel(self.reference_logprobs)
         if self._config.algorithm.teacher == "average":
-            network = Policy(self._another_model(), self._fast, dtype)
+            network = Policy(self._another_model(whole=True).model, self._fast, self._dtype)
             return MovingAverage(network, self._passes, self._weights_to_average, checkpoint)
-        return AnotherModel(self._path, vocabulary_of(self.model), self._config, self._passes, checkpoint)
+        vocabulary = vocabulary_of(self.model)
+        return AnotherModel(self._path, vocabulary, self._config, self._passes, self._frozen_kind(), checkpoint)
 
     def _weights_to_average(self) -> Iterator[tuple[str, Tensor]]:
         self.before_change()
         return self.weights(checkpoint_format=False)
 
-    def _another_model(self) -> Any:
-        model = load_model(self._path, self._config.model)
-        self._fast.apply(model)
-        return model
+    def _another_model(self, *, whole: bool) -> StartingWeights:
+        start = starting_weights(self._path, self._config.model, whole=whole)
+        self._fast.apply(start.model)
+        return start
 
     def _make_trainable(self, model: Any) -> Any:
         """Returns the adapter's config, if there is one."""
@@ -172,20 +211,18 @@ class Learner:
         adapter = None
         if self._config.model.lora_rank:
             adapter = lora.add_adapter(model, self._config.model, self._config.seed, announce=model is self.model)
-        if self._setup.gradient_checkpointing:
-            enable_checkpointing(model)
+        recomputed = self._setup.gradient_checkpointing
+        recompute_layers(model, sys.maxsize if recomputed is True else recomputed)
         return adapter
 
-    def _optimize(self, role: str, network: nn.Module, checkpoint: Path | None) -> Optimizer:
+    def _optimize(self, role: str, network: nn.Module, start: StartingWeights, checkpoint: Path | None) -> Optimizer:
         stored = None if checkpoint is None else StoredTensors(checkpoint, role)
-        for name, parameter in network.named_parameters():
-            if parameter.requires_grad:
-                # A copy also detaches it from the mapped file, whose alignment changes how sums are rounded.
-                parameter.data = (parameter.data if stored is None else stored[name]).contiguous().clone()
+        values = Values(start, stored)
+        train = self._config.train
         if self._setup.zero_stage is None:
-            optimizer = Optimizer(network, self._config.train, self._ranks.device, self._setup.moments)
+            optimizer = Optimizer(network, values, train, self._ranks.device, self._setup.moments)
         else:
-            optimizer = ZeroOptimizer(network, self._config.train, self._ranks, self._setup.zero_stage)
-        if checkpoint is not None and self._setup.moments:
+            optimizer = ZeroOptimizer(network, values, train, self._ranks, self._setup.zero_stage, self._dtype)
+        if checkpoint is not None and stored is not None and self._setup.moments:
             optimizer.restore(json.loads((checkpoint / "optimizers.json").read_text())[role], stored)
         return optimizer

@@ -11,9 +11,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from erl.learning.batch import Batch
+from erl.models.casts import cast
 from erl.models.fast_path import LogitRule
+from erl.models.fusion import Fusable
 
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
+_KEPT_CHUNKS = 4  # whose logits the backward pass need not compute again
 
 
 def target_logprobs(
@@ -55,24 +58,60 @@ def _entropy_gradient(logits: Tensor) -> Tensor:
 def _cast(
     dtype: torch.dtype, hidden: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    return hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return hidden.to(dtype), cast(weight, dtype), None if bias is None else bias.to(dtype)
+
+
+@Fusable
+def logprobs_and_entropy(
+    output: Tensor, rule: LogitRule, temperatures: Tensor, rows: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For each target, from the output layer's result. `rows` are the targets' in that."""
+    logprobs = (rule(output) / temperatures[:, None]).log_softmax(-1)
+    return logprobs[rows, tokens], -logprobs.exp().mul_(logprobs).sum(-1)[rows]
+
+
+@Fusable
+def output_gradient(
+    output: Tensor,
+    rule: LogitRule,
+    temperatures: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    upstream: Tensor,
+    entropy_upstream: Tensor | None,
+) -> Tensor:
+    """The backward pass of `logprobs_and_entropy`."""
+    logits = rule(output)
+    tempered = logits / temperatures[:, None]
+    slopes = rule.scale / temperatures[rows]
+    pull = upstream * slopes
+    gradient = tempered.softmax(-1)
+    gradient *= -torch.zeros_like(temperatures).index_add_(0, rows, pull)[:, None]
+    gradient.view(-1).index_add_(0, rows * output.shape[1] + tokens, pull)
+    if entropy_upstream is not None:
+        entropy_pull = torch.zeros_like(temperatures).index_add_(0, rows, entropy_upstream * slopes)
+        gradient += _entropy_gradient(tempered) * entropy_pull[:, None]
+    if rule.cap is not None:
+        gradient *= 1 - (logits / rule.cap) ** 2
+    return gradient.to(output.dtype)
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again."""
-
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, rule: LogitRule, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight, bias)
         ctx.settings = (batch, rule, dtype)
+        ctx.kept = []
         hidden, weight, bias = _cast(dtype, hidden, weight, bias)
         picked, entropy = (torch.empty(len(batch.tokens), device=hidden.device) for _ in range(2))
         for span, targets, rows in _chunks(batch, len(weight)):
-            logprobs = rule(linear(hidden[span], weight, bias)).div_(batch.temperatures[span, None]).log_softmax(-1)
-            picked[targets] = logprobs[rows, batch.tokens[targets]]
-            entropy[targets] = -logprobs.exp().mul_(logprobs).sum(-1)[rows]
+            output = linear(hidden[span], weight, bias)
+            scores = logprobs_and_entropy(output, rule, batch.temperatures[span], rows, batch.tokens[targets])
+            picked[targets], entropy[targets] = scores
+            if len(ctx.kept) < _KEPT_CHUNKS and any(ctx.needs_input_grad):
+                ctx.kept.append(output)
         ctx.set_materialize_grads(False)  # so that an entropy that is only logged costs nothing
         return picked, entropy
 
@@ -87,20 +126,9 @@ class _ChunkedHead(torch.autograd.Function):
         bias_gradient = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         hidden, weight, bias = _cast(dtype, hidden, weight, bias)
         for span, targets, rows in _chunks(batch, len(weight)):
-            logits = rule(linear(hidden[span], weight, bias))
-            temperatures = batch.temperatures[span]
-            slope = None if rule.cap is None else 1 - (logits / rule.cap) ** 2
-            pull = upstream[targets] * rule.scale / temperatures[rows]
-            logits /= temperatures[:, None]
-            gradient = logits.softmax(-1)
-            gradient *= -torch.zeros_like(temperatures).index_add_(0, rows, pull)[:, None]
-            gradient.view(-1).index_add_(0, rows * len(weight) + batch.tokens[targets], pull)
-            if entropy_upstream is not None:
-                pull = entropy_upstream[targets] * rule.scale / temperatures[rows]
-                gradient += (
-                    _entropy_gradient(logits) * torch.zeros_like(temperatures).index_add_(0, rows, pull)[:, None]
-                )
-            gradient = (gradient if slope is None else gradient * slope).to(dtype)
+            output = ctx.kept.pop(0) if ctx.kept else linear(hidden[span], weight, bias)
+            upstreams = (upstream[targets], None if entropy_upstream is None else entropy_upstream[targets])
+            gradient = output_gradient(output, rule, batch.temperatures[span], rows, batch.tokens[targets], *upstreams)
             hidden_gradient[span] = gradient @ weight
             if weight_gradient is not None and weight_gradient.dtype == dtype:
                 weight_gradient.addmm_(gradient.T, hidden[span])

@@ -7,18 +7,25 @@ to the base weights and to `requires_grad`, and its way to collect one does not 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from erl.config.schema import ModelConfig
 from erl.learning.lora_targets import say_what_is_left_out, stacked_experts, target_settings
-from erl.learning.optimizer import Optimizer
 from erl.models.shards import Tensors
 
 _ADAPTER = "default"
+
+
+class Holder(Protocol):
+    """What has a model's values, as `Optimizer` does."""
+
+    def whole(self, parameter: Tensor) -> Tensor: ...
+
+    def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]: ...
 
 
 def add_adapter(model: Any, config: ModelConfig, seed: int, *, announce: bool) -> Any:
@@ -69,25 +76,25 @@ def adapter_off(model: Any) -> Iterator[None]:
             layer.scaling[_ADAPTER] = scale
 
 
-def merged_weights(model: Any, state: Tensors, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+def merged_weights(model: Any, state: Tensors, holder: Holder) -> Iterator[tuple[str, Tensor]]:
     """The tensors of `state`, whole, under their names without an adapter. An adapted one is a new tensor, W + sBA."""
     layers = adapted_weights(model)
     for wrapped_name, tensor in state:
         if ".lora_" in wrapped_name:
             continue
         name = plain_name(wrapped_name)
-        whole = optimizer.whole(tensor)
-        yield name, whole + _change(layers[name], optimizer) if name in layers else whole
+        whole = holder.whole(tensor)
+        yield name, whole + _change(layers[name], holder) if name in layers else whole
 
 
 @torch.no_grad()
-def _change(layer: Any, optimizer: Optimizer) -> Tensor:
-    with optimizer.gathered([layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]):
+def _change(layer: Any, holder: Holder) -> Tensor:
+    with holder.gathered([layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]):
         return layer.get_delta_weight(_ADAPTER)
 
 
-def adapter_weights(model: Any, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+def adapter_weights(model: Any, holder: Holder) -> Iterator[tuple[str, Tensor]]:
     """Under the names of peft's adapter files."""
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
-            yield f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}", optimizer.whole(parameter)
+            yield f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}", holder.whole(parameter)

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from erl.learning.batch import Batch
 from erl.learning.logprobs import likeliest_tokens, target_logprobs
 from erl.models.attention import run_tree
 from erl.models.fast_path import FastPath, LogitRule
-from erl.models.loading import autocast
+from erl.models.loading import autocast, language_modules
 from erl.models.rotary import mark_long
 
 
@@ -57,13 +58,14 @@ class Critic(nn.Module):
         return (self.value(hidden.float())[:, 0].index_select(0, torch.from_numpy(batch.prediction).to(hidden.device)),)
 
 
-def enable_checkpointing(model: Any) -> None:
-    """Recompute each layer in the backward pass. Only the layers go into training mode, so dropout stays off."""
-    if model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        for module in model.modules():
-            if getattr(module, "gradient_checkpointing", False) and not hasattr(module, "config"):
-                module.training = True
+def recompute_layers(model: Any, count: int) -> None:
+    """The first `count`, in the backward pass. Only those layers go into training mode, so dropout stays off."""
+    if not (count and model.supports_gradient_checkpointing):
+        return
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    layers = [module for _, module in language_modules(model) if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers[:count]:
+        layer.training = True
 
 
 def _hidden(model: Any, batch: Batch) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,27 +13,62 @@ from torch import Tensor, nn
 
 from erl.config.schema import TrainConfig
 from erl.models.shards import Shard, StoredTensors
+from erl.models.starting_weights import StartingWeights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+@dataclass(frozen=True)
+class Values:
+    """Where a network's weights come from."""
+
+    start: StartingWeights
+    checkpoint: StoredTensors | None  # which has the trained ones
+
+    def replace(self, parameter: Tensor) -> bool:
+        """Whether what the parameter holds is not its value."""
+        return self._is_stored(parameter) or not self.start.holds(parameter)
+
+    def read(self, name: str, parameter: Tensor, start: int, stop: int) -> Tensor:
+        """Those elements of the flattened parameter."""
+        if self.checkpoint is not None and self._is_stored(parameter):
+            return self.checkpoint.read(name, start, stop)
+        return self.start.values(parameter).flatten()[start:stop]
+
+    def whole(self, name: str, parameter: Tensor) -> Tensor:
+        """In the parameter's type. A copy, off any mapped file, whose alignment changes how sums are rounded."""
+        if self.checkpoint is not None and self._is_stored(parameter):
+            return self.checkpoint[name]
+        return self.start.values(parameter).to(parameter.dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def _is_stored(self, parameter: Tensor) -> bool:
+        return self.checkpoint is not None and parameter.requires_grad
+
+
 class Optimizer:
-    def __init__(self, network: nn.Module, config: TrainConfig, device: torch.device, moments: bool = True) -> None:
+    def __init__(
+        self, network: nn.Module, values: Values, config: TrainConfig, device: torch.device, moments: bool = True
+    ) -> None:
         self.network = network
         self.trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
         self._shapes = {name: tuple(each.shape) for name, each in self.trained.items()}
         self.steps = 0  # that were applied
         self.begun = 0  # steps that may have moved the weights, even if they failed half-way
         self._max_norm = config.max_grad_norm
-        self.forward: Any = self._place(config, device)
+        self.forward: Any = self._place(values, config, device)
         if moments:  # now, and not amid the first update's freed activations, which would fragment memory
             self._allocate_moments()
 
-    def _place(self, config: TrainConfig, device: torch.device) -> Any:
+    def _place(self, values: Values, config: TrainConfig, device: torch.device) -> Any:
         """Put the network on the device, make `_adam`, and return what runs the forward pass."""
+        self._fill_whole(values)
         self.network.to(device)
         self._adam = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay, fused=True)
         return self.network
+
+    def _fill_whole(self, values: Values) -> None:
+        for name, parameter in self.trained.items():
+            parameter.data = values.whole(name, parameter)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add the gradient of this rank's part of the loss. Every rank must call it equally often."""

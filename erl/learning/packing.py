@@ -54,7 +54,10 @@ def assign_passes(samples: Sequence[Sample], packing: Packing, budget: int, rank
             high = middle
         else:
             low = middle + 1
-    passes, sizes = zip(*cut(high), strict=True)
+    sized = cut(high)
+    if ranks > 1:  # under ZeRO-3 the ranks run their passes in step, and each round takes as long as its largest
+        sized.sort(key=lambda each: -each[1])
+    passes, sizes = zip(*sized, strict=True)
     return Assignment(
         [*passes, *([] for _ in range(count - len(passes)))], sum(len(row.inputs) for row in rows), sum(sizes)
     )

@@ -14,6 +14,7 @@ from erl.learning.batch import Batch, make_batch
 from erl.learning.losses import Loss
 from erl.learning.optimizer import Optimizer
 from erl.learning.packing import Assignment, Packing, Row, assign_passes
+from erl.models.fusion import fusing
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
 from erl.types import Sample
@@ -37,13 +38,16 @@ class Passes:
     budget: int
     long_after: int | None = None  # see `FastPath`
     context: int = 0  # the longest row that there is memory for
+    varlen_width: int | None = None  # see `TreeLayout`
+    fused: bool = False  # element-wise work
 
     @torch.no_grad()
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
         """The network's first output at each sample's targets."""
         own: dict[int, np.ndarray] = {}
         for rows, batch, _ in self._own("scoring", self._assign(samples), samples):
-            scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
+            with fusing(self.fused):
+                scores = np.split(network(batch)[0].double().cpu().numpy(), _starts(batch)[1:])
             own.update(zip((row.index for row in rows), scores, strict=False))
         scored = {index: scores for part in self.ranks.gather(own) for index, scores in part.items()}
         return [scored.get(index, np.zeros(0)) for index in range(len(samples))]
@@ -56,8 +60,9 @@ class Passes:
         sums: Counter[str] = Counter()
         weights = np.zeros(len(samples))
         for rows, batch, last in self._own("updating", assignment, samples):
-            loss = loss_of(batch, *optimizer.forward(batch))
-            optimizer.backward(loss.total / tokens, last)
+            with fusing(self.fused):
+                loss = loss_of(batch, *optimizer.forward(batch))
+                optimizer.backward(loss.total / tokens, last)
             if rows:
                 values = torch.stack([value.float() for value in loss.sums.values()]).tolist()
                 sums.update(dict(zip(loss.sums, values, strict=True)))
@@ -85,7 +90,7 @@ class Passes:
         own = assignment.passes[self.ranks.rank :: self.ranks.size]
         for number, rows in enumerate(own, 1):
             report_progress(phase, number - 1, len(own))
-            batch = make_batch(rows, samples, self.packing, self.ranks.device, self.long_after)
+            batch = make_batch(rows, samples, self.packing, self.ranks.device, self.long_after, self.varlen_width)
             yield rows, batch, number == len(own)
 
 

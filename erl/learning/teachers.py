@@ -13,14 +13,15 @@ import numpy as np
 
 from erl.config.schema import Config
 from erl.errors import InputError
-from erl.learning.fingerprint import weights_fingerprint
+from erl.learning.frozen import Frozen, Sharded
 from erl.learning.networks import Policy
 from erl.learning.packing import Packing
 from erl.learning.partition import own_part
 from erl.learning.passes import Passes
 from erl.models.fast_path import enable_fast_path
-from erl.models.loading import arithmetic_dtype, freeze, load_model, load_tokenizer
+from erl.models.loading import arithmetic_dtype, load_tokenizer
 from erl.models.shards import Shard, StoredTensors, Tensors
+from erl.models.starting_weights import starting_weights
 from erl.models.teachers import blaming_the_teacher, locate_teacher
 from erl.types import Sample
 
@@ -79,25 +80,29 @@ class MovingAverage(Teacher):
 
 class AnotherModel(Teacher):
     def __init__(
-        self, student_path: str, student_vocabulary: int, config: Config, passes: Passes, checkpoint: Path | None
+        self,
+        student_path: str,
+        student_vocabulary: int,
+        config: Config,
+        passes: Passes,
+        kind: type[Frozen],
+        checkpoint: Path | None,
     ) -> None:
         path = locate_teacher(config.algorithm.teacher)
         with blaming_the_teacher():
             _check_tokenizers(student_path, path, config)
-            model = load_model(path, config.model)
-            _check_vocabulary(model, student_vocabulary)
-        self.identity = {"name": config.algorithm.teacher, "weights": weights_fingerprint(model)}
+            start = starting_weights(path, config.model, whole=kind is not Sharded)
+            _check_vocabulary(start.model, student_vocabulary)
+        self.identity = {"name": config.algorithm.teacher, "weights": start.fingerprint()}
         if checkpoint is not None:
             self._check_unchanged(checkpoint / f"{_STEM}.json")
-        fast = enable_fast_path(model, "learner")
-        dtype = arithmetic_dtype(config.model, passes.ranks.device)
-        freeze(model, dtype)
-        self._network = Policy(model, fast, dtype).to(passes.ranks.device)
+        fast = enable_fast_path(start.model, "learner")
         packing = passes.packing if fast.tree else Packing.PADDED
-        self._passes = dataclasses.replace(passes, packing=packing, long_after=fast.long_after)
+        passes = dataclasses.replace(passes, packing=packing, long_after=fast.long_after)
+        self._frozen = kind(start, fast, arithmetic_dtype(config.model, passes.ranks.device), passes)
 
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        return self._passes.score(self._network, samples)
+        return self._frozen.logprobs(samples)
 
     def _check_unchanged(self, file: Path) -> None:
         """A branch may name another teacher."""

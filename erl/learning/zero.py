@@ -11,6 +11,7 @@ import contextlib
 import logging
 import os
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 
 from erl.config.deepspeed import deepspeed_settings
 from erl.config.schema import TrainConfig
-from erl.learning.optimizer import Optimizer
-from erl.learning.partition import own_part
+from erl.learning.optimizer import Optimizer, Values
+from erl.learning.partition import own_part, own_range
 from erl.learning.zero_leaves import prepare_leaves
 from erl.models.shards import Shard
 from erl.system.ranks import Ranks
@@ -39,28 +40,46 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 class ZeroOptimizer(Optimizer):
-    def __init__(self, network: nn.Module, config: TrainConfig, ranks: Ranks, stage: int) -> None:
+    def __init__(
+        self, network: nn.Module, values: Values, config: TrainConfig, ranks: Ranks, stage: int, dtype: torch.dtype
+    ) -> None:
         self._ranks = ranks
+        self._dtype = dtype
         self._stage = stage
         self._until_closed = contextlib.ExitStack()
         self._until_closed.enter_context(ranks.with_local_rank())  # ZeRO-3 reads it in every forward pass
         self._deepspeed = import_deepspeed(ranks.device)
-        super().__init__(network, config, ranks.device)
+        super().__init__(network, values, config, ranks.device)
 
-    def _place(self, config: TrainConfig, device: torch.device) -> Any:
+    def _place(self, values: Values, config: TrainConfig, device: torch.device) -> Any:
         self._adam = torch.optim.AdamW(self.trained.values(), weight_decay=config.weight_decay, fused=True)
         modes = [(module, module.training) for module in self.network.modules()]
-        elements = sum(parameter.numel() for parameter in self.trained.values())
-        if self._stage == 3:
-            for leaf in prepare_leaves(self.network):
-                self._deepspeed.utils.set_z3_leaf_module(leaf, True)
+        trained = sum(parameter.numel() for parameter in self.trained.values())
+        settings = deepspeed_settings(config, self._stage, trained, sum(map(Tensor.numel, self.network.parameters())))
         with self._ranks.as_launched():
             self._deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
-            settings = deepspeed_settings(config, self._stage, elements)
+            if self._stage == 3:
+                self._fill_shards(values, settings)
+            else:
+                self._fill_whole(values)
             self._engine, *_ = self._deepspeed.initialize(model=self.network, optimizer=self._adam, config=settings)
         for module, training in modes:
             module.training = training
         return self._engine
+
+    def _fill_shards(self, values: Values, settings: dict[str, Any]) -> None:
+        """The engine would put the whole network on the device before it shards it. Each rank reads its own run."""
+        for leaf in prepare_leaves(self.network):
+            self._deepspeed.utils.set_z3_leaf_module(leaf, True)
+        for weight in _only_multiplied(self.network) if self._dtype != torch.float32 else ():
+            weight.comm_dtype = self._dtype  # for gathering. Without its own autocast, DeepSpeed reduces in float32
+        self._deepspeed.zero.Init(module=self.network, config_dict_or_path=settings, dtype=torch.float32)
+        self.network.to(self._ranks.device)  # its buffers
+        parameter: Any
+        for name, parameter in self.network.named_parameters():
+            if values.replace(parameter):
+                start, stop = own_range(parameter.ds_numel, self._ranks)
+                parameter.ds_tensor[: stop - start] = values.read(name, parameter, start, stop)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -75,8 +94,10 @@ class ZeroOptimizer(Optimizer):
     def whole(self, parameter: Tensor) -> Tensor:
         if self._stage < 3 or not isinstance(parameter, nn.Parameter):  # buffers are whole on every rank
             return parameter.detach()
+        if hasattr(parameter, "comm_dtype") and parameter.numel():  # a pass has left it gathered, and so rounded
+            self._engine.empty_partition_cache()
         with self.gathered([parameter]):
-            return parameter.detach().clone()
+            return parameter.detach()  # which keeps the gathered memory once the parameter has let go of it
 
     def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
         return self._deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3)
@@ -116,3 +137,10 @@ class ZeroOptimizer(Optimizer):
     def close(self) -> None:
         with self._until_closed:
             self._engine.destroy()
+
+
+def _only_multiplied(network: nn.Module) -> list[Any]:
+    """The weights that autocast rounds before every use. An adapter's are also merged, and a tied one is looked up."""
+    uses = Counter(id(parameter) for _, parameter in network.named_parameters(remove_duplicate=False))
+    layers = [layer for name, layer in network.named_modules() if type(layer) is nn.Linear and ".lora_" not in name]
+    return [layer.weight for layer in layers if uses[id(layer.weight)] == 1 and layer.out_features > 1]

@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 def prepare_leaves(network: nn.Module) -> list[nn.Module]:
     """The decoder layers, and any block of experts outside them, each made ready to be marked as a leaf."""
     uses = Counter(id(parameter) for _, parameter in network.named_parameters(remove_duplicate=False))
-    leaves = _outermost_blocks(network)
+    leaves = outermost_blocks(network)
     # A leaf's gradients are reduced once its own backward pass ends, which is too early for a weight that others share.
     leaves = [leaf for leaf in leaves if all(uses[id(parameter)] == 1 for parameter in leaf.parameters())]
     for leaf in leaves:
@@ -26,10 +26,10 @@ def prepare_leaves(network: nn.Module) -> list[nn.Module]:
     return leaves
 
 
-def _outermost_blocks(module: nn.Module) -> list[nn.Module]:
+def outermost_blocks(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, GradientCheckpointingLayer) or hasattr(module, "experts"):
         return [module]
-    return [block for child in module.children() for block in _outermost_blocks(child)]
+    return [block for child in module.children() for block in outermost_blocks(child)]
 
 
 def _with_input_gradient(

@@ -20,11 +20,13 @@ from transformers import AttentionInterface
 from erl.models.chains import Chain, merge_chains
 from erl.models.rotary import mark_long
 from erl.models.segments import Segments, Snapshots
+from erl.models.varlen import Sequences
 
 IMPLEMENTATION = "erl_tree"
 
 _FEW_QUERIES = 96  # up to here, the query heads that share a key head are stacked into one taller matrix
 _CAUSAL_SLACK = 256  # keys beyond the diagonal that the CPU's causal kernel reads for a query, on average
+_VARLEN_KEYS = 4  # times the keys that blocks gather, beyond which a path for each chain takes too much memory
 _ALIGNMENT = 8  # the fused kernels take heads whose width is a multiple of this
 
 # (layer, new keys, new values) -> all the keys and values that paths refer to, each [slots, heads, width]
@@ -41,7 +43,10 @@ class _Scoring(NamedTuple):
 
 
 class TreeLayout:
-    """How the tokens of one forward pass attend. With a `store`, paths index a cache, and not the pass's own tokens."""
+    """How the tokens of one forward pass attend. With a `store`, paths index a cache, and not the pass's own tokens.
+
+    Layers whose heads have the `varlen_width` take one call of that kernel, in place of one for each block.
+    """
 
     def __init__(
         self,
@@ -50,6 +55,7 @@ class TreeLayout:
         device: torch.device,
         store: Store | None = None,
         snapshots: Snapshots | None = None,
+        varlen_width: int | None = None,
     ) -> None:
         self._chains = chains
         self._snapshots = snapshots or Snapshots()
@@ -72,6 +78,12 @@ class TreeLayout:
                 self._span = slice(low, high)
                 block.keys = np.arange(low, high)
         self._key_index = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
+        has_few_keys = sum(len(chain.path) for chain in chains) <= _VARLEN_KEYS * len(self._key_index)
+        self._varlen_width = varlen_width if has_few_keys else None
+
+    @functools.cached_property
+    def _sequences(self) -> Sequences:
+        return Sequences(self._chains, self._device)
 
     @functools.cached_property
     def segments(self) -> Segments:
@@ -97,6 +109,8 @@ class TreeLayout:
         key, value = (each[0].transpose(0, 1).to(dtype) for each in (key, value))
         if self._store is not None:
             key, value = self._store(layer, key, value)
+        if query.shape[-1] == value.shape[-1] == self._varlen_width and cap is None and sinks is None:
+            return self._sequences.attend(query[0].transpose(0, 1), key, value, scale, window)[None]
         if self._span is not None:
             key, value = (each[self._span] for each in (key, value))
         else:

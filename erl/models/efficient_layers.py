@@ -1,7 +1,8 @@
-"""Cheaper forms of two layers that most decoders have. A layer gets one only if it gives the layer's own numbers."""
+"""Cheaper forms of the parts that most decoders have. A layer gets one only if it gives the layer's own numbers."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,7 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
+
+from erl.models.casts import arithmetic_of, linear
+from erl.models.internals import forward_with_rotation, rotation_of
+from erl.models.lean_functions import GatedLinear, Norm, Rotation
 
 
 @torch.no_grad()
@@ -17,6 +22,7 @@ def use_efficient_layers(model: Any) -> None:
     """For a float32 model, before it goes to its device. A third less is kept for the backward pass."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
+        _use_our_rotation(module, generator)
         efficient: Callable[[Tensor], Tensor]
         epsilon = getattr(module, "variance_epsilon", None)
         if type(module).__name__.endswith("RMSNorm") and epsilon and _parts(module) == {"weight"} and _plain(module):
@@ -67,59 +73,38 @@ def _plain(module: Any) -> bool:
 
 
 def _gated_mlp(module: Any, hidden: Tensor) -> Tensor:
-    gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
-    if not torch.is_grad_enabled():
-        return down(silu(gate).mul_(up))
-    return down(gate, up) if type(down) is nn.Linear and down.bias is None else down(silu(gate) * up)
+    gate = module.gate_proj(hidden)
+    up = module.up_proj(hidden)
+    down = module.down_proj
+    gates_inside = getattr(down.forward, "func", None) is _down and down.bias is None
+    return down(gate, up) if gates_inside else down(silu(gate) * up)
 
 
 def _down(layer: nn.Linear, rows: Tensor, up: Tensor | None = None) -> Tensor:
     """Gating happens inside the layer's own call, as that is when ZeRO-3 has gathered its weight."""
-    return linear(rows, layer.weight, layer.bias) if up is None else _GatedLinear.apply(rows, up, layer.weight)
-
-
-class _GatedLinear(torch.autograd.Function):
-    """linear(silu(gate) * up, weight), keeping its inputs alone."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return linear(silu(gate).mul_(up), weight.to(gate.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        gate, up, weight = ctx.saved_tensors
-        active, inner = silu(gate), upstream @ weight.to(gate.dtype)
-        gradient = upstream.flatten(0, -2).T @ (active * up).flatten(0, -2) if ctx.needs_input_grad[2] else None
-        up_gradient = active.mul_(inner)
-        return torch.ops.aten.silu_backward(inner.mul_(up), gate), up_gradient, gradient
+    return linear(layer, rows) if up is None else GatedLinear.apply(rows, up, layer.weight)
 
 
 def _norm(module: Any, epsilon: float, hidden: Tensor) -> Tensor:
-    hidden = hidden.float()
-    if torch.is_grad_enabled():
-        return _Norm.apply(hidden, module.weight, epsilon)
-    return (hidden * _inverse_rms(hidden, epsilon)).mul_(module.weight)
+    """In the type of the arithmetic, so that the layers that read it need not each cast it."""
+    return Norm.apply(hidden, module.weight, epsilon, arithmetic_of(hidden))
 
 
-def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
-    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-    return length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+def _use_our_rotation(module: nn.Module, generator: torch.Generator) -> None:
+    own = rotation_of(module)
+    if own is None:
+        return
+    query, key = torch.randn(2, 1, 2, 3, 8, generator=generator)
+    cos, sin = torch.randn(2, 1, 3, 8, generator=generator)
+    efficient = functools.partial(_rotation, own)
+    with contextlib.suppress(TypeError, RuntimeError):  # it takes other arguments
+        if torch.allclose(torch.cat(efficient(query, key, cos, sin)), torch.cat(own(query, key, cos, sin)), atol=1e-6):
+            module.forward = forward_with_rotation(module, efficient)
 
 
-class _Norm(torch.autograd.Function):
-    """Keeps its input alone, and makes half the passes over it that autograd would."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _inverse_rms(hidden, epsilon)
-        ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        hidden, weight, scale = ctx.saved_tensors
-        product = (upstream * hidden).reshape(-1, len(weight))
-        along = (product @ weight).view_as(scale) * scale.square() / len(weight)
-        gradient = (upstream * weight).addcmul_(hidden, along, value=-1).mul_(scale)
-        return gradient, scale.flatten() @ product if ctx.needs_input_grad[1] else None, None
+def _rotation(
+    own: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
+) -> Any:
+    if more or named or cos.ndim != 3 or cos.shape[-1] != query.shape[-1]:  # only a part of each head turns
+        return own(query, key, cos, sin, *more, **named)
+    return Rotation.apply(query, cos, sin), Rotation.apply(key, cos, sin)

@@ -43,7 +43,7 @@ class Exporter:
     def __init__(self, model: Any, path: str, config: ModelConfig) -> None:
         base = base_model(path)
         self._model = model
-        self._stored = tensor_files(_weight_files(base))
+        self._stored = tensor_files(weight_files(base))
         self._architecture = copy.deepcopy(model.config)
         self._architecture.architectures = [type(model).__name__]
         self._unloaded: list[str] = []  # such as Qwen3.5's vision tower, or a head for speculative decoding
@@ -101,7 +101,7 @@ def _with_stops(published: int | list[int] | None, trained: Iterable[int]) -> in
     return ids[0] if len(ids) == 1 else ids
 
 
-def _weight_files(base: str) -> list[Path]:
+def weight_files(base: str) -> list[Path]:
     """Those that transformers reads. Mistral's folders have the same weights a second time, under other names."""
     if single := model_file(base, "model.safetensors"):
         return [single]

@@ -79,7 +79,7 @@ def enable_fast_path(model: Any, role: str, vllm_context: int | None = None) -> 
         reason = trial.tree_fault() if head else "it alters its logits in a way of its own"
         if reason is not None:
             log.warning(f"This model cannot share prefixes ({reason}), so the {role} falls back to {_SLOW[role]}.")
-        fault = trial.efficient_fault(FastPath(head, reason is None, efficient_layers=True), trained=role == "learner")
+        fault = trial.efficient_fault(FastPath(head, reason is None, efficient_layers=True))
         if fault is not None:
             log.warning(f"This model cannot take our norms and MLPs ({fault}), so the {role} keeps the model's own.")
     fast = FastPath(head, reason is None, fault is None, long_after)
@@ -109,13 +109,8 @@ class _Trial:
         fault = _beyond_a_short_test(self._model) or self._fault(FastPath(self.rule, tree=True), self._tree_logits)
         return fault or _dropped_window(self._model, self._layout)
 
-    def efficient_fault(self, fast: FastPath, trained: bool) -> str | None:
-        logits = self._tree_logits if fast.tree else self._own_logits
-        fault = self._fault(fast, logits)
-        if fault is None and trained:
-            with torch.enable_grad():  # under which these layers run other code
-                fault = self._fault(fast, logits)
-        return fault
+    def efficient_fault(self, fast: FastPath) -> str | None:
+        return self._fault(fast, self._tree_logits if fast.tree else self._own_logits)
 
     def _fault(self, fast: FastPath, logits: Callable[[], Tensor]) -> str | None:
         with _restored(self._model):

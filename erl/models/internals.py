@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+_ROTATION = "apply_rotary_pos_emb"
 _RECURRENT_KERNELS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -43,6 +45,23 @@ def recurrent_kernel(layer: Any, name: str, device: torch.device) -> Callable[..
     """The function that the layer itself calls. Only its module has it, and only it takes a first state."""
     kernel = getattr(inspect.getmodule(type(layer)), name)
     return kernel if device.type == "cuda" else inspect.unwrap(kernel)
+
+
+def rotation_of(attention: Any) -> Callable[..., Any] | None:
+    """The function with which an attention layer applies the rotary embedding: a global of the layer's module."""
+    forward = type(attention).forward
+    if "forward" in vars(attention) or not inspect.isfunction(forward) or _ROTATION not in forward.__code__.co_names:
+        return None
+    return forward.__globals__.get(_ROTATION)
+
+
+def forward_with_rotation(attention: Any, rotation: Callable[..., Any]) -> Callable[..., Any]:
+    """The layer's own code with another such function. Replacing the global would change every model of its kind."""
+    own = type(attention).forward
+    names = own.__globals__ | {_ROTATION: rotation}
+    forward = types.FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    forward.__kwdefaults__ = own.__kwdefaults__
+    return types.MethodType(forward, attention)
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -28,7 +28,10 @@ def arithmetic_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    """Without its cache, which would hold a copy of every weight until the pass ends, under ZeRO-3 too."""
+    if dtype == torch.float32:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def load_model(path: str, config: ModelConfig) -> Any:
@@ -41,7 +44,12 @@ def load_model(path: str, config: ModelConfig) -> Any:
     return model
 
 
-def _load_whole(path: str, config: ModelConfig) -> Any:
+def load_skeleton(path: str, config: ModelConfig) -> Any:
+    """On the meta device. The stored names and shapes are checked, and no values are read."""
+    return _load_whole(path, config, device_map="meta")
+
+
+def _load_whole(path: str, config: ModelConfig, device_map: str | None = None) -> Any:
     architecture = load_architecture(path, config)
     # transformers' default attention silently leaves out the cap on attention scores.
     capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
@@ -50,6 +58,7 @@ def _load_whole(path: str, config: ModelConfig) -> Any:
             path,
             config=architecture,
             dtype=torch.float32,
+            device_map=device_map,
             attn_implementation="eager" if capped else None,
             trust_remote_code=config.trust_remote_code,
             ignore_mismatched_sizes=True,  # so that they are in the report

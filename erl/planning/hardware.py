@@ -15,12 +15,15 @@ class Hardware:
     ranks: int
     memory: int  # bytes for each rank
     gpu: bool
+    host_memory: int | None = None  # bytes for each rank beside its GPU, where that is known
 
     @classmethod
     def here(cls, ranks: int) -> Hardware:
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks, len(gpu_memory()) or ranks)))
+        host_share = host_memory() // on_this_node
         if gpu_memory():
-            return cls(ranks, min(gpu_memory()), gpu=True)
-        return cls(ranks, host_memory() // ranks, gpu=False)
+            return cls(ranks, min(gpu_memory()), gpu=True, host_memory=host_share)
+        return cls(ranks, host_share, gpu=False)
 
 
 def rank_count(config: Config) -> int:

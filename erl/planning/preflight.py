@@ -25,8 +25,9 @@ from erl.planning.exports import Export, plan_temporary_export
 from erl.planning.extensions import check_extensions
 from erl.planning.fingerprints import fingerprints
 from erl.planning.hardware import Hardware, rank_count
+from erl.planning.job import Job
 from erl.planning.lessons import Lessons, read_lessons
-from erl.planning.plan import Plan, make_plan
+from erl.planning.plan import Plan, plan_of
 from erl.rollout.chat_files import read_chats
 from erl.rollout.demonstrations import Demonstration
 from erl.runs.branching import Branch, find_branch
@@ -87,8 +88,8 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     if resuming:
         check_resumable(config, digests)
     model = _starting_model(config.model.name)
-    teacher = _teacher_shape(config.algorithm.teacher) if config.algorithm.teacher_is_named else None
-    plan = _plan(config, model, hardware, teacher)
+    teacher = _shape(locate_teacher(config.algorithm.teacher)) if config.algorithm.teacher_is_named else None
+    plan = plan_of(Job(config, _shape(model), hardware or _this_machine(config), teacher))
     if teacher is not None and (teacher.positions or plan.context) < plan.context:
         raise InputError(
             f"algorithm.teacher reads {teacher.positions} tokens. Lower rollout.max_context_tokens to that."
@@ -109,14 +110,13 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     eval_tasks = _eval_tasks(config, sources)
     if not eval_tasks:
         raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
-    alone = dataclasses.replace(config, eval=dataclasses.replace(config.eval, every=1))  # so that a sampler is planned
     weights = _weights_to_evaluate(config.model.name, step)
     model, export = _model_to_evaluate(config.model, weights)
     lessons = None
     if lessons_of is not None:
         of_step = weights.step if weights is not None and weights.run.samefile(lessons_of) else None
         lessons = read_lessons(lessons_of, of_step, config.algorithm, eval_tasks)
-    plan = _plan(alone, model, None)
+    plan = plan_of(Job(config, _shape(model), _this_machine(config), evaluating=True))
     _require_extras(config, plan, training=False)
     prompts = Prompts(config.algorithm)
     return Inputs(config, model, plan, prompts, sources, {}, eval_tasks, [], [], {}, export=export, lessons=lessons)
@@ -187,19 +187,18 @@ def _model_to_evaluate(config: ModelConfig, weights: Weights | None) -> tuple[st
     return export.base, export
 
 
-def _teacher_shape(name: str) -> Shape:
-    return Shape.of(read_model_config(locate_teacher(name)))
+def _shape(model: str) -> Shape:
+    return Shape.of(ARCHITECTURE if model == DEMO_MODEL else read_model_config(model))
 
 
-def _plan(config: Config, model: str, hardware: Hardware | None, teacher: Shape | None = None) -> Plan:
-    architecture = ARCHITECTURE if model == DEMO_MODEL else read_model_config(model)
-    return make_plan(config, architecture, hardware or Hardware.here(rank_count(config)), teacher)
+def _this_machine(config: Config) -> Hardware:
+    return Hardware.here(rank_count(config))
 
 
 def _require_extras(config: Config, plan: Plan, *, training: bool) -> None:
     if plan.backend == "vllm":
         require_extra("vllm", "vllm", "Sampling with vLLM (sampler.backend=transformers does without it)")
-    if training and plan.zero_stage is not None:
+    if plan.zero_stage is not None:
         require_extra("deepspeed", "deepspeed", f"ZeRO stage {plan.zero_stage} (train.zero_stage=none does without it)")
     for tracker in config.run.trackers if training else ():
         require_extra(tracker, tracker, "run.trackers")

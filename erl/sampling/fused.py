@@ -67,7 +67,7 @@ class _Joined:
     """Linear layers that read the same rows, as one. Their weights become parts of one matrix."""
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self._weights = [layer.weight for layer in layers]
+        self._weights: list[Tensor] = [layer.weight for layer in layers]
         self._biases = [layer.bias for layer in layers if layer.bias is not None]
         self._heights = [layer.out_features for layer in layers]
         self._width = layers[0].in_features

@@ -88,5 +88,5 @@ def pack_linears(model: Any) -> list[PackedLinear]:
     for layer in model.modules():
         if type(layer) is nn.Linear and _for_few_rows(layer.weight) is not None:
             packed.append(PackedLinear(layer))
-            layer.forward = packed[-1]
+            layer.forward = packed[-1]  # type: ignore
     return packed

@@ -29,7 +29,7 @@ class Tap:
         return completion
 
     async def replies_of(self, version: int) -> list[Drawn]:
-        """`version` is the sampler's. If it has ended no reply yet, the latest request is put again, for a short one."""
+        """`version` is the sampler's. If it has ended no reply yet, the latest request is put again, shortened."""
         if self._latest and self._latest[-1].completion.version != version:
             request = self._latest[-1].request
             await self.sample(replace(request, max_tokens=min(request.max_tokens, _PROBE_TOKENS)))

@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -43,7 +44,7 @@ def _set_expandable(enabled: bool) -> None:
 @contextlib.contextmanager
 def deterministic_kernels() -> Iterator[None]:
     """Strictly: where it is only asked to warn, torch leaves the backward pass of attention free to vary."""
-    options = torch.utils.deterministic
+    options: Any = torch.utils.deterministic
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     with contextlib.ExitStack() as restore:

@@ -53,7 +53,7 @@ class BackgroundLoop:
             closing = asyncio.wrap_future(self._last, loop=self._loop)
             while not closing.done():
                 try:
-                    self._loop.run_until_complete(closing)
+                    self._loop.run_until_complete(asyncio.wait([closing]))
                 except (SystemExit, KeyboardInterrupt):  # from a task, which has it as its result too
                     continue
             runner.run(closing.result())

@@ -8,10 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from erl.errors import InputError, RunError
-from erl.learning.learner import Learner, Setup
+from erl.learning.merging import CheckpointModel
+from erl.models.shards import write_tensors
 from erl.planning.exports import Export
 from erl.planning.fingerprints import template_digest
 from erl.rollout.loading import load_chat
@@ -31,16 +30,15 @@ def export_checkpoint(export: Export, folder: Path) -> None:
             "earlier one, name its file with model.chat_template."
         )
     report_progress("loading the checkpoint")
-    alone = Ranks(rank=0, size=1, device=torch.device("cpu"))
-    learner = Learner(export.base, export.config, alone, Setup(moments=False), weights.folder)
-    with contextlib.closing(learner):
-        if export.origin not in (None, learner.origin):
-            raise InputError(f"model.name: {export.base} is not the model that the run in {weights.run} began from.")
-        report_progress("exporting")
-        try:
-            learner.export_model(folder, chat)
-        except OSError as error:
-            raise RunError(f"Could not write the model of step {weights.step} in {folder.parent}: {error}.") from error
+    model = CheckpointModel(export.base, export.config.model, weights.folder)
+    if export.origin not in (None, model.origin):
+        raise InputError(f"model.name: {export.base} is not the model that the run in {weights.run} began from.")
+    report_progress("exporting")
+    try:
+        write_tensors(folder, "model", model.tensors())
+        model.exporter.describe(folder, chat)
+    except OSError as error:
+        raise RunError(f"Could not write the model of step {weights.step} in {folder.parent}: {error}.") from error
 
 
 @contextlib.contextmanager

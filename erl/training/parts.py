@@ -162,7 +162,7 @@ def _open_learner(parts: Parts, checkpoint: Checkpoint | None) -> contextlib.Abs
         return contextlib.nullcontext()
     trains_on_vllm = plan.backend != "transformers" and not config.algorithm.supervised
     vllm_context = plan.context if trains_on_vllm else None
-    setup = Setup(plan.zero_stage, plan.gradient_checkpointing, plan.reference, plan.critic, vllm_context=vllm_context)
+    setup = Setup(plan.zero_stage, plan.recomputed_layers, plan.reference, plan.critic, vllm_context=vllm_context)
     report_progress("loading the model")
     folder = checkpoint.folder if checkpoint else None
     return contextlib.closing(Learner(parts.inputs.model, config, parts.ranks, setup, folder))

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from erl.config.schema import Config
-from erl.models.export import Exporter, distinct_state
+from erl.models.export import Exporter
 from erl.models.loading import arithmetic_dtype, load_model
 from erl.models.locate import check_trainable, lineage, read_model_config
+from erl.models.starting_weights import starting_weights
 from erl.planning.plan import Plan
 from erl.sampling.protocol import Sampler
 from erl.system.ranks import Ranks
@@ -24,8 +25,8 @@ def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks, *, trainin
         if training:
             sampler.sleep()
         elif _needs_weights(path, plan):
-            model = load_model(path, config.model)
-            sampler.load_weights(Exporter(model, path, config.model).tensors(distinct_state(model)), version=0)
+            start = starting_weights(path, config.model, whole=False)
+            sampler.load_weights(Exporter(start.model, path, config.model).tensors(start.state()), version=0)
         yield sampler
 
 

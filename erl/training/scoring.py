@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from erl.config.schema import Config
-from erl.credit.estimators import estimator_of
+from erl.credit.estimators import ESTIMATORS, estimator_of
+from erl.credit.terms import assign_credit, has_gradient
 from erl.learning.learner import Learner
-from erl.types import Sample, Term
+from erl.types import Episode, Sample, Term
 
 CANDIDATES = 20  # tokens that the teacher's term keeps apart
 
@@ -34,6 +35,19 @@ def score(rows: Sequence[Sample], learner: Learner, config: Config) -> list[Samp
     if estimator_of(algorithm).needs_critic:
         scored = _with_scores(scored, "values", learner.values, lambda row: row.term in trained & _ACTIONS)
     return _with_teachers_scores(scored, learner)
+
+
+def without_gradient(episodes: Sequence[Episode], rows: Sequence[Sample], config: Config) -> list[Sample] | None:
+    """For a policy that is still the reference: the step's samples if none has an advantage, and else None.
+
+    The KL is then 0, and so is its gradient. So nothing need be scored, or trained.
+    """
+    algorithm = dataclasses.replace(config.algorithm, kl=0.0)
+    needs_scores = algorithm.weights.on_policy or algorithm.weights.teacher or estimator_of(algorithm).needs_critic
+    if needs_scores or algorithm.estimator not in ESTIMATORS:  # a user's estimator is called once a step
+        return None
+    samples = assign_credit(episodes, rows, algorithm)
+    return None if any(has_gradient(sample, algorithm) for sample in samples) else samples
 
 
 def _with_teachers_scores(rows: Sequence[Sample], learner: Learner) -> list[Sample]:

@@ -17,7 +17,7 @@ from erl.training.feeds import Feed
 from erl.training.guards import Guards
 from erl.training.lag import current_mismatch, lag_metrics, with_on_policy_corrected
 from erl.training.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb, replay_metrics
-from erl.training.scoring import score
+from erl.training.scoring import score, without_gradient
 from erl.training.updates import update
 from erl.types import Episode, Remembered, Sample
 
@@ -88,9 +88,13 @@ class Trainer:
         with clock("sync"):
             self._rest_sampler()
         with clock("score"):
-            rows = score(make_rows(episodes, config, self.context), learner, config)
+            rows = make_rows(episodes, config, self.context)
+            samples = without_gradient(episodes, rows, config) if config.algorithm.kl and learner.is_untrained else None
+            if samples is None:
+                rows = score(rows, learner, config)
         with clock("credit"):
-            samples = assign_credit(episodes, rows, config.algorithm)
+            if samples is None:
+                samples = assign_credit(episodes, rows, config.algorithm)
             remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
         with clock("update"):
             metrics, trained = self._update(learner, episodes, rows, samples, step)

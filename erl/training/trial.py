@@ -20,6 +20,7 @@ from erl.training.metrics import peak_memory_gb
 from erl.training.run import run
 from erl.training.samplers import open_sampler
 
+_BONUS = 1e-3  # on entropy, so that there is an update to try even where nothing succeeds
 _PACKAGES = ("erl", "torch", "transformers", "accelerate", "vllm", "deepspeed", "peft")
 
 
@@ -68,8 +69,10 @@ def trial(inputs: Inputs, ranks: Ranks) -> str:
 
 def _shortened(config: Config, folder: str, ranks: int, steps: int) -> Config:
     tasks = min(config.train.tasks_per_step, max(2, ranks, config.train.minibatches))
+    bonus = config.algorithm.entropy_bonus or (0.0 if config.algorithm.supervised else _BONUS)
     return dataclasses.replace(
         config,
+        algorithm=dataclasses.replace(config.algorithm, entropy_bonus=bonus),
         sft=dataclasses.replace(config.sft, steps=min(config.sft.steps, 1)),
         train=dataclasses.replace(config.train, steps=steps, tasks_per_step=tasks, schedule="constant"),
         eval=dataclasses.replace(config.eval, every=0, stop_at=None),

@@ -22,7 +22,9 @@ def test_a_run_keeps_the_form_of_the_recipe_that_began_it(recipe, baseline, tmp_
     folder = tmp_path / "run"
     changes = ["seed=3", f"run.dir={folder}"]
     corrected = erl.load_config(recipe + baseline, changes)
-    earlier = erl.load_config(f"{recipe}-hard", changes + ["algorithm.name=rl", "rollout.group_size=10"] * len(baseline))
+    earlier = erl.load_config(
+        f"{recipe}-hard", changes + ["algorithm.name=rl", "rollout.group_size=10"] * len(baseline)
+    )
     assert corrected.env != earlier.env
     for config in (earlier, corrected):
         begin(config, folder)
@@ -33,7 +35,8 @@ def test_a_run_keeps_the_form_of_the_recipe_that_began_it(recipe, baseline, tmp_
 
 @pytest.mark.parametrize("recipe", PAPER)
 @pytest.mark.parametrize(
-    "change", ["algorithm.reflection=transcript", "algorithm={memory: bank, retries: 2}", "algorithm.retry_from=mistake"]
+    "change",
+    ["algorithm.reflection=transcript", "algorithm={memory: bank, retries: 2}", "algorithm.retry_from=mistake"],
 )
 def test_the_rulebook_is_appended_where_a_command_rules_out_replacing(recipe, change):
     assert erl.load_config(recipe).algorithm.lesson == "replace"

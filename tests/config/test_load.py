@@ -103,7 +103,7 @@ def test_a_users_deepspeed_file_is_laid_over_ours_but_cannot_change_the_gradient
         ' "zero_optimization": {"stage": 2, "overlap_comm": true, "reduce_bucket_size": "auto"}}'
     )
     train = made.config(f"train.deepspeed_config={tmp_path}/ds.json").train
-    settings = deepspeed_settings(train, 2, 1000)
+    settings = deepspeed_settings(train, 2, 1000, 1000)
     assert (
         settings["gradient_accumulation_steps"],
         "bf16" in settings,

@@ -245,3 +245,21 @@ def test_seeds_do_not_depend_on_pythons_hash_seed():
     code = "from erl.system.seeds import stable_seed; print(stable_seed(0, 1, 2, 3, 'first', 0))"
     printed = {subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed}) for seed in "12"}
     assert {int(each) for each in printed} == {stable_seed(0, 1, 2, 3, "first", 0)}
+
+
+def test_a_reflection_in_the_attempts_chat_continues_its_very_ids(play):
+    replies = ["knock", "knock twice", "Speak, friend.", "open sesame"]
+    episode, sampler = play(replies, "algorithm.reflect_in=attempt", turns=2, memory="An old lesson.")
+    attempt = sampler.requests[1].prompt_ids + episode.first.calls[1].completion.ids
+    assert episode.reflection.prompt_ids[: len(attempt)] == attempt
+    asked = sampler.tokenizer.decode(episode.reflection.prompt_ids[len(attempt) :])
+    assert all(part in asked for part in ("Still shut.", "Try other words.", "An old lesson."))
+    assert "Speak, friend." in sampler.prompt(3)
+    assert episode.second.success
+
+
+def test_an_attempt_that_fills_the_context_is_quoted_in_a_new_chat(play):
+    settings = ["algorithm.reflect_in=attempt", "rollout.max_reflection_tokens=20"]
+    episode, sampler = play(["knock"], *settings, turns=99, context=220)
+    assert episode.first.end is End.CONTEXT
+    assert "What happened" in sampler.tokenizer.decode(episode.reflection.prompt_ids)

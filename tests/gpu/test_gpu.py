@@ -1,4 +1,4 @@
-"""What a CPU cannot show. On a GPU node: python -m pytest tests/gpu"""
+"""What a CPU cannot show. Nothing here needs a network."""
 
 import importlib.util
 
@@ -9,52 +9,103 @@ from erl.config.schema import ModelConfig
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import load_model
 from erl.runs.reading import read_metrics
+from erl.system.cuda import deterministic_kernels, peak_memory
 from erl.system.ranks import Ranks
 from tests import made, naive, needs, tiny
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-BACKENDS = ["transformers", pytest.param("vllm", marks=needs.package("vllm"))]
+HAS_GPU = torch.cuda.is_available()
+DEVICE = Ranks(0, 1, torch.device("cuda" if HAS_GPU else "cpu"))
+gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+BACKENDS = ["transformers", pytest.param("vllm", marks=[needs.package("vllm"), gpu])]
 # With DeepSpeed, one rank on each visible GPU.
 ZERO = "train.zero_stage=3" if importlib.util.find_spec("deepspeed") else "train.zero_stage=none"
+WIDE = {
+    "hidden_size": 256,
+    "head_dim": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.04,
+}
+
+
+def long_rows():
+    generator = torch.Generator().manual_seed(0)
+    lengths = (600, 700, 600, 90, 80, 3) if HAS_GPU else (150, 140, 9, 3)
+    stem, *branches = (torch.randint(16, (length,), generator=generator).tolist() for length in lengths)
+    return [made.sample(stem + branch, range(len(stem), len(stem) + len(branch))) for branch in branches]
+
+
+def learner_for(path, *overrides, **setup):
+    return Learner(path, made.config("train.max_grad_norm=0", *overrides), DEVICE, Setup(**setup))
+
+
+def gradient_of(learner):
+    learner.update(long_rows(), 1, 1e-3)
+    return {name: each.cpu() for name, each in made.first_gradient(learner).items()}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
-@pytest.mark.parametrize("kind", ["llama", "olmo3", "gemma2"])
-def test_long_rows_with_a_shared_prefix_give_the_naive_gradient(kind, dtype, tolerance, tmp_path):
-    path, generator = tiny.save(tmp_path, kind, max_position_embeddings=2048), torch.Generator().manual_seed(0)
-    stem, *branches = (
-        torch.randint(16, (length,), generator=generator).tolist() for length in (600, 700, 600, 90, 80, 3)
-    )
-    samples = [made.sample(stem + branch, range(600, 600 + len(branch))) for branch in branches]
-    config = made.config(f"model.dtype={dtype}", "train.max_grad_norm=0")
-    learner, plain = (
-        Learner(path, config, Ranks(0, 1, torch.device("cuda")), Setup(gradient_checkpointing=True)),
-        naive.load(path),
-    )
-    learner.update(samples, 1, 1e-3)
-    expected = naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in samples))
-    assert naive.gap({name: each.cpu() for name, each in made.first_gradient(learner).items()}, expected) < tolerance
+@pytest.mark.parametrize("kind", ["qwen3", "olmo3", "gemma2", "qwen3_moe", "qwen3_5_text"])
+def test_long_rows_give_the_naive_gradient_and_no_fast_path_falls_back(kind, dtype, tolerance, tmp_path, caplog):
+    path = tiny.save(tmp_path, kind, max_position_embeddings=2048)
+    found = gradient_of(learner_for(path, f"model.dtype={dtype}", gradient_checkpointing=1))
+    plain = naive.load(path)
+    expected = naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in long_rows()))
+    rounding_may_change_an_expert = "moe" in kind and dtype == "bfloat16"
+    assert naive.gap(found, expected) < (0.2 if rounding_may_change_an_expert else tolerance)
+    assert [record.message for record in caplog.records if record.name.startswith("erl")] == []
+
+
+@gpu
+@pytest.mark.parametrize("switch", ["train.compile", "train.varlen", "train.cast_once"])
+def test_each_switch_leaves_the_gradient_as_it_is(switch, tmp_path):
+    path = tiny.save(tmp_path, "qwen3", max_position_embeddings=2048, **WIDE)
+    on, off = (gradient_of(learner_for(path, "model.dtype=bfloat16", f"{switch}={flag}")) for flag in ("true", "false"))
+    assert naive.gap(on, off) < 0.03
+
+
+@gpu
+def test_deterministic_kernels_repeat_a_gradient_bit_for_bit(tmp_path):
+    path = tiny.save(tmp_path, "qwen3", max_position_embeddings=2048, **WIDE)
+    with deterministic_kernels():
+        one, other = (gradient_of(learner_for(path, "model.dtype=bfloat16")) for _ in range(2))
+    assert naive.gap(one, other) == 0
+
+
+@gpu
+def test_the_reference_is_on_the_card_only_while_it_scores(model):
+    learner = learner_for(model, reference=True)
+    expected = learner.logprobs(made.varied_samples())
+    before = torch.cuda.memory_allocated()
+    found = learner.reference_logprobs(made.varied_samples())
+    assert max(abs(one - other).max() for one, other in zip(found, expected, strict=True)) < 1e-4
+    assert torch.cuda.memory_allocated() <= before
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_tiny_model_learns_in_bfloat16_through_sleeps_and_wakes(backend, settings_for, tmp_path):
-    tiny.run(
-        "erl-train",
-        *settings_for(*tiny.LEARN, "model.dtype=bfloat16", f"sampler={{backend: {backend}, cache_gb: 0.5}}", ZERO),
-    )
+    settings = ["model.dtype=bfloat16", f"sampler={{backend: {backend}, cache_gb: 0.5}}", ZERO]
+    tiny.run("erl-train", *settings_for(*tiny.LEARN, *settings))
     first, *steps = read_metrics(tmp_path / "run")
     assert first["eval/success"] < 0.12 < 0.8 < steps[-1]["eval/success"]
     assert max(step["sampler/mismatch"] for step in steps) < 0.1
 
 
+@gpu
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_real_models_mismatch_in_bfloat16_is_small_across_a_resume(backend, tmp_path):
-    for steps in (1, 2):
-        settings = ["model.dtype=bfloat16", f"sampler.backend={backend}", "eval.every=0", f"train.steps={steps}", ZERO]
-        tiny.run("erl-train", "frozenlake", *settings, cwd=tmp_path)
-    assert [step["sampler/mismatch"] < 0.1 for step in read_metrics(tmp_path / "runs" / "frozenlake")] == [True, True]
+def test_the_check_passes_with_groups_carried_over_an_update(backend, tmp_path):
+    path = tiny.save(tmp_path / "model", "qwen3", **WIDE)
+    settings = [
+        "model.dtype=bfloat16",
+        f"sampler={{backend: {backend}, cache_gb: 0.5}}",
+        "rollout.max_staleness=1",
+        ZERO,
+    ]
+    command = tiny.overrides(path, tmp_path / "run", "env.options.dense=true", *settings)
+    assert "The check passed" in tiny.run("erl-train", *command, "--check").stdout
 
 
+@gpu
 @needs.package("vllm")
 def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
     from erl.sampling.vllm import VllmSampler, start_engine
@@ -69,6 +120,9 @@ def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
     before, free = converse(sampler, prompts()[:1]), torch.cuda.mem_get_info()[0]
     sampler.sleep()
     assert torch.cuda.mem_get_info()[0] - free > 1.5 * 2**30
+    peak = peak_memory.bytes()
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    assert peak_memory.bytes() == peak
     sampler.load_weights(((name, each.detach().cuda()) for name, each in weights.items()), 0)
     assert converse(sampler, prompts()[:1]) == before
     sampler.close()

@@ -4,11 +4,14 @@ import math
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import erl
 from erl.learning import logprobs
+from erl.learning.optimizer import Values
 from erl.learning.zero import ZeroOptimizer
+from erl.models.starting_weights import StartingWeights
 from erl.system.ranks import join_ranks
 from tests import made, tiny
 
@@ -74,11 +77,35 @@ def taught(model, ranks, stage, sharded):
     return gradient
 
 
+def sharded_in_bfloat16(model, ranks, sharded):
+    """The types in which ZeRO-3 gathers and reduces, its weights after a pass, and what the reference has and says."""
+    from deepspeed.runtime.zero import partition_parameters
+
+    learner = made.learner(model, "model.dtype=bfloat16", *sharded, ranks=ranks, zero_stage=3, reference=True)
+    gathered = set()
+    gather = partition_parameters._dist_allgather_fn
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            partition_parameters, "_dist_allgather_fn", lambda *some: gathered.add(some[0].dtype) or gather(*some)
+        )
+        learner.logprobs(made.varied_samples())
+    found = {
+        "gathered": list(gathered),
+        "reduced": list(learner.optimizers["policy"].forward.optimizer.ipg_buckets),
+        "weights": dict(learner.weights(checkpoint_format=True)),
+        "reference": [torch.from_numpy(each) for each in learner.reference_logprobs(made.varied_samples())],
+        "held": sum(each.numel() for each in learner._reference._network.parameters() if each.ndim != 1),
+    }
+    learner.close()
+    return found
+
+
 def accumulated(ranks, stage):
     """The sum of 512 equal micro-gradients, 256 on each rank."""
     layer = torch.nn.Linear(4, 1, bias=False)
     layer.forward = torch.autocast("cpu", torch.bfloat16)(layer.forward)  # as the policy runs
-    optimizer = ZeroOptimizer(layer, made.config("train.max_grad_norm=0").train, ranks, stage)
+    train = made.config("train.max_grad_norm=0").train
+    optimizer = ZeroOptimizer(layer, Values(StartingWeights(layer), None), train, ranks, stage, torch.bfloat16)
     for number in range(256):
         optimizer.backward(optimizer.forward(torch.full((1, 4), 0.75)).float().sum(), last=number == 255)
     optimizer.step(1e-3)
@@ -92,6 +119,7 @@ def main(model, folder):
     found = {stage: gradients(model, ranks, stage, sharded) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
     for stage in (2, 3):
         found[stage]["taught"] = taught(model, ranks, stage, sharded)
+    found["sharded"] = [sharded_in_bfloat16(model, ranks, settings) for settings in ([], [sharded])]
     for name, (stage, more) in RUNS.items():
         for run, steps in ((name, 3), (f"{name}-resumed", 2), (f"{name}-resumed", 3)):
             overrides = tiny.overrides(

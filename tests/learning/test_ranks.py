@@ -82,6 +82,20 @@ def test_in_bfloat16_it_is_one_ranks_gradient_within_rounding(found, model, stag
     assert naive.gap(found[stage]["bfloat16"]["gradient"], made.first_gradient(alone)) < 0.02
 
 
+def test_shards_travel_in_bfloat16_and_neither_gradients_nor_exported_weights_are_rounded(found, model):
+    for each in found["sharded"]:
+        assert torch.bfloat16 in each["gathered"]
+        assert each["reduced"] == [torch.float32]
+        assert all(torch.equal(each["weights"][name], tensor) for name, tensor in tiny.tensors(model).items())
+
+
+def test_a_sharded_reference_scores_as_a_whole_one_and_keeps_no_matrix(found, model):
+    expected = made.learner(model, "model.dtype=bfloat16", reference=True).reference_logprobs(made.varied_samples())
+    sharded = found["sharded"][0]
+    assert torch.cat(sharded["reference"]).tolist() == approx([value for row in expected for value in row], abs=0.03)
+    assert sharded["held"] == 0
+
+
 @stages
 def test_512_micro_gradients_add_up_in_bfloat16(found, stage):
     assert found[stage]["sum"].flatten().tolist() == approx([512 * 0.75] * 4, rel=1e-4)

@@ -9,7 +9,7 @@ from erl.models.fast_path import enable_fast_path
 from tests import naive, tiny
 
 
-@pytest.mark.parametrize(("kind", "replaced"), [("llama", 10), ("qwen3", 14), ("gemma2", 0), ("gpt2", 0)])
+@pytest.mark.parametrize(("kind", "replaced"), [("llama", 12), ("qwen3", 16), ("gemma2", 2), ("gpt2", 0)])
 def test_only_layers_that_give_the_same_numbers_are_replaced(kind, replaced, tmp_path):
     """Gemma's norms add 1 to their weight, and its MLPs use GELU. The gradients are checked with the learner's."""
     use_efficient_layers(model := naive.load(tiny.save(tmp_path, kind)))

@@ -10,7 +10,7 @@ from erl.learning.batch import make_batch
 from erl.learning.networks import Policy
 from erl.learning.packing import Packing, sorted_rows
 from erl.learning.passes import Passes
-from erl.models import efficient_layers, recurrent
+from erl.models import recurrent
 from erl.models.fast_path import enable_fast_path
 from tests import made, naive, tiny
 
@@ -37,12 +37,6 @@ def test_a_model_whose_last_mlp_is_read_by_other_tokens_keeps_its_own_layers(mon
     assert fast.tree
     assert not fast.efficient_layers
     assert "keeps the model's own" in caplog.text
-
-
-def test_the_layers_that_run_only_in_training_are_tried_too(monkeypatch):
-    monkeypatch.setattr(efficient_layers._Norm, "apply", lambda hidden, weight, epsilon: hidden)
-    assert enable_fast_path(tiny.network("llama"), "sampler").efficient_layers
-    assert not enable_fast_path(tiny.network("llama"), "learner").efficient_layers
 
 
 def test_a_recurrent_layer_that_has_changed_falls_back_to_its_own_forward_pass(monkeypatch):

@@ -84,11 +84,12 @@ def test_a_failed_write_leaves_the_earlier_page_and_nothing_else(tmp_path, monke
     output.parent.mkdir()
     output.write_text("earlier")
 
-    def fill_the_disk(path, text, encoding):
-        path.write_bytes(text[:100].encode())
+    def fill_the_disk(path, content):
+        with path.open("wb") as file:
+            file.write(content[:100])
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         write_report([run], output)
     assert [path.read_text() for path in output.parent.iterdir()] == ["earlier"]

@@ -21,7 +21,7 @@ def held_run(run, steps, per_step, rows, source="Held"):
     schedule = Schedule({source: range(steps * per_step)}, {}, per_step, 0)
     names = {line: f"{step}.{slot}" for step in range(1, steps + 1) for slot, line in enumerate(schedule.at(step))}
     tasks = [
-        {"id": name, "words": "sun moon", "run": str(run), **rows.get(name, {})} for _, name in sorted(names.items())
+        {"name": name, "words": "sun moon", "run": str(run), **rows.get(name, {})} for _, name in sorted(names.items())
     ]
     run.with_name("held.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
     run.with_name("free.jsonl").write_text(json.dumps({"words": "star moon", "run": str(run)}) + "\n")
@@ -38,9 +38,10 @@ def held_run(run, steps, per_step, rows, source="Held"):
 
 def trained(run):
     """For each step, the tasks of its groups."""
-    return {
-        step: [each["task"] for each in read_episodes(run, step) if each["member"] == 0] for step in episode_steps(run)
-    }
+    rows = run.with_name("held.jsonl").read_text().splitlines()
+    names = {f"train-{line}": json.loads(row)["name"] for line, row in enumerate(rows)}
+    firsts = {step: [each for each in read_episodes(run, step) if each["member"] == 0] for step in episode_steps(run)}
+    return {step: [names[each["task"]] for each in episodes] for step, episodes in firsts.items()}
 
 
 def assert_every_task_once(run, steps, per_step):

@@ -169,3 +169,16 @@ def test_bfloat16_arithmetic_stays_close_and_the_model_is_saved_in_float32(train
     run = train(*DENSE, "model.dtype=bfloat16")
     assert all(step["sampler/mismatch"] < 0.05 for step in read_metrics(run))
     assert {tensor.dtype for tensor in tiny.tensors(run / "model").values()} == {torch.float32}
+
+
+def test_nothing_is_scored_or_trained_while_no_row_has_an_advantage_and_the_kl_is_zero(train, monkeypatch, tmp_path):
+    (tmp_path / "env.py").write_text(
+        "import erl\n"
+        "class Env(erl.Env):\n"
+        "    def reset(self, task): return erl.Start(observation='sun')\n"
+        "    def step(self, text): return erl.Step(reward=0, done=True)\n"
+    )
+    monkeypatch.setattr("erl.learning.learner.Learner.reference_logprobs", None)
+    steps = read_metrics(train(f"env.name={tmp_path}/env.py:Env", "algorithm.kl=0.1"))
+    assert [(step["updates/done"], step["tokens/trained"]) for step in steps] == [(0, 0), (0, 0)]
+    assert max(step["sampler/mismatch"] for step in steps) < 1e-4

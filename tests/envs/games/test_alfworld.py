@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -166,3 +167,47 @@ def test_missing_and_broken_data_are_refused_with_the_way_out(monkeypatch, tmp_p
 def test_the_system_prompt_can_be_replaced():
     suite = suite_of("alfworld", train=GAMES / "valid_seen", system="Tidy up.")
     assert suite.make().reset(smallest(suite.tasks("train")).data).system == "Tidy up."
+
+
+def test_the_rules_win_a_game_of_each_type_and_no_hint_blames_them():
+    suite = suite_of("alfworld", train=GAMES / "valid_unseen", planner="rules", hints=True)
+    tasks = suite.tasks("train")
+    for kind in {task.kind for task in tasks}:
+        _, steps = play(suite, smallest([task for task in tasks if task.kind == kind]).data)
+        assert steps[-1].success
+        assert not any(step.mistake for step in steps)
+
+
+def test_a_hint_blames_the_first_mistake_and_gives_a_command_that_was_right_there():
+    options = {"task_types": ["pick_and_place_simple"], "planner": "rules", "hints": True}
+    suite = suite_of("alfworld", train=GAMES / "valid_seen", **options)
+    data = smallest(suite.tasks("train")).data
+    env = suite.make()
+    env.reset(data)
+    plan = env.expert()
+    _, steps = play(suite, data, [plan[0], "take moon 1 from sky 1", "dance"])
+    assert [step.mistake for step in steps] == [None, 2, 2]
+    assert steps[-1].feedback == f"At turn 2, say: {plan[1]}"
+
+
+def test_terse_observations_name_the_same_things():
+    suites = [suite_of("alfworld", train=GAMES / "valid_seen", terse=flag) for flag in (False, True)]
+    data = smallest(suites[0].tasks("train")).data
+    plain, terse = (play(suite, data, [])[0].observation for suite in suites)
+    ranges = re.findall(r"(\w+) (\d+)(?:-(\d+))?", terse)
+    named = {(kind, str(each)) for kind, low, high in ranges for each in range(int(low), int(high or low) + 1)}
+    assert named == set(re.findall(r"(\w+) (\d+)", plain))
+    assert len(terse) < 0.8 * len(plain)
+
+
+def test_a_parsed_game_is_kept_and_a_damaged_one_is_parsed_again(monkeypatch, tmp_path):
+    from erl.envs.games.alfworld_engine import Household
+
+    monkeypatch.setenv("ERL_CACHE", str(tmp_path))
+    path = Path(smallest(suite_of("alfworld", train=GAMES / "valid_seen").tasks("train")).data["file"])
+    expected = Household(path).intro
+    (kept,) = tmp_path.rglob("*.json.gz")
+    kept.write_bytes(kept.read_bytes()[:100])
+    assert Household(path).intro == expected
+    monkeypatch.setattr("fast_downward.pddl2sas", None)
+    assert Household(path).intro == expected

@@ -1,0 +1,58 @@
+"""Weights in the type of the arithmetic, cast once for all the passes of an update, and not anew in each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_COPY = "erl_cast"  # a weight's attribute
+
+
+def arithmetic_of(tensor: Tensor) -> torch.dtype:
+    """The type in which linear layers multiply at this moment, on its device."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+
+
+def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """For code that autograd does not see."""
+    return getattr(weight, _COPY, weight).to(dtype)
+
+
+def linear(layer: nn.Linear, rows: Tensor) -> Tensor:
+    """The layer's own forward pass. ZeRO-3 replaces torch's function by one that keeps no gathered weight."""
+    weight = _Cast.apply(layer.weight) if hasattr(layer.weight, _COPY) else layer.weight
+    return nn.functional.linear(rows, weight, layer.bias)
+
+
+@contextlib.contextmanager
+def cast_once(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """The copies go stale when the weights change, so no pass may follow an optimiser step within this."""
+    layers = [module for module in model.modules() if type(module) is nn.Linear]
+    plain = [layer for layer in layers if "forward" not in vars(layer)]
+    try:
+        for layer in layers:
+            setattr(layer.weight, _COPY, layer.weight.detach().to(dtype))
+        for layer in plain:
+            layer.forward = functools.partial(linear, layer)  # type: ignore[method-assign]
+        yield
+    finally:
+        for layer in layers:
+            vars(layer.weight).pop(_COPY, None)
+        for layer in plain:
+            vars(layer).pop("forward", None)
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return getattr(weight, _COPY).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return upstream.float()

@@ -1,0 +1,19 @@
+"""With no GPU, what can run on a CPU does, as a rehearsal. `make test-gpu` refuses that unless REHEARSE=1."""
+
+import os
+
+import pytest
+import torch
+
+
+def pytest_collection_finish(session):
+    if os.environ.get("ERL_GPU_TESTS") == "require" and not torch.cuda.is_available():
+        raise pytest.UsageError("torch sees no GPU. To rehearse on the CPU: make test-gpu REHEARSE=1")
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if skipped and os.environ.get("ERL_GPU_TESTS"):
+        terminalreporter.section("NOT TESTED", sep="!", red=True, bold=True)
+        for report in skipped:
+            terminalreporter.line(f"{report.nodeid}: {report.longrepr[2]}")
