@@ -1,17 +1,12 @@
 """A step of `multi` on a small Qwen3.5, beside the release that gave it padded rows. Run nothing else meanwhile."""
 
 import argparse
-import os
-import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
+from release import RELEASE, ROOT, step_of, unpack_release
 from speed import NARROW, phases
-from workload import SMALL, WORKLOADS, hardware, train, workload
-
-ROOT = Path(__file__).resolve().parent.parent
-RELEASE = "e5a289d"
+from workload import SMALL, WORKLOADS, hardware, workload
 
 
 def save_model(folder, layers):
@@ -40,19 +35,6 @@ def save_model(folder, layers):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model.num_parameters()
-
-
-def unpack_release(folder):
-    archive = folder.with_suffix(".tar")
-    subprocess.run(["git", "-C", ROOT, "archive", "--output", archive, RELEASE], check=True)
-    shutil.unpack_archive(archive, folder)
-    return folder
-
-
-def step_of(tree, run, settings):
-    """Through the code of that source tree, and its own copy of the workload's environment."""
-    os.environ["PYTHONPATH"] = str(tree)
-    return train(run, *settings, f"env.name={tree}/benchmarks/workload.py:Fixed", "sampler.backend=transformers")
 
 
 def main():

@@ -73,13 +73,10 @@ def samplers(folder, arguments):
 
 
 def shared_against_unshared(name, folder, arguments):
-    """One real ERL step, with the same episodes on both sides."""
+    """One real ERL step, with the same episodes on both sides. The bonus gives a gradient where nothing succeeds."""
     settings = [name, f"model.name={arguments.model}", "eval.every=0", "sampler.deterministic=true", "train.steps=1"]
-    settings += [
-        f"train={{tasks_per_step: {max(1, arguments.tasks // 2)}, ranks: 1}}",
-        "env.max_turns=3",
-        "algorithm.kl=0.001",
-    ]
+    settings += [f"train={{tasks_per_step: {max(1, arguments.tasks // 2)}, ranks: 1}}", "env.max_turns=3"]
+    settings += ["algorithm={kl: 0.001, entropy_bonus: 0.001}"]
     settings += ["rollout={group_size: 4, max_turn_tokens: 12, max_reflection_tokens: 24}"]
     if name == "alfworld":
         if arguments.alfworld is None:
@@ -90,9 +87,8 @@ def shared_against_unshared(name, folder, arguments):
     for label, ours in zip(("shared", "unshared"), runs, strict=True):
         tokens = f"{ours['tokens/distinct']:.0f} of {ours['tokens/total']:.0f} tokens"
         print(f"{name}: {label} {ours['time/step']:.1f} s ({phases(ours)}), {tokens}, {ours['peak_gb']:.2f} GB")
-    print(
-        f"{name}: sharing in the learner makes the step {runs[1]['time/step'] / runs[0]['time/step']:.2f} times as fast"
-    )
+    ratio = runs[1]["time/step"] / runs[0]["time/step"]
+    print(f"{name}: sharing in the learner makes the step {ratio:.2f} times as fast")
 
 
 def main():

@@ -7,7 +7,6 @@ Trains twelve steps of ERL at a staleness of 0 and of 3. The model is tiny and r
 
 import argparse
 import contextlib
-import itertools
 import json
 import statistics
 import sys
@@ -43,11 +42,14 @@ class SlowTools(erl.Env):
         return erl.Step("moon", reward=float(done and "a" in text.split()), done=done, feedback="wrong")
 
 
+def is_slow(number: int) -> bool:
+    return number % ONE_IN == 0
+
+
 def write_tasks(path: Path, seconds: float) -> None:
     """As many as the run trains. The trainer shuffles them."""
-    kinds = itertools.cycle([("slow", SLOWER * seconds), *[("fast", seconds)] * (ONE_IN - 1)])
-    numbered = zip(range(STEPS * TASKS_PER_STEP), kinds, strict=False)
-    rows = [{"id": f"{kind}-{number}", "seconds": each} for number, (kind, each) in numbered]
+    tasks = range(STEPS * TASKS_PER_STEP)
+    rows = [{"number": number, "seconds": seconds * (SLOWER if is_slow(number) else 1)} for number in tasks]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -67,11 +69,12 @@ def train(folder: Path, staleness: int, overrides: list[str]) -> float:
     with contextlib.redirect_stdout(sys.stderr):
         run = erl.train(erl.load_config(None, settings))
     steps = read_metrics(run)
-    tasks = [episode["task"] for step in steps for episode in read_episodes(run, step["step"])]
+    episodes = [episode for step in steps for episode in read_episodes(run, step["step"])]
+    tasks = [int(episode["task"].removeprefix("train-")) for episode in episodes]
     seconds = sum(step["time/step"] for step in steps)
     print(
         f"max_staleness={staleness}: {seconds:.1f} s for {len(steps)} steps; "
-        f"slow tasks are {statistics.fmean(task.startswith('slow') for task in tasks):.1%} of the episodes; "
+        f"slow tasks are {statistics.fmean(map(is_slow, tasks)):.1%} of the episodes; "
         f"{sum(step['tokens/sampled'] for step in steps):,} tokens sampled; "
         f"mean lag {statistics.fmean(step.get('lag/mean', 0) for step in steps):.2f}, "
         f"largest {max(step.get('lag/max', 0) for step in steps)}"
