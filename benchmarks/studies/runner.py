@@ -4,13 +4,15 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-import json
 import logging
 import multiprocessing
 import os
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -37,19 +39,21 @@ class Point:
 def curve(job):
     name, recipe, overrides = job
     folder = ROOT / name
-    if not (folder / "core_share.json").exists():
+    if not (folder / "finished").exists():
         config = erl.load_config(
             recipe, [*overrides, f"run={{dir: '{folder}', checkpoint_every: 0, episodes_every: 0}}"]
         )
         logging.getLogger("erl").setLevel(logging.ERROR)
-        wall, cpu = time.perf_counter(), time.process_time()
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        # Steps are timed in CPU seconds, so that other work on the machine counts against no method.
+        clock = mock.patch("erl.training.metrics.time", SimpleNamespace(perf_counter=time.process_time))
+        with clock, open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             erl.train(config)
-        # Step times are scaled by this, so that other work on the machine counts against no method.
-        (folder / "core_share.json").write_text(json.dumps((time.process_time() - cpu) / (time.perf_counter() - wall)))
-    share, metrics = json.loads((folder / "core_share.json").read_text()), read_metrics(folder)
+        for weights in ("checkpoints", "model"):
+            shutil.rmtree(folder / weights)
+        (folder / "finished").touch()
+    metrics = read_metrics(folder)
     tokens = itertools.accumulate(step.get("tokens/sampled", 0) + step.get("tokens/trained", 0) for step in metrics)
-    seconds = itertools.accumulate(step.get("time/step", 0) * share for step in metrics)
+    seconds = itertools.accumulate(step.get("time/step", 0) for step in metrics)
     costs = zip(metrics, tokens, seconds, strict=True)
     return [Point(step["step"], *cost, step["eval/success"]) for step, *cost in costs if "eval/success" in step]
 
