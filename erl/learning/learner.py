@@ -29,7 +29,6 @@ from erl.models.blocks import Sizes
 from erl.models.casts import cast_once
 from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
-from erl.models.fusion import pays_off
 from erl.models.loading import arithmetic_dtype, freeze_towers
 from erl.models.locate import check_trainable
 from erl.models.shards import Shard, StoredTensors, write_together
@@ -179,7 +178,7 @@ class Learner:
             long_after=self._fast.long_after,
             context=min(wanted, getattr(architecture, "max_position_embeddings", None) or wanted),
             varlen_width=checked_varlen_width(Sizes(architecture.to_dict()), device, self._dtype) if varlen else None,
-            fused=pays_off(device, self.model.num_parameters()) if train.compile == "auto" else bool(train.compile),
+            fused=device.type == "cuda" if train.compile == "auto" else bool(train.compile),
         )
 
     def _frozen_kind(self) -> type[Frozen]:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
-import shutil
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -20,16 +17,7 @@ T = TypeVar("T")
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 2e-2}  # on the error, as a share of the result's norm
 
-_LARGE = 100_000_000  # parameters
-
 _fusing = False  # no context variable, since a GPU's backward pass runs on another thread
-
-
-def pays_off(device: torch.device, parameters: int) -> bool:
-    """On a CPU compiling takes some seconds, which a small model would never win back."""
-    if device.type == "cuda":
-        return True
-    return parameters >= _LARGE and sys.platform == "linux" and shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from erl.learning.learner import Learner
 from erl.learning.packing import Packing, assign_passes
 from erl.models import varlen
 from erl.models.blocks import Sizes
-from erl.models.fusion import Fusable, fusing, pays_off
+from erl.models.fusion import Fusable, fusing
 from erl.models.varlen_trial import checked_varlen_width
 from tests import made, naive, needs, tiny
 
@@ -36,13 +36,6 @@ def test_compiled_kernels_give_the_plain_gradient(tmp_path, caplog, monkeypatch)
     assert len(compiled) == 7
     assert "cannot be fused" not in caplog.text
     assert naive.gap(found, expected) < 1e-5
-
-
-def test_a_cpu_compiles_only_for_a_large_model_and_needs_no_compiler(monkeypatch):
-    monkeypatch.setenv("CXX", "sh")
-    assert [pays_off(CPU, parameters) for parameters in (10**6, 10**9)] == [False, True]
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not pays_off(CPU, 10**9)
 
 
 def no_compiler(rows):

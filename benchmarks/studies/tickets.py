@@ -1,0 +1,122 @@
+"""BANKING77: `erl-train tickets` beside GRPO with the queues' names in its prompt, for about the same time."""
+
+import argparse
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner import ROOT, curves, plot, table
+
+from erl.runs.reading import read_metrics
+from erl.tasks.downloads import default_folder
+
+SEEDS, TUNING_SEED = range(3), 10
+TUNING_STEPS = 24
+EVALUATED = 200  # held-out messages
+LAST_STEPS = 10  # over which the retries' success is averaged
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    overrides: tuple[str, ...]
+    steps: int
+    evaluations: int = 1
+
+    def job(self, seed, data):
+        files = f"env={{train: '{data}/train.csv', eval: '{data}/test.csv'}}"
+        evaluation = f"eval={{every: {self.steps // self.evaluations}, tasks: {EVALUATED}}}"
+        overrides = [files, f"seed={seed}", f"train.steps={self.steps}", evaluation, *self.overrides]
+        return self.folder(seed), "tickets", overrides
+
+    def folder(self, seed):
+        return "-".join(["tickets/run", *self.name.replace(",", "").split(), str(self.steps), str(seed)])
+
+
+def shape(rate, tasks, group):
+    return f"train.learning_rate={rate}", f"train.tasks_per_step={tasks}", f"rollout.group_size={group}"
+
+
+def ours(rate, tasks, group):
+    baseline = "first" if group == 1 else "group"
+    overrides = (*shape(rate, tasks, group), f"algorithm.retry_baseline={baseline}")
+    return Method(f"feedback alone, {rate}, {tasks} tasks by {group}", overrides, TUNING_STEPS)
+
+
+def grpo(rate, tasks, group, steps=TUNING_STEPS, evaluations=1):
+    overrides = ("algorithm.name=rl", "env.options.list_queues=true", *shape(rate, tasks, group))
+    return Method(f"GRPO, {rate}, {tasks} tasks by {group}", overrides, steps, evaluations)
+
+
+TRIALS = (
+    ours(4e-4, 16, 2),
+    ours(2e-4, 16, 1),
+    ours(4e-4, 16, 1),
+    grpo(2e-5, 8, 8),
+    grpo(6e-5, 8, 8),
+    grpo(6e-5, 16, 4),
+)
+
+
+RECIPE = Method("feedback alone", (), steps=100, evaluations=5)
+TUNED_GRPO = grpo(6e-5, 8, 8, steps=60, evaluations=2)
+SFT = Method("SFT on the labels", ("algorithm.name=sft",), steps=100, evaluations=2)
+OWN_REFLECTIONS = Method("own reflections", ("algorithm.reflection=model",), steps=20)
+
+
+def retry_success(method, seed):
+    steps = read_metrics(ROOT / method.folder(seed))[-LAST_STEPS:]
+    shares = [step["success/retry"] for step in steps if step.get("success/retry") is not None]
+    return f"{statistics.fmean(shares):.0%}" if shares else ""
+
+
+def report(seeds_of, data):
+    """Runs {method: seeds}, prints a row for each method, and returns {method: each seed's points}."""
+    found = curves({(method, seed): method.job(seed, data) for method, seeds in seeds_of.items() for seed in seeds})
+    runs = {method: [found[method, seed] for seed in seeds] for method, seeds in seeds_of.items()}
+    rows = [
+        [
+            method.name,
+            method.steps,
+            ", ".join(f"{points[-1].success:.1%}" for points in runs[method]),
+            ", ".join(f"{points[-1].seconds:.0f}" for points in runs[method]),
+            ", ".join(filter(None, (retry_success(method, seed) for seed in seeds))),
+        ]
+        for method, seeds in seeds_of.items()
+    ]
+    table(["method", "steps", "held-out success", "seconds", "retries that succeed at the end"], rows)
+    return runs
+
+
+def tune(data):
+    report(dict.fromkeys(TRIALS, (TUNING_SEED,)), data)
+
+
+def seconds_to(success, points):
+    """By the first evaluation that reaches it."""
+    return next((point.seconds for point in points if point.success >= success), math.inf)
+
+
+def race(data):
+    runs = report({RECIPE: SEEDS, TUNED_GRPO: SEEDS, SFT: SEEDS[:1], OWN_REFLECTIONS: SEEDS[:1]}, data)
+    rows = []
+    for seed, points, (*_, final) in zip(SEEDS, runs[RECIPE], runs[TUNED_GRPO], strict=True):
+        seconds = seconds_to(final.success, points)
+        rows.append([seed, f"{final.success:.1%}", f"{seconds:.0f}", f"{seconds / final.seconds:.2f}"])
+    table(["seed", "GRPO's final success", "our seconds to reach it", "share of GRPO's time"], rows)
+    by_name = {method.name: points for method, points in runs.items()}
+    plot("tickets", {("BANKING77, SmolLM2-135M", field): by_name for field in ("step", "seconds")})
+
+
+def main():
+    studies = {"tune": tune, "race": race}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("--data", type=Path, default=default_folder("banking77"), help="has train.csv and test.csv")
+    arguments = parser.parse_args()
+    studies[arguments.study](arguments.data.resolve())
+
+
+if __name__ == "__main__":
+    main()
