@@ -262,9 +262,7 @@ class TrainConfig:
     gradient_checkpointing: bool | int | Literal["auto"] = setting(
         "auto", "Recompute all layers, none, or so many. `auto` is the fewest that fit.", free=True, at_least=0
     )
-    compile: bool | Literal["auto"] = setting(
-        "auto", "Fuse element-wise work. `auto` is on a GPU, and on a CPU with g++ from 100M parameters.", free=True
-    )
+    compile: bool | Literal["auto"] = setting("auto", "Fuse element-wise work. `auto` is on a GPU.", free=True)
     varlen: bool = setting(True, "On a GPU in bfloat16, make one attention call a layer.", free=True)
     cast_once: bool = setting(True, "Cast weights to bfloat16 once an update, below ZeRO stage 3.", free=True)
     offload_reference: bool = setting(
