@@ -80,7 +80,7 @@ class _Joined:
     @property
     def product(self) -> Product:
         if self._product is None:
-            bias = torch.cat(self._biases).to(self.dtype) if self._biases else None
+            bias = torch.cat(tuple(self._biases)).to(self.dtype) if self._biases else None
             self._product = product_with(self._weights[0] if self._matrix is None else self._matrix, bias)
         return self._product
 
