@@ -71,6 +71,8 @@ class Sharded(Frozen):
         units = {block: list(block.modules()) for block in outermost_blocks(model)}
         inside = {module for modules in units.values() for module in modules}
         units |= {module: [module] for module in model.modules() if module not in inside}
+        # Gemma-4 reads the embeddings' matrix outside their own forward pass.
+        units[model.base_model] += units.pop(model.get_input_embeddings())
         for unit, modules in units.items():
             runs = [run for module in modules for run in _shard(module, start, dtype, ranks)]
             if runs:

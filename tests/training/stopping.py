@@ -68,6 +68,7 @@ def train(steps, stage, visit, way, output, entered, answer):
             os.read(answer, 1)
 
     Screen.note = noting
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may be running under nohup
     os.setsid()
     os.dup2(output, 1)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
