@@ -118,7 +118,7 @@ def test_lines_are_counted_through_blank_rows_and_quoted_line_breaks(tmp_path):
         ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
         ("a.parquet", "version https://git-lfs", "git lfs pull"),
         ("a.parquet", "PAR1", "not a whole parquet"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "ended before"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "ended before"),
     ],
     ids=lambda value: str(value)[:20],
 )
