@@ -60,7 +60,7 @@ TRIALS = (
 
 
 RECIPE = Method("feedback alone", (), steps=100, evaluations=5)
-TUNED_GRPO = grpo(6e-5, 8, 8, steps=60, evaluations=2)
+TUNED_GRPO = grpo(6e-5, 8, 8, steps=60, evaluations=2)  # a guess, until set to the best of `tune`
 SFT = Method("SFT on the labels", ("algorithm.name=sft",), steps=100, evaluations=2)
 OWN_REFLECTIONS = Method("own reflections", ("algorithm.reflection=model",), steps=20)
 
