@@ -25,7 +25,7 @@ from erl.planning.preflight import Inputs
 from erl.system.cache import cache_folder
 from erl.system.cuda import tuned_for_gpu
 from erl.system.files import require_utf8
-from erl.system.hardware import keep_freed_memory
+from erl.system.hardware import keep_freed_memory, return_freed_memory
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks, joined_ranks
 from erl.training.exporting import export_checkpoint, temporary_export
@@ -95,7 +95,9 @@ def working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
         report_progress("joining the ranks")
         ranks = stack.enter_context(joined_ranks())
         if ranks.device.type == "cpu":
-            if not inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
+            if inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
+                return_freed_memory()
+            else:
                 keep_freed_memory()
             torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
         else:

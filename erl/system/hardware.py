@@ -9,6 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+# From malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+
 
 @functools.cache
 def gpu_memory() -> tuple[int, ...]:
@@ -56,7 +61,15 @@ def peak_resident_bytes() -> int:
 
 def keep_freed_memory() -> None:
     """Have glibc keep large freed blocks. Faulting their pages in again can cost as much as the arithmetic."""
-    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    _tune_malloc(_MMAP_MAX, 0)
+    _tune_malloc(_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    """Have glibc return large freed blocks. Left alone, it moves those up to 32 MB to a heap that seldom shrinks."""
+    _tune_malloc(_MMAP_THRESHOLD, 1 << 20)
+
+
+def _tune_malloc(parameter: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
+        mallopt(parameter, value)
