@@ -67,8 +67,10 @@ class AlfworldOptions:
     eval_task_types: tuple[TaskType, ...] = setting((), "Evaluate on these types only; empty is all six.")
     admissible: bool = setting(False, "List the possible commands in every observation.")
     terse: bool = setting(False, "Shorten observations, with nothing left out: `cabinet 1-9` for nine cabinets.")
-    planner: Literal["search", "rules"] = setting(
-        "search", "The expert: the game's walkthrough or Fast Downward, or a rule for each task type, which is quicker."
+    planner: Literal["search", "rules", "explorer"] = setting(
+        "search",
+        "The expert: the game's walkthrough or Fast Downward; a rule for each task type, which is quicker; "
+        "or those rules after a look around.",
     )
     hints: bool = setting(False, "Feedback blames the first mistake, and gives the planner's command for that turn.")
     reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
@@ -116,9 +118,10 @@ class Alfworld(Env):
         return Step(self._shown(answer), feedback=feedback)
 
     def expert(self) -> list[str] | None:
-        from erl.envs.games.alfworld_rules import plan_by_rules
+        from erl.envs.games.alfworld_rules import RULE_PLANNERS
 
-        by_rules = plan_by_rules(self._household) if self._options.planner == "rules" else None
+        planner = RULE_PLANNERS.get(self._options.planner)
+        by_rules = planner(self._household) if planner else None
         return by_rules or self._household.plan
 
     def _shown(self, text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from erl.envs.games.alfworld_engine import Household, Play
 _TREATMENTS = {"isclean": ("clean", "sinkbasin"), "ishot": ("heat", "microwave"), "iscool": ("cool", "fridge")}
 _HARMLESS = ("go", "open", "close", "examine", "look", "inventory", "help", "use")
 _LONGEST_PLAN = 20
+_LOOKS = 2  # places in which the explorer may look in vain
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,39 @@ def right_commands(play: Play, goal: Goal) -> list[str]:
 
 
 def plan_by_rules(household: Household) -> list[str] | None:
-    """Commands that were seen to win."""
+    return _winning_commands(Play(household), Goal.of(household))
+
+
+def plan_by_exploring(household: Household) -> list[str] | None:
+    """A model that is only shown the direct way never learns to go on when a thing is not where it looked."""
     play = Play(household)
     goal = Goal.of(household)
+    looks = _look_around(play, goal)
+    rest = _winning_commands(play, goal)
+    return rest and looks + rest
+
+
+RULE_PLANNERS = {"rules": plan_by_rules, "explorer": plan_by_exploring}
+
+
+def _look_around(play: Play, goal: Goal) -> list[str]:
+    """Visits the most cluttered places with no door, and stops short of one that has the thing."""
+    lying = play.facts("inreceptacle")
+    with_doors = {place for (place,) in play.facts("openable")}
+    with_thing = {place for thing, place in lying if _kind(thing) == goal.thing}
+    clutter = Counter(sorted(place for _, place in lying if place not in with_doors))
+    looks = []
+    for place, _ in clutter.most_common(_LOOKS):
+        command = f"go to {place}"
+        if place in with_thing or command not in play.commands:
+            break
+        looks.append(command)
+        play.act(command)
+    return looks
+
+
+def _winning_commands(play: Play, goal: Goal) -> list[str] | None:
+    """Commands that were seen to win."""
     plan: list[str] = []
     while not play.won:
         commands = right_commands(play, goal)

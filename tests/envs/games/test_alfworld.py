@@ -169,13 +169,23 @@ def test_the_system_prompt_can_be_replaced():
     assert suite.make().reset(smallest(suite.tasks("train")).data).system == "Tidy up."
 
 
-def test_the_rules_win_a_game_of_each_type_and_no_hint_blames_them():
-    suite = suite_of("alfworld", train=GAMES / "valid_unseen", planner="rules", hints=True)
+@pytest.mark.parametrize("planner", ["rules", "explorer"])
+def test_the_rules_win_a_game_of_each_type_and_no_hint_blames_them(planner):
+    suite = suite_of("alfworld", train=GAMES / "valid_unseen", planner=planner, hints=True)
     tasks = suite.tasks("train")
     for kind in {task.kind for task in tasks}:
         _, steps = play(suite, smallest([task for task in tasks if task.kind == kind]).data)
         assert steps[-1].success
         assert not any(step.mistake for step in steps)
+
+
+def test_the_explorer_looks_in_vain_before_it_finds_the_thing():
+    suite = suite_of("alfworld", train=GAMES / "valid_train", planner="explorer")
+    task = next(task for task in suite.tasks("train") if "Cloth-None-Toilet-417" in task.id)
+    _, steps = play(suite, task.data)
+    assert [step.observation.startswith("You arrive") for step in steps[:3]] == [True, True, True]
+    assert ["cloth " in step.observation for step in steps[:4]] == [False, False, False, True]
+    assert steps[-1].success
 
 
 def test_a_hint_blames_the_first_mistake_and_gives_a_command_that_was_right_there():
