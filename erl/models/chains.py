@@ -27,24 +27,24 @@ class Block:
 
 
 def merge_chains(chains: Sequence[Chain], size: int, device: str) -> list[Block]:
-    """Join neighbouring chains for as long as one call costs less than two."""
+    """Join neighbouring chains until a block's masked scores cost more than beginning another block would."""
     total = sum(chain.queries for chain in chains)
     if len(chains) > 1 and total * size <= 8 * _CALL_COST[device]:
         return [Block(list(chains), total, np.unique(np.concatenate([chain.path for chain in chains])))]
     groups: list[tuple[list[Chain], list[np.ndarray]]] = []
     owner = np.full(size, -1)  # the latest group that reads each key
-    queries = keys = 0
+    queries = keys = needed = 0
     room = False
     for chain in chains:
         path, count = chain
         short = count < _ALONE_FROM[device]
         if room and short:
             unseen = path[owner[path] != len(groups)]
-            apart = (queries + _READ_COST) * keys + (count + _READ_COST) * len(path) + _CALL_COST[device]
-            room = (queries + count + _READ_COST) * (keys + len(unseen)) <= apart
+            masked = (queries + count) * (keys + len(unseen)) - needed - count * len(path)
+            room = masked <= _CALL_COST[device] + _READ_COST * (len(path) - len(unseen))
         if not (room and short):
             groups.append(([], []))
-            queries = keys = 0
+            queries = keys = needed = 0
             unseen = path
             room = short
         owner[unseen] = len(groups)
@@ -52,4 +52,5 @@ def merge_chains(chains: Sequence[Chain], size: int, device: str) -> list[Block]
         groups[-1][1].append(unseen)
         queries += count
         keys += len(unseen)
+        needed += count * len(path)
     return [Block(members, sum(each.queries for each in members), np.concatenate(parts)) for members, parts in groups]
