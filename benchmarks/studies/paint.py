@@ -58,7 +58,6 @@ OURS = Method(
 BASELINES = (
     baseline("GiGPO", "gigpo", 2e-3, {"algorithm.turn_weight": (1.0, 3.0)}),
     baseline("GRPO", "grpo", 2e-3, {"algorithm.entropy_bonus": (0.0, 0.01)}),
-    baseline("PPO", "ppo", 1e-3, {"algorithm.critic.whiten": ("false", "true")}),
 )
 PAPER = Method("ERL", "demo", (), {RATE: 2e-3, TASKS: 8, GROUP: 4}, {}, checked_every=384, budget=19_200)
 CHAIN = ("algorithm={retry_per: task, retries: 3}",)
@@ -71,9 +70,15 @@ MECHANISMS = {
     "a chain and a bank": (*CHAIN, "algorithm.memory=bank"),
     "retry from the mistake": ("algorithm.retry_from=mistake",),
 }
+SWITCHES = {
+    "with memory": ("algorithm.memory=true",),
+    "first-attempt baseline": ("algorithm.retry_baseline=first",),
+    "on-policy distillation": ("algorithm.weights.on_policy=1",),
+}
 CONTROLS = {
     "raw transcript": ("algorithm.reflection=transcript",),
     "plain retry": ("algorithm.reflection=none",),
+    "no RL on reflection or retry": ("algorithm.weights={reflection: 0, second: 0}",),
     "no distillation": ("algorithm.weights.distill=0",),
 }
 
@@ -107,21 +112,32 @@ def price(method):
     return median(runs, "tokens") * median(runs, "seconds"), median(runs, "tokens")
 
 
-def tuned(method):
-    """One key at a time. A trial is given up once its first attempts cost half as much again as the best's all."""
-    best, (lowest, tokens) = method, price(method)
+def tuned(method, to_beat=math.inf):
+    """One key at a time. Returns the best method, and its tokens.
+
+    A trial is given up once its first attempts alone cost half as much again as the best trial, or as `to_beat`.
+    """
+
+    def capped(trial, tokens):
+        return replace(trial, budget=int(min(method.budget, 1.5 * tokens, 1.5 * to_beat)))
+
+    best, (lowest, tokens) = method, price(capped(method, math.inf))
     for key, values in method.choices.items():
         for value in (value for value in values if value != method.settings[key]):
-            trial = replace(best, settings=best.settings | {key: value}, budget=int(min(method.budget, 1.5 * tokens)))
-            if (priced := price(trial))[0] < lowest:
+            trial = replace(best, settings=best.settings | {key: value})
+            if (priced := price(capped(trial, tokens)))[0] < lowest:
                 best, (lowest, tokens) = trial, priced
-    return replace(best, budget=method.budget)
+    return best, tokens
 
 
 def race():
     in_parallel(demo_model, [*SEEDS, *TUNING_SEEDS])
-    tuned(OURS)  # what it finds is written in the recipe, which is what runs below
-    methods = [recipe(), *map(tuned, BASELINES)]
+    tuned(OURS)  # the recipe, which is what runs below, was written from this table
+    methods, to_beat = [recipe()], math.inf
+    for method in BASELINES:
+        best, tokens = tuned(method, to_beat)
+        methods.append(best)
+        to_beat = min(to_beat, tokens)
     runs = {method.name: runs_of(method, SEEDS) for method in methods}
     table(["method", "settings", *COLUMNS], [[m.name, m.settings, *summary(runs[m.name])] for m in methods])
     plot("demo", {("Paint, five seeds", field): runs for field in ("tokens", "seconds")}, log=True)
@@ -148,7 +164,8 @@ def collapse():
 
 def mechanisms():
     in_parallel(demo_model, SEEDS)
-    methods = [replace(PAPER, name=name, fixed=fixed) for name, fixed in (MECHANISMS | CONTROLS).items()]
+    changes = MECHANISMS | SWITCHES | CONTROLS
+    methods = [replace(PAPER, name=name, fixed=fixed) for name, fixed in changes.items()]
     table(["change", *COLUMNS], ([method.name, *summary(runs_of(method, SEEDS))] for method in methods))
 
 

@@ -1,4 +1,4 @@
-"""BANKING77: `erl-train tickets` beside GRPO with the queues' names in its prompt, for about the same time."""
+"""BANKING77: `erl-train tickets` beside GRPO with the queues' names in its prompt."""
 
 import argparse
 import math
@@ -38,31 +38,47 @@ def shape(rate, tasks, group):
     return f"train.learning_rate={rate}", f"train.tasks_per_step={tasks}", f"rollout.group_size={group}"
 
 
-def ours(rate, tasks, group):
+def ours(rate, tasks, group, updates=1):
     baseline = "first" if group == 1 else "group"
-    overrides = (*shape(rate, tasks, group), f"algorithm.retry_baseline={baseline}")
-    return Method(f"feedback alone, {rate}, {tasks} tasks by {group}", overrides, TUNING_STEPS)
+    overrides = (
+        *shape(rate, tasks, group),
+        f"algorithm.retry_baseline={baseline}",
+        f"train={{minibatches: {updates}, updates_per_step: {updates}}}",
+    )
+    name = f"feedback alone, {rate}, {tasks} tasks by {group}"
+    return Method(name if updates == 1 else f"{name}, in {updates} updates", overrides, TUNING_STEPS)
 
 
-def grpo(rate, tasks, group, steps=TUNING_STEPS, evaluations=1):
-    overrides = ("algorithm.name=rl", "env.options.list_queues=true", *shape(rate, tasks, group))
+def grpo(rate, tasks, group, steps=2 * TUNING_STEPS, evaluations=1):
+    """Its steps take half as long as ours, so a trial has twice as many. It starts too slowly for a falling rate."""
+    overrides = (
+        "algorithm.name=rl",
+        "env.options.list_queues=true",
+        "train={schedule: constant, warmup_steps: 0}",
+        *shape(rate, tasks, group),
+    )
     return Method(f"GRPO, {rate}, {tasks} tasks by {group}", overrides, steps, evaluations)
 
 
 TRIALS = (
-    ours(4e-4, 16, 2),
+    ours(1e-4, 16, 2),
+    ours(2e-4, 16, 2),
     ours(2e-4, 16, 1),
-    ours(4e-4, 16, 1),
-    grpo(2e-5, 8, 8),
+    ours(2e-4, 16, 2, updates=2),
+    grpo(3e-5, 8, 8),
+    grpo(3e-5, 16, 4),
     grpo(6e-5, 8, 8),
-    grpo(6e-5, 16, 4),
+    grpo(1.2e-4, 8, 8),
 )
 
-
-RECIPE = Method("feedback alone", (), steps=100, evaluations=5)
-TUNED_GRPO = grpo(6e-5, 8, 8, steps=60, evaluations=2)  # a guess, until set to the best of `tune`
-SFT = Method("SFT on the labels", ("algorithm.name=sft",), steps=100, evaluations=2)
-OWN_REFLECTIONS = Method("own reflections", ("algorithm.reflection=model",), steps=20)
+RECIPE = Method("feedback alone", (), steps=120, evaluations=6)
+TUNED_GRPO = grpo(6e-5, 8, 8, steps=100, evaluations=2)  # the best of `tune`
+SFT = Method("SFT on the labels", ("algorithm.name=sft",), steps=120, evaluations=2)
+OWN_REFLECTIONS = Method(
+    "own reflections",
+    ("algorithm.reflection=model", "rollout.max_reflection_tokens=64", "train.schedule=constant"),
+    steps=20,
+)
 
 
 def retry_success(method, seed):
