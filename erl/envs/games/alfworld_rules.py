@@ -59,7 +59,7 @@ def chores(play: Play, goal: Goal) -> list[Chore]:
         found = [Chore(f"use {thing}", place) for thing, place in lying if _kind(thing) == goal.lamp]
     else:
         found = [Chore(play.household.placing.format(o=held, r=place), place) for place in targets]
-    with_doors = {place for (place,) in play.facts("openable")}
+    with_doors = _with_doors(play)
     return sorted(found, key=lambda chore: (chore.place in with_doors, len(chore.place), chore.place, chore.command))
 
 
@@ -93,7 +93,7 @@ RULE_PLANNERS = {"rules": plan_by_rules, "explorer": plan_by_exploring}
 def _look_around(play: Play, goal: Goal) -> list[str]:
     """Visits the most cluttered places with no door, and stops short of one that has the thing."""
     lying = play.facts("inreceptacle")
-    with_doors = {place for (place,) in play.facts("openable")}
+    with_doors = _with_doors(play)
     with_thing = {place for thing, place in lying if _kind(thing) == goal.thing}
     clutter = Counter(sorted(place for _, place in lying if place not in with_doors))
     looks = []
@@ -148,6 +148,10 @@ class Coach:
 
 def _kind(name: str) -> str:
     return name.partition(" ")[0]
+
+
+def _with_doors(play: Play) -> set[str]:
+    return {place for (place,) in play.facts("openable")}
 
 
 def _receptacles(play: Play, kind: str | None) -> list[str]:
