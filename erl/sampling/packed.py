@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from erl.system.hardware import cpu_has_bfloat16
+from erl.system.hardware import cpu_has_bfloat16, cpu_is_intel_with_avx512
 
 Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs], which may lie in memory column by column
 
 _FEW_ROWS = {torch.float32: 64, torch.bfloat16: 128}  # beyond this the ordinary product is as fast
 _LARGE = 1 << 16  # elements; a smaller weight stays in the processor's cache anyway
-_STRIP = 16  # outputs. MKL multiplies by a matrix this narrow where it lies, and copies a wider one first
+
+# Outputs in a strip, the fastest first. MKL multiplies by a matrix this narrow where it lies, and copies a wider one.
+_STRIP_WIDTHS = (48, 32, 16) if cpu_is_intel_with_avx512() else (16,)
 
 
 def product_with(weight: Tensor, bias: Tensor | None) -> Product:
@@ -40,7 +42,8 @@ def _for_few_rows(weight: Tensor) -> Product | None:
         return None
     if weight.dtype == torch.bfloat16:
         return functools.partial(_weight_first, weight) if cpu_has_bfloat16() else None
-    return _Strips(weight) if torch.backends.mkl.is_available() and len(weight) % _STRIP == 0 else None
+    widths = [width for width in _STRIP_WIDTHS if len(weight) % width == 0]
+    return _Strips(weight, widths[0]) if widths and torch.backends.mkl.is_available() else None
 
 
 def _weight_first(weight: Tensor, rows: Tensor) -> Tensor:
@@ -51,12 +54,13 @@ def _weight_first(weight: Tensor, rows: Tensor) -> Tensor:
 class _Strips:
     """Multiplies by a copy of the weight that is cut into narrow strips."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, width: int) -> None:
         self._weight = weight
+        self._width = width
 
     @functools.cached_property
     def _strips(self) -> Tensor:
-        return self._weight.unflatten(0, (-1, _STRIP)).mT.contiguous()
+        return self._weight.unflatten(0, (-1, self._width)).mT.contiguous()
 
     def __call__(self, rows: Tensor) -> Tensor:
         parts = torch.bmm(rows.expand(len(self._strips), -1, -1), self._strips)

@@ -49,10 +49,19 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@functools.cache
 def cpu_has_bfloat16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info())
+
+
+def cpu_is_intel_with_avx512() -> bool:
+    return {"GenuineIntel", "avx512f"} <= _cpu_info()
+
+
+@functools.cache
+def _cpu_info() -> frozenset[str]:
+    """The words in which Linux describes the processor."""
     info = Path("/proc/cpuinfo")
-    return info.is_file() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(info.read_text().split())
+    return frozenset(info.read_text().split() if info.is_file() else ())
 
 
 def peak_resident_bytes() -> int:
