@@ -71,7 +71,6 @@ MECHANISMS = {
     "retry from the mistake": ("algorithm.retry_from=mistake",),
 }
 SWITCHES = {
-    "with memory": ("algorithm.memory=true",),
     "first-attempt baseline": ("algorithm.retry_baseline=first",),
     "on-policy distillation": ("algorithm.weights.on_policy=1",),
 }
