@@ -18,6 +18,7 @@ from erl.errors import InputError
 from erl.system.progress import report_progress
 from erl.system.text import printable
 
+_LABEL_WIDTH = 30  # at least
 _RETRIES = {
     "reflection": "retry after own reflection",
     "transcript": "retry after raw transcript",
@@ -69,18 +70,20 @@ def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int 
 
 
 def _lines(metrics: Mapping[str, Any], samples: int) -> Iterator[str]:
+    subsets = {key: f"  {found[1]}" for key in metrics if (found := re.fullmatch(r"eval/(.+)/success", key, re.DOTALL))}
+    width = max([_LABEL_WIDTH, *map(len, subsets.values())])
+
     def rate(label: str, key: str) -> str:
-        return f"{label:<30} {metrics[key]:6.1%}  ({metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
+        return f"{label:<{width}} {metrics[key]:6.1%}  ({metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
 
     yield f"{metrics['eval/tasks']} tasks, {samples} attempt(s) each, {metrics['eval/errors']} faults; 95% intervals"
     yield rate("first-attempt success", "eval/success")
     for key in metrics:
-        subset = re.fullmatch(r"eval/(.+)/success", key, re.DOTALL)
-        if subset:
-            yield rate(f"  {subset[1]}", key)
+        if key in subsets:
+            yield rate(subsets[key], key)
         elif key.startswith("eval/pass@") and key != "eval/pass@1" and metrics[key] is not None:
-            yield f"{key.removeprefix('eval/'):<30} {metrics[key]:6.1%}"
-    yield f"{'mean reward':<30} {metrics['eval/reward']:6.3f}"
+            yield f"{key.removeprefix('eval/'):<{width}} {metrics[key]:6.1%}"
+    yield f"{'mean reward':<{width}} {metrics['eval/reward']:6.3f}"
     yield from (rate(label, f"probe/{name}") for name, label in _RETRIES.items() if f"probe/{name}" in metrics)
     yield from (metrics[key] for key in ("probe/verdict", "probe/advice") if key in metrics)
 
