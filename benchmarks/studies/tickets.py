@@ -3,7 +3,7 @@
 import argparse
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner import ROOT, curves, plot, table
@@ -60,6 +60,13 @@ def grpo(rate, tasks, group, steps=2 * TUNING_STEPS, evaluations=1):
     return Method(f"GRPO, {rate}, {tasks} tasks by {group}", overrides, steps, evaluations)
 
 
+def instructed(method):
+    """With the one of three system prompts under which the untrained model is right most often."""
+    system = "Classify the bank customer's message. Answer with exactly one queue."
+    overrides = (*method.overrides, f'env.options.system="{system}"')
+    return replace(method, name=f"{method.name}, instructed", overrides=overrides)
+
+
 TRIALS = (
     ours(1e-4, 16, 2),
     ours(2e-4, 16, 2),
@@ -69,10 +76,12 @@ TRIALS = (
     grpo(3e-5, 16, 4),
     grpo(6e-5, 8, 8),
     grpo(1.2e-4, 8, 8),
+    instructed(grpo(3e-5, 8, 8)),
+    instructed(grpo(6e-5, 8, 8)),
 )
 
 RECIPE = Method("feedback alone", (), steps=120, evaluations=6)
-TUNED_GRPO = grpo(6e-5, 8, 8, steps=100, evaluations=2)  # the best of `tune`
+TUNED_GRPO = instructed(grpo(6e-5, 8, 8, steps=100, evaluations=2))  # the best of `tune`
 SFT = Method("SFT on the labels", ("algorithm.name=sft",), steps=120, evaluations=2)
 OWN_REFLECTIONS = Method(
     "own reflections",
@@ -114,11 +123,18 @@ def seconds_to(success, points):
     return next((point.seconds for point in points if point.success >= success), math.inf)
 
 
+def recipe_until(success):
+    """Scored every ten steps, and stopped there."""
+    return replace(RECIPE, name=f"{RECIPE.name}, to {success}", overrides=(f"eval.stop_at={success}",), evaluations=12)
+
+
 def race(data):
     runs = report({RECIPE: SEEDS, TUNED_GRPO: SEEDS, SFT: SEEDS[:1], OWN_REFLECTIONS: SEEDS[:1]}, data)
+    finals = {seed: points[-1] for seed, points in zip(SEEDS, runs[TUNED_GRPO], strict=True)}
+    until = curves({seed: recipe_until(final.success).job(seed, data) for seed, final in finals.items()})
     rows = []
-    for seed, points, (*_, final) in zip(SEEDS, runs[RECIPE], runs[TUNED_GRPO], strict=True):
-        seconds = seconds_to(final.success, points)
+    for seed, final in finals.items():
+        seconds = seconds_to(final.success, until[seed])
         rows.append([seed, f"{final.success:.1%}", f"{seconds:.0f}", f"{seconds / final.seconds:.2f}"])
     table(["seed", "GRPO's final success", "our seconds to reach it", "share of GRPO's time"], rows)
     by_name = {method.name: points for method, points in runs.items()}
