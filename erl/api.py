@@ -11,8 +11,10 @@ from erl.errors import InputError
 from erl.planning.preflight import read_for_evaluation, read_for_training
 from erl.system.launch import launched
 from erl.system.progress import report_progress
+from erl.system.secrets import redacting
 
 
+@redacting()
 def train(config: Config) -> Path:
     """Train, or resume the run in `run.dir`, and return that folder.
 
@@ -26,6 +28,7 @@ def train(config: Config) -> Path:
     return Path(config.run.dir)
 
 
+@redacting()
 def evaluate(config: Config, *, probe: bool = False) -> dict[str, Any]:
     """Score `model.name` on `env.eval`: of a run folder, its newest weights. Returns the `eval/` and `probe/` keys."""
     inputs = read_for_evaluation(_in_this_process(config))

@@ -7,7 +7,9 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from types import TracebackType
 
 from erl import __version__
 from erl.cli.terminal import terminal
@@ -16,6 +18,7 @@ from erl.errors import InputError, RunError
 from erl.planning.hardware import rank_count
 from erl.system.launch import hand_over, launch, launched
 from erl.system.progress import progress_hidden
+from erl.system.secrets import redact
 from erl.system.text import printable
 
 
@@ -23,6 +26,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.excepthook = _show_traceback
     try:
         with terminal():
             return command() or 0
@@ -42,8 +46,12 @@ def run_command(command: Callable[[], int | None]) -> int:
         return 1
 
 
+def _show_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    _say(redact("".join(traceback.format_exception(kind, error, frames))).rstrip())
+
+
 def _show_error(message: str) -> None:
-    message = printable(message)
+    message = printable(redact(message))
     if not hand_over(message):
         _say(f"error: {message}")
 

@@ -7,7 +7,7 @@ from typing import Any
 from erl.config.fields import leaves
 from erl.config.moves import Move
 from erl.config.schema import Config
-from erl.config.secrets import without_secrets
+from erl.system.secrets import without_secrets
 
 
 def changed_keys(stored: Config, given: Config) -> list[str]:

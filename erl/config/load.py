@@ -18,9 +18,9 @@ from erl.config.corrections import CONCESSIONS, EARLIER_FORMS
 from erl.config.fields import UnknownKey, build, leaves
 from erl.config.paths import with_absolute_paths
 from erl.config.schema import Config
-from erl.config.secrets import without_secrets
 from erl.errors import InputError, suggest
 from erl.system.nesting import deeper_than
+from erl.system.secrets import note_secrets_in, without_secrets
 from erl.system.text import read_text
 
 Tree = dict[str, Any]
@@ -93,6 +93,7 @@ def _resolve(tree: Tree) -> Any:
 
 
 def _build(tree: Any) -> Config:
+    note_secrets_in(tree)
     try:
         return build(Config, tree)
     except UnknownKey as error:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.config.schema import EnvConfig
-from erl.config.secrets import refuse_hidden
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, suggest
+from erl.system.secrets import refuse_hidden
 from erl.types import Task
 
 log = logging.getLogger(__name__)

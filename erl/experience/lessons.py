@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ from erl.credit.leaks import holds_answer
 from erl.experience.prompts import Prompts, characters_that_fit
 from erl.experience.reflectors import ModelReflector, Reflector
 from erl.rollout.actor import Actor, Key
+from erl.system.secrets import redact
 from erl.types import Attempt, Ids, Reflection
 
 
@@ -50,16 +50,18 @@ async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | 
     prompts = writers.prompts
 
     def message(keep: int) -> str:
-        return prompts.reflection(failure.attempt, failure.memory, keep, failure.siblings)
+        return redact(prompts.reflection(failure.attempt, failure.memory, keep, failure.siblings))
+
+    def follow_up(keep: int) -> str:
+        return redact(prompts.follow_up(failure.attempt, failure.memory, keep))
 
     written = None
     if writers.in_attempt is not None and not failure.siblings and not prompts.needs_transcript(failure.attempt):
-        follow_up = functools.partial(prompts.follow_up, failure.attempt, failure.memory)
         written = await writers.in_attempt.reflect_in(failure.attempt, follow_up, key)
     written = written or await writers.reflector.reflect(prompts.system, message, key)
     if written is None:
         return None
-    lesson = prompts.lesson_in(str(written.reply.text))
+    lesson = prompts.lesson_in(redact(str(written.reply.text)))
     leaked = holds_answer(written.reply.text, failure.attempt.gold)
     mistake = prompts.mistake_in(written.reply.text)
     return Writing(lesson, replace(written, lesson=lesson, leaked=leaked), leaked, mistake=mistake)
@@ -97,11 +99,14 @@ def _fitted(writers: Writers, failure: Failure, lesson: Callable[[Attempt, int, 
     chat = writers.actor.chat
     attempt = failure.attempt
 
+    def text(keep: int) -> str:
+        return redact(lesson(attempt, keep, failure.siblings))
+
     def prompt(keep: int) -> Ids:
-        system = writers.prompts.with_lesson(attempt.system, lesson(attempt, keep, failure.siblings))
+        system = writers.prompts.with_lesson(attempt.system, text(keep))
         return chat.prompt(system, attempt.observation)
 
     opening = len(attempt.calls[0].added_ids)
     tools_and_history = opening - len(chat.prompt(attempt.system, attempt.observation))
     limit = (writers.actor.context + opening) // 2 - tools_and_history
-    return lesson(attempt, characters_that_fit(prompt, limit), failure.siblings)
+    return text(characters_that_fit(prompt, limit))

@@ -11,7 +11,6 @@ from pathlib import Path
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, Config, ModelConfig
-from erl.config.secrets import refuse_hidden
 from erl.envs.catalog import Source, load_sources
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
@@ -38,6 +37,7 @@ from erl.runs.resumable import check_resumable
 from erl.runs.weights import Wanted, Weights, choose_weights, is_run
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
+from erl.system.secrets import refuse_hidden
 from erl.tasks.hub import local_path
 from erl.types import Task
 

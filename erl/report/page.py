@@ -29,6 +29,7 @@ from erl.report.state import state_of
 from erl.report.summary import summary_across, summary_of
 from erl.runs.reading import EPISODES, EVALUATIONS, Record
 from erl.system.files import write_atomically
+from erl.system.secrets import redact
 from erl.system.text import printable
 
 _HERE = Path(__file__).parent
@@ -61,7 +62,7 @@ def page_of(runs: Sequence[Run], goal: float | None = None) -> str:
     }
     compares_costs = goal is not None or len(runs) > 1
     template, script, style = _assets()
-    return template.render(
+    page = template.render(
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
         subtitle=_subtitle(runs),
         version=__version__,
@@ -85,6 +86,7 @@ def page_of(runs: Sequence[Run], goal: float | None = None) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=style,
     )
+    return redact(page)  # an older run's records may hold secrets
 
 
 def _recorded(run: Run, keys: Sequence[str], points: int, among: int) -> Record:

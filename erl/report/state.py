@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from erl.config.secrets import without_secrets
 from erl.report.runs import Run
 from erl.report.wording import one_line, percent
+from erl.system.secrets import without_secrets
 
 # The reason that run.json gives: a word for it, and what follows that word.
 _ENDINGS = {

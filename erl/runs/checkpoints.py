@@ -13,6 +13,7 @@ from erl.errors import InputError, RunError
 from erl.runs.ownership import Listing, is_as_written, make_room, remove_ours, set_aside
 from erl.runs.reading import step_name, step_of
 from erl.system.files import begin_folder, publish_folder
+from erl.system.secrets import redacted
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,8 @@ class Checkpoints:
 
     def commit(self, written: Checkpoint, files: Listing, keep: int) -> None:
         """Only once the new checkpoint is whole and on disk do old ones go. `written` is in the folder of `begin`."""
-        state = {"format": FORMAT, "step": written.step, "memory": written.memory, "feed": written.feed, "files": files}
+        memory = redacted(written.memory)
+        state = {"format": FORMAT, "step": written.step, "memory": memory, "feed": written.feed, "files": files}
         (written.folder / _STATE).write_text(json.dumps(state, indent=1))
         final = self._root / step_name(written.step)
         make_room(final, ours={}, coming=[*files, _STATE])

@@ -21,6 +21,7 @@ from erl.runs.reading import EPISODES, EVALUATIONS
 from erl.runs.resumable import LOCK, check_resumable, has_trained
 from erl.system.files import PARTIAL, flush, publish_folder, write_atomically
 from erl.system.locks import FileLock
+from erl.system.secrets import redacted
 
 
 class RunFolder:
@@ -92,11 +93,11 @@ class RunFolder:
         publish_folder(partial, self.path / name)
 
     def rewrite(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
-        write_atomically(self.path / name, _lines([_finite(record) for record in records]))
+        write_atomically(self.path / name, _lines(redacted([_finite(record) for record in records])))
 
     def append(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(_lines([_finite(record) for record in records]))
+            file.write(_lines(redacted([_finite(record) for record in records])))
 
     def write_episodes(self, step: int, records: Sequence[Mapping[str, Any]], part: str = EPISODES) -> None:
         path = reading.episodes_path(self.path, step, part)

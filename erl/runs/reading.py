@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.config.secrets import without_secrets
 from erl.errors import InputError
+from erl.system.secrets import without_secrets
 from erl.system.text import read_text
 
 FORMAT = 1

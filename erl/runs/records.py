@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from erl.system.secrets import redacted
 from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample, Term
 
 Record = dict[str, Any]
@@ -17,7 +18,22 @@ Record = dict[str, Any]
 def episode_records(episodes: Sequence[Episode], samples: Sequence[Sample], trained: Sequence[Sample]) -> list[Record]:
     """`samples` are all rows with their advantages; `trained` are those that entered the update."""
     credit = _Credit(samples, trained)
-    return [_episode(episode, index, credit) for index, episode in enumerate(episodes)]
+    records = [_episode(episode, index, credit) for index, episode in enumerate(episodes)]
+    stored = redacted(records)
+    _drop_telling_ids(records, stored)
+    return stored
+
+
+def _drop_telling_ids(original: Any, stored: Any) -> None:
+    """The ids of a reply that held a secret would spell it."""
+    if original == stored or not isinstance(stored, dict | list):
+        return
+    if isinstance(stored, dict):
+        if "token_ids" in stored and stored.get("text") != original.get("text"):
+            stored["token_ids"] = ()
+        original, stored = original.values(), stored.values()
+    for before, after in zip(original, stored, strict=False):
+        _drop_telling_ids(before, after)
 
 
 def attempt_record(attempt: Attempt) -> Record:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from erl.errors import InputError, RunError
 from erl.system.addresses import is_local
+from erl.system.secrets import note_secret
 
 if TYPE_CHECKING:
     import httpx
@@ -50,6 +51,7 @@ class ChatServer:
     def require_key(self, key: str, *, optional: bool) -> None:
         """`key` is the setting that names the variable."""
         secret = self._secret
+        note_secret(secret)
         if not secret and not optional:  # the name is not shown, in case it is the key itself
             raise InputError(f"{key} must be the name of an environment variable that is set.")
         if not (secret.isascii() and secret.isprintable()):

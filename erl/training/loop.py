@@ -7,12 +7,12 @@ import traceback
 from dataclasses import dataclass, field
 
 from erl.config.schema import Config
-from erl.config.secrets import without_secrets
 from erl.errors import InputError, RunError
 from erl.evaluation.scores import summarise
 from erl.experience.collect import Stopped
 from erl.planning.lessons import lessons_for
 from erl.runs.callbacks import FinishedStep, call_back
+from erl.system.secrets import redact
 from erl.training.agreement import Agreement
 from erl.training.metrics import Metrics, Stopwatch
 from erl.training.monitor import Monitor
@@ -63,7 +63,7 @@ class Loop:
             self._save_finished_steps()
             raise
         except BaseException as fault:
-            self.store.note_ending("failed", self.trainer.done, without_secrets(str(fault) or type(fault).__name__))
+            self.store.note_ending("failed", self.trainer.done, redact(str(fault) or type(fault).__name__))
             if self.trainer.done > self._saved and agreement.all_have_stopped(fault):
                 self._save_after(fault)
             raise

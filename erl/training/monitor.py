@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from erl.config.schema import Config
-from erl.config.secrets import without_secrets
 from erl.errors import InputError
 from erl.report.alerts import Alerts
 from erl.report.display import Display
@@ -21,6 +20,7 @@ from erl.runs.reading import read_metrics, shareable_settings
 from erl.runs.trackers import Trackers
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
+from erl.system.secrets import without_secrets
 from erl.training.metrics import Metrics
 from erl.training.trainer import StepResult
 

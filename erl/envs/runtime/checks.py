@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.envs.protocol import Start, Step
+from erl.system.secrets import redact
 from erl.system.text import cut_middle
 from erl.system.user_loop import Aborted
 from erl.types import Message, ToolCall
@@ -44,8 +45,9 @@ class WrongType(Exception):
 
 
 def described(error: BaseException, max_characters: int | None) -> str:
+    """A model may read this, and what it reads it may repeat and be trained on."""
     error = _original(error)
-    return shortened(f"{type(error).__name__}: {error}".removesuffix(": "), max_characters)
+    return shortened(redact(f"{type(error).__name__}: {error}".removesuffix(": ")), max_characters)
 
 
 def shortened(text: str, max_characters: int | None) -> str:

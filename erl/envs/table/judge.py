@@ -14,6 +14,7 @@ from erl.envs.table.rewards import accepted_answers
 from erl.errors import InputError, RunError
 from erl.system.addresses import check_url
 from erl.system.chat_server import ChatServer, ServerFailed, inert
+from erl.system.secrets import redact_known
 
 _KEY_VARIABLE = "ERL_JUDGE_API_KEY"
 
@@ -59,7 +60,7 @@ class Judge:
         material = _material(reply, task)
         # A reply cannot hold its own digest. So it can close no tag, and a score that is quoted from it is not read.
         seal = hashlib.sha256(repr(material).encode()).hexdigest()[:10]
-        parts = [f"<{name}-{seal}>\n{inert(text)}\n</{name}-{seal}>" for name, text in material]
+        parts = [f"<{name}-{seal}>\n{inert(redact_known(text))}\n</{name}-{seal}>" for name, text in material]
         messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(criteria=self._criteria, seal=seal)},
             {"role": "user", "content": "\n\n".join(parts)},
