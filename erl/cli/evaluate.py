@@ -76,12 +76,13 @@ def _lines(metrics: Mapping[str, Any], samples: int) -> Iterator[str]:
     def rate(label: str, key: str) -> str:
         return f"{label:<{width}} {metrics[key]:6.1%}  ({metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
 
-    yield f"{metrics['eval/tasks']} tasks, {samples} attempt(s) each, {metrics['eval/errors']} faults; 95% intervals"
+    faults = f"{metrics['eval/errors']} faults{' (counted as not solved)' if metrics['eval/errors'] else ''}"
+    yield f"{metrics['eval/tasks']} tasks, {samples} attempt(s) each, {faults}; 95% intervals"
     yield rate("first-attempt success", "eval/success")
     for key in metrics:
         if key in subsets:
             yield rate(subsets[key], key)
-        elif key.startswith("eval/pass@") and key != "eval/pass@1" and metrics[key] is not None:
+        elif key.startswith("eval/pass@") and key != "eval/pass@1":
             yield f"{key.removeprefix('eval/'):<{width}} {metrics[key]:6.1%}"
     yield f"{'mean reward':<{width}} {metrics['eval/reward']:6.3f}"
     yield from (rate(label, f"probe/{name}") for name, label in _RETRIES.items() if f"probe/{name}" in metrics)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from erl.evaluation.advice import Estimate, advise
-from erl.evaluation.scores import Played, evaluation_key, interval
+from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key, interval
 from erl.evaluation.statistics import difference, rate
 from erl.experience.collect import Collector
-from erl.experience.faults import count_faults
 from erl.experience.lessons import Failure, Writing
 from erl.experience.loop import Experience, deserves_retry
 from erl.rollout.actor import Key
-from erl.types import Attempt, Round, Task
+from erl.types import Attempt, End, Round, Task
 
 KINDS = {"reflection": "model", "feedback": "feedback", "transcript": "transcript", "plain": "none"}
 
@@ -32,6 +31,7 @@ class _Failed:
 def probe(experience: Experience, collector: Collector, played: Played) -> dict[str, Any]:
     """Retries every failed attempt in each way, with no memory."""
     config = experience.config
+    experience = replace(experience, agent=ReplayingAgent(experience.agent))
     failures = [
         [
             _Failed(task, attempt, evaluation_key(config, task, sample))
@@ -41,14 +41,17 @@ def probe(experience: Experience, collector: Collector, played: Played) -> dict[
         for task, attempts in played
     ]
     failures = [task for task in failures if task]
+    if not failures:
+        return _nothing_retried(played)
     jobs = [[functools.partial(_retry_in_each_way, experience, failed) for failed in task] for task in failures]
     tasks = collector.run("probing", jobs)
     if len(tasks) > 1:
         _add_placebo(experience, collector, failures, tasks)
     rounds = [round_ for task in tasks for arms in task for round_ in arms.values() if round_ is not None]
-    count_faults([round_.retry for round_ in rounds if round_.retry is not None], config.env.max_error_share)
-    sound = [[arms for arms in task if _without_fault(arms)] for task in tasks]
-    return _summary([task for task in sound if task])
+    retries = [round_.retry for round_ in rounds if round_.retry is not None]
+    errors = count_unsolved_faults(retries, config, "retries of the probe")
+    greedy = config.eval.temperature == 0 or config.eval.top_k == 1
+    return _summary(tasks, _rewards_differ(played, failures, tasks), greedy) | {"probe/errors": errors}
 
 
 async def _retry_in_each_way(experience: Experience, failed: _Failed) -> Arms:
@@ -81,28 +84,36 @@ def _add_placebo(
             arms["placebo"] = placebo
 
 
-def _without_fault(arms: Arms) -> bool:
-    return all(round_ is None or round_.reward is not None for round_ in arms.values())
+def _rewards_differ(played: Played, failures: Sequence[Sequence[_Failed]], tasks: Sequence[Sequence[Arms]]) -> bool:
+    """Whether two attempts with no lesson earned different rewards at some task. Plain RL learns from nothing else."""
+    unaided = {(task.source, task.id): list(attempts) for task, attempts in played}
+    for (failed, *_), retried in zip(failures, tasks, strict=True):
+        rounds = [arms["plain"] for arms in retried]
+        unaided[failed.task.source, failed.task.id] += [each.retry for each in rounds if each and each.retry]
+    return any(len({each.reward for each in group if each.end is not End.ERROR}) > 1 for group in unaided.values())
 
 
-def _summary(tasks: Sequence[Sequence[Arms]]) -> dict[str, Any]:
+def _nothing_retried(played: Played) -> dict[str, Any]:
+    verdict = "No first attempt failed, so there was nothing to retry."
+    if not all(attempt.success for _, attempts in played for attempt in attempts):
+        verdict = "Each first attempt that failed ended in a fault or had no reply, so there was nothing to retry."
+    return {"probe/tasks": 0, "probe/failures": 0, "probe/errors": 0, "probe/helps": None, "probe/verdict": verdict}
+
+
+def _summary(tasks: Sequence[Sequence[Arms]], rewards_differ: bool, greedy: bool) -> dict[str, Any]:
     metrics: dict[str, Any] = {"probe/tasks": len(tasks), "probe/failures": sum(map(len, tasks))}
-    if not tasks:
-        return metrics | {
-            "probe/helps": None,
-            "probe/verdict": "No first attempt failed, so there was nothing to retry.",
-        }
     outcomes = {name: [[_succeeded(arms[name]) for arms in task] for task in tasks] for name in tasks[0][0]}
     for name, successes in outcomes.items():
         metrics |= interval(f"probe/{name}", rate(successes))
     gains = {name: Estimate(*difference(successes, outcomes["plain"])) for name, successes in outcomes.items()}
+    rates = {name: metrics[f"probe/{name}"] for name in outcomes}
     return (
         metrics
         | interval("probe/gain", gains["reflection"])
         | {
             "probe/helps": gains["reflection"].low > 0,
             "probe/verdict": _verdict(gains["reflection"], len(tasks)),
-            "probe/advice": advise(gains, {name: metrics[f"probe/{name}"] for name in outcomes}),
+            "probe/advice": advise(gains, rates, rewards_differ=rewards_differ, greedy=greedy),
         }
     )
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -13,10 +15,28 @@ from erl.evaluation.statistics import pass_at, rate
 from erl.experience.collect import JobRunner
 from erl.experience.faults import count_faults
 from erl.rollout.actor import Actor, Key
-from erl.rollout.agent import Agent
+from erl.rollout.agent import Agent, Lesson
 from erl.types import Attempt, End, Task
 
 Played = list[tuple[Task, list[Attempt]]]
+
+
+@dataclass(frozen=True)
+class ReplayingAgent:
+    """Plays an attempt once more after a fault. The seed stays, so the model gets no second throw of the dice."""
+
+    agent: Agent
+
+    def session(self) -> AbstractAsyncContextManager[None]:
+        return self.agent.session()
+
+    async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
+        attempt = await self.agent.attempt(actor, task, key, lesson)
+        return await self.agent.attempt(actor, task, key, lesson) if attempt.end is End.ERROR else attempt
+
+
+def count_unsolved_faults(attempts: Sequence[Attempt], config: Config, what: str) -> int:
+    return count_faults(attempts, config.env.max_error_share, what, "were played twice and count as not solved")
 
 
 def evaluation_key(config: Config, task: Task, sample: int) -> Key:
@@ -28,6 +48,7 @@ def play(
     actor: Actor, agent: Agent, collector: JobRunner, sets: Mapping[str, Sequence[Task]], config: Config
 ) -> Played:
     actor = actor.for_evaluation(config.eval)
+    agent = ReplayingAgent(agent)
     tasks = [task for members in sets.values() for task in members]
     samples = range(config.eval.samples)
     jobs = [
@@ -38,18 +59,22 @@ def play(
 
 
 def summarise(played: Played, config: Config) -> dict[str, Any]:
-    errors = count_faults([attempt for _, attempts in played for attempt in attempts], config.env.max_error_share)
-    sound = _without_faults(played)
-    outcomes = [[attempt.success for attempt in attempts] for _, attempts in sound]
+    """Every task counts: leaving out the faults would reward a model for hanging on the tasks that it cannot solve."""
+    everything = [attempt for _, attempts in played for attempt in attempts]
+    errors = count_unsolved_faults(everything, config, "attempts of the evaluation")
+    sound = [attempt for attempt in everything if attempt.end is not End.ERROR]
+    outcomes = [[attempt.success for attempt in attempts] for _, attempts in played]
     metrics: dict[str, Any] = interval("eval/success", rate(outcomes))
-    metrics["eval/reward"] = fmean(fmean(attempt.reward for attempt in attempts) for _, attempts in sound)
+    lowest = min(0.0, *(attempt.reward for attempt in sound))  # where failure costs, a fault must not look better
+    rewards = [[lowest if each.end is End.ERROR else each.reward for each in attempts] for _, attempts in played]
+    metrics["eval/reward"] = fmean(map(fmean, rewards))
     samples = config.eval.samples
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         metrics[f"eval/pass@{k}"] = pass_at(k, outcomes)
-    metrics |= {"eval/tasks": len(sound), "eval/errors": errors}
-    metrics |= environment_metrics([attempt for _, attempts in sound for attempt in attempts], "eval_env")
+    metrics |= {"eval/tasks": len(played), "eval/errors": errors}
+    metrics |= environment_metrics(sound, "eval_env")
     subsets = defaultdict(list)
-    for (task, _), successes in zip(sound, outcomes, strict=True):
+    for (task, _), successes in zip(played, outcomes, strict=True):
         prefix = f"eval/{task.source}" if config.env.mix else "eval"
         for name in {prefix, f"{prefix}/{task.kind}" if task.kind else prefix} - {"eval"}:
             subsets[name].append(successes)
@@ -65,11 +90,6 @@ def environment_metrics(attempts: Sequence[Attempt], prefix: str) -> dict[str, f
         for name, value in attempt.metrics.items():
             values[name].append(value)
     return {f"{prefix}/{name}": fmean(values[name]) for name in sorted(values)}
-
-
-def _without_faults(played: Played) -> Played:
-    kept = [(task, [attempt for attempt in attempts if attempt.end is not End.ERROR]) for task, attempts in played]
-    return [(task, attempts) for task, attempts in kept if attempts]
 
 
 def interval(key: str, estimate: tuple[float, float, float]) -> dict[str, float]:

@@ -35,7 +35,6 @@ def difference(these: Sequence[Sequence[bool]], those: Sequence[Sequence[bool]])
     return fmean(gaps), max(-1.0, centre - half), min(1.0, centre + half)
 
 
-def pass_at(k: int, outcomes: Sequence[Sequence[bool]]) -> float | None:
-    """The unbiased estimate that one of k attempts succeeds, over tasks with at least k."""
-    chances = [1 - math.comb(len(task) - sum(task), k) / math.comb(len(task), k) for task in outcomes if len(task) >= k]
-    return fmean(chances) if chances else None
+def pass_at(k: int, outcomes: Sequence[Sequence[bool]]) -> float:
+    """The unbiased estimate that one of k attempts succeeds. Every task has at least k."""
+    return fmean(1 - math.comb(len(task) - sum(task), k) / math.comb(len(task), k) for task in outcomes)

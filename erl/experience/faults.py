@@ -11,11 +11,13 @@ log = logging.getLogger(__name__)
 _FEWEST_RETRIES = 4  # late in a run a step may have one retry, and its fault says little
 
 
-def count_faults(attempts: Sequence[Attempt], max_share: float, what: str = "attempts") -> int:
+def count_faults(
+    attempts: Sequence[Attempt], max_share: float, what: str = "attempts", fate: str = "are left out"
+) -> int:
     faults = [attempt.feedback for attempt in attempts if attempt.end is End.ERROR]
     if faults:
         _refuse_many(faults, len(attempts), max_share, what)
-        log.warning(f"{_summary(faults, len(attempts), what)}, which are left out. The first fault: {faults[0]}")
+        log.warning(f"{_summary(faults, len(attempts), what)}, which {fate}. The first fault: {faults[0]}")
     return len(faults)
 
 

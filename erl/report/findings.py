@@ -36,7 +36,7 @@ _MISHAPS = [
     (
         "eval/errors",
         "Faults in evaluation",
-        "Evaluation attempts ended by a fault, so that the score leaves them out and may be biased",
+        "Evaluation attempts ended by a fault",
         "Each one's cause is its feedback in the run's evaluations/. If they ran out of time, raise env.timeout.",
     ),
 ]
@@ -152,15 +152,22 @@ def _truncation(run: Run) -> Iterator[Finding]:
 
 def _mismatch(run: Run) -> Iterator[Finding]:
     steps, gaps = run.measured("sampler/mismatch")
-    limit = 1e-3 if run.settings.get("model.dtype") == "float32" else 0.1
-    if (gaps > limit).any():
+    limits = np.where(_ran_in_float32(run, steps), 1e-3, 0.1)
+    if (gaps > limits).any():
+        worst = (gaps / limits).argmax()
         yield Finding(
             "Sampler mismatch",
-            f"The sampler's and the learner's log-probabilities were more than {limit:g} apart in "
-            f"{(gaps > limit).sum()} of {len(gaps)} steps, and {gaps.max():.2g} apart at step {steps[gaps.argmax()]}. "
-            "What is trained is not quite what was sampled.",
+            f"The sampler's and the learner's log-probabilities were further apart than rounding explains in "
+            f"{(gaps > limits).sum()} of {len(gaps)} steps, and {gaps[worst]:.2g} apart at step {steps[worst]}, "
+            f"where the limit is {limits[worst]:g}. What is trained is not quite what was sampled.",
             "Check that the sampler has the same weights and dtype.",
         )
+
+
+def _ran_in_float32(run: Run, steps: np.ndarray) -> np.ndarray:
+    """By step, since `auto` may choose otherwise on the machine that resumes. Older runs have only their setting."""
+    recorded, bits = run.measured("model/bits")
+    return np.isin(steps, recorded[bits == 32]) | (run.settings.get("model.dtype") == "float32")
 
 
 def _malformed(run: Run) -> Iterator[Finding]:

@@ -51,7 +51,7 @@ def _evaluation(run: Run, index: int) -> str:
     if tasks and low is not None and high is not None:
         details.append(f"{percent(low)} to {percent(high)}: the 95% interval over {plural(int(tasks), 'task')}")
     if faults:
-        details.append(f"⚠\ufe0e {plural(int(faults), 'attempt')} lost to faults")
+        details.append(f"⚠\ufe0e {plural(int(faults), 'attempt')} ended by a fault")
     return "\n".join(details)
 
 

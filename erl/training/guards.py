@@ -26,6 +26,7 @@ class Guards:
 
     def __init__(self, float32: bool) -> None:
         self._float32 = float32
+        self.bits = 32 if float32 else 16
         self._warned: set[str] = set()
 
     def check_episodes(self, episodes: Sequence[Episode], version: int, max_lag: int = 0) -> None:

@@ -100,6 +100,7 @@ class Trainer:
             metrics, trained = self._update(learner, episodes, rows, samples, step)
             if learner.teacher is not None:
                 learner.teacher.end_step()
+        metrics |= {"model/bits": self.guards.bits}
         return StepResult(metrics | no_signal(episodes, samples), episodes, samples, trained, remembered)
 
     def _update(

@@ -32,4 +32,3 @@ def test_a_difference_needs_enough_tasks():
 
 def test_pass_at_k_by_hand():
     assert pass_at(2, [[True, False, False, False], [False] * 4]) == approx(0.25)
-    assert pass_at(5, [[True] * 4]) is None

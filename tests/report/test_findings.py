@@ -95,3 +95,9 @@ def test_no_signal_is_only_a_note_when_tasks_are_solved_or_retries_teach(tmp_pat
 def test_float32_is_held_to_a_closer_match(tmp_path):
     (finding,) = found(tmp_path, steps(2, {"sampler/mismatch": 0.02}), {"model.dtype": "float32"})
     assert finding.title == "Sampler mismatch"
+
+
+@pytest.mark.parametrize(("bits", "words"), [(32, "4 of 4 steps"), (until(3, 16, 32), "1 of 4 steps"), (16, None)])
+def test_the_limit_of_the_mismatch_follows_the_arithmetic_that_auto_chose_in_each_step(tmp_path, bits, words):
+    said = found(tmp_path, steps(4, {"sampler/mismatch": 0.003, "model/bits": bits}), {"model.dtype": "auto"})
+    assert [words in finding.text for finding in said] == ([True] if words else [])

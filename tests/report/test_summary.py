@@ -68,7 +68,7 @@ def test_figures_have_units_and_tell_of_faults_in_evaluation(tmp_path):
     assert figures["Evaluation now"].detail.splitlines() == [
         "success at step 75",
         "30% to 70%: the 95% interval over 20 tasks",
-        "⚠\ufe0e 3 attempts lost to faults",
+        "⚠\ufe0e 3 attempts ended by a fault",
     ]
     assert [figures[label].value for label in ("Steps", "Tokens", "Time")] == ["75", "7.5k", "2 min 30 s"]
 
