@@ -21,13 +21,18 @@ def arithmetic_of(tensor: Tensor) -> torch.dtype:
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """For code that autograd does not see."""
-    return getattr(weight, _COPY, weight).to(dtype)
+    return getattr(weight, _COPY) if _has_copy(weight, dtype) else weight.to(dtype)
 
 
 def linear(layer: nn.Linear, rows: Tensor) -> Tensor:
     """The layer's own forward pass. ZeRO-3 replaces torch's function by one that keeps no gathered weight."""
-    weight = _Cast.apply(layer.weight) if hasattr(layer.weight, _COPY) else layer.weight
+    weight = _Cast.apply(layer.weight) if _has_copy(layer.weight, arithmetic_of(rows)) else layer.weight
     return nn.functional.linear(rows, weight, layer.bias)
+
+
+def _has_copy(weight: Tensor, dtype: torch.dtype) -> bool:
+    """A layer that runs outside autocast, such as the critic's last, must get its own weight."""
+    return hasattr(weight, _COPY) and getattr(weight, _COPY).dtype == dtype
 
 
 @contextlib.contextmanager
