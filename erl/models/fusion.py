@@ -10,12 +10,17 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from erl.system.torch_internals import allow_graphs
+
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 2e-2}  # on the error, as a share of the result's norm
+_GRAPHS = 64  # of one function. Dynamo's own 8 run out with a policy and a teacher of two widths
+# Given here, since torch's flag is local to a thread, and a GPU's backward pass has its own.
+_OPTIONS: dict[str, Any] = {"deterministic": True}
 
 _fusing = False  # no context variable, since a GPU's backward pass runs on another thread
 
@@ -45,11 +50,14 @@ class Fusable(Generic[P, T]):
         self.fault: str | None = None
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> T:
-        if not _fusing or self.fault is not None:
+        if not _fusing or self.fault is not None or any(map(_has_one_row, arguments)):
             return self._plain(*arguments, **keywords)
         kind = tuple(map(_kind, arguments))
         try:
-            self._compiled = self._compiled or torch.compile(self._plain, dynamic=True, fullgraph=True)
+            self._compiled = self._compiled or torch.compile(
+                self._plain, dynamic=True, fullgraph=True, options=_OPTIONS
+            )
+            allow_graphs(_GRAPHS)
             result = self._compiled(*arguments, **keywords)
             if kind in self._checked or _agree(result, self._plain(*arguments, **keywords), arguments):
                 self._checked.add(kind)
@@ -61,6 +69,11 @@ class Fusable(Generic[P, T]):
             self.fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         log.warning(f"{self._plain.__name__} cannot be fused here ({self.fault}), so it runs as plain operations.")
         return self._plain(*arguments, **keywords)
+
+
+def _has_one_row(argument: Any) -> bool:
+    """Dynamo would compile a graph for that size alone, in mid-run."""
+    return isinstance(argument, Tensor) and argument.ndim == 2 and len(argument) == 1
 
 
 def _kind(argument: Any) -> Any:

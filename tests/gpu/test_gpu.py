@@ -12,10 +12,9 @@ from erl.runs.reading import read_metrics
 from erl.system.cuda import deterministic_kernels, peak_memory
 from erl.system.ranks import Ranks
 from tests import made, naive, needs, tiny
+from tests.gpu.card import HAS_GPU, gpu, warnings_of
 
-HAS_GPU = torch.cuda.is_available()
 DEVICE = Ranks(0, 1, torch.device("cuda" if HAS_GPU else "cpu"))
-gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 BACKENDS = ["transformers", pytest.param("vllm", marks=[needs.package("vllm"), gpu])]
 # With DeepSpeed, one rank on each visible GPU.
 ZERO = "train.zero_stage=3" if importlib.util.find_spec("deepspeed") else "train.zero_stage=none"
@@ -44,16 +43,18 @@ def gradient_of(learner):
     return {name: each.cpu() for name, each in made.first_gradient(learner).items()}
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3", "gemma2", "qwen3_moe", "qwen3_5_text"])
-def test_long_rows_give_the_naive_gradient_and_no_fast_path_falls_back(kind, dtype, tolerance, tmp_path, caplog):
+def test_long_rows_give_the_naive_gradient_and_no_fast_path_falls_back(kind, dtype, tmp_path, caplog):
     path = tiny.save(tmp_path, kind, max_position_embeddings=2048)
     found = gradient_of(learner_for(path, f"model.dtype={dtype}", gradient_checkpointing=1))
     plain = naive.load(path)
     expected = naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in long_rows()))
-    rounding_may_change_an_expert = "moe" in kind and dtype == "bfloat16"
-    assert naive.gap(found, expected) < (0.2 if rounding_may_change_an_expert else tolerance)
-    assert [record.message for record in caplog.records if record.name.startswith("erl")] == []
+    with torch.autocast("cpu", torch.bfloat16):  # what rounding alone costs the model's own layers
+        rounded = sum(naive.sample_loss(plain, each) for each in long_rows())
+    tolerance = 1e-4 if dtype == "float32" else 2 * naive.gap(naive.gradient(plain, rounded), expected)
+    assert naive.gap(found, expected) < tolerance < 0.4
+    assert warnings_of(caplog) == []
 
 
 @gpu
