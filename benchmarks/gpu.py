@@ -36,7 +36,7 @@ def update(folder, arguments):
     rate = operations / seconds
     product = matmul_peak()
     rated = arguments.peak_tflops or rated_peak()
-    print(f"update: {ours['plan']}")
+    print(f"update: {ours['plan']}; a step is {phases(ours)}")
     print(f"update: {seconds:.3f} s for {tokens:,} distinct tokens, {ours['memory/peak_gb']:.1f} GB")
     print(f"update: {rate / 1e12:.3g} TFLOP/s, {rate / product:.1%} of a matrix product's {product / 1e12:.3g}")
     if rated:
@@ -96,7 +96,7 @@ def make_model(folder, name, arguments):
 def erl_steps(folder, model, rollouts, sampler, arguments):
     settings = workload(folder, model, rollouts, arguments.tasks, arguments.steps + 1)
     settings += [f"sampler.backend={sampler}", f"run.dir={folder}/run", *arguments.overrides]
-    ours = run_script("gpu_steps.py", *settings)
+    ours = run_script("gpu_steps.py", *settings, *(["--profile"] if arguments.profile else []))
     if ours is None:
         sys.exit("erl's steps failed.")
     group, turns, reply_tokens = rollouts
@@ -141,6 +141,7 @@ def parse_arguments():
     parser.add_argument("--steps", type=int, help="timed steps, after one to warm up; 3, or 1 with --tiny")
     parser.add_argument("--workload", choices=WORKLOADS, default="multi", help="of `step`")
     parser.add_argument("--sampler", choices=["transformers", "vllm"], help="of `step`; vLLM if it is installed")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of one more update")
     parser.add_argument("--peak-tflops", type=float, help="the card's rated peak in dense bfloat16")
     arguments = parser.parse_args()
     has_vllm = torch.cuda.is_available() and importlib.util.find_spec("vllm") is not None
