@@ -8,8 +8,10 @@ from pathlib import Path
 
 from erl.config.schema import DEMO_MODEL, Config
 from erl.report.transcript import show_episode
+from erl.report.wording import plural
 from erl.runs.exports import BEST
-from erl.runs.reading import check_run, episode_steps, read_episodes, read_memory, read_metrics, success_by_step
+from erl.runs.reading import check_run, episode_steps, read_episodes, read_memory, read_metrics
+from erl.runs.scores import TRAINED_ON, best_is_comparable, comparable
 from erl.system.text import printable
 
 _NEXT = """
@@ -33,7 +35,7 @@ def show_ending(folder: Path, config: Config) -> None:
     else:
         print("No retry succeeded with a new lesson, so none was kept.")
     best = check_run(folder).get("exports", {}).get(BEST, {})
-    if config.run.keep_best and best.get("step") is not None:
+    if config.run.keep_best and best.get("step") is not None and best_is_comparable(best, read_metrics(folder)):
         print(printable(f"Best:   {shlex.quote(f'{shown}/{BEST}')} ({best['success']:.1%} {_when(best['step'])})"))
     if demo:
         print(_NEXT)
@@ -49,12 +51,21 @@ def _show_story(folder: Path) -> None:
 
 
 def _show_scores(folder: Path, config: Config) -> None:
-    scores = success_by_step(read_metrics(folder))
-    if scores:
-        reading = "the lessons so far" if config.algorithm.lessons_only else "no reflection"
-        print(f"\nHeld-out success of first attempts, with {reading}:")
-        for step in sorted({min(scores), max(scores)}):
-            print(f"  {scores[step]:6.1%} {_when(step)}")
+    metrics = read_metrics(folder)
+    scored = comparable(metrics)
+    if not scored:
+        return
+    last = scored[-1]
+    trained_on = last.get(TRAINED_ON)
+    reading = "the lessons so far" if config.algorithm.lessons_only else "no reflection"
+    print(f"\n{'Held-out' if trained_on == 0 else 'Evaluation'} success of first attempts, with {reading}:")
+    for record in [scored[0], last] if len(scored) > 1 else scored:
+        faults = f" ({plural(record['eval/errors'], 'attempt')} ended by a fault)" if record.get("eval/errors") else ""
+        print(f"  {record['eval/success']:6.1%} {_when(record['step'])}{faults}")
+    if trained_on:
+        print(f"Not held out: the training data has {trained_on:,} of the {plural(last['eval/tasks'], 'task')}.")
+    if len(scored) < sum("eval/success" in record for record in metrics):
+        print("Scores of other tasks, or with other sampling or code, are left out.")
 
 
 def _when(step: int) -> str:

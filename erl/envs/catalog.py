@@ -6,10 +6,13 @@ import hashlib
 import importlib
 import json
 import logging
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from erl.config.schema import EnvConfig
+from erl.envs.overlap import plain, prompt_of
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, suggest
 from erl.system.secrets import refuse_hidden
@@ -41,6 +44,7 @@ class Source:
     train: list[Task]
     eval: list[Task]
     fingerprint: str  # of the training tasks in their order
+    trained_on: Collection[str] = ()  # the ids of the evaluation tasks that are in the training data
 
 
 def open_suites(env: EnvConfig, seed: int) -> dict[str, Suite[Any]]:
@@ -58,9 +62,14 @@ def open_suites(env: EnvConfig, seed: int) -> dict[str, Suite[Any]]:
     return suites
 
 
-def load_sources(env: EnvConfig, seed: int, *, train: bool = True, evaluation: bool = True) -> dict[str, Source]:
+def load_sources(
+    env: EnvConfig, seed: int, *, train: bool = True, evaluation: bool = True, sft_prompts: Iterable[str] = ()
+) -> dict[str, Source]:
     """Every source with the splits asked for. Duplicates and overlap are logged as warnings."""
     sources = {}
+    eval_digests = {}
+    # The key of the data that trains on a task, by its prompt, and by its environment and digest.
+    trainers: dict[object, str] = dict.fromkeys(map(plain, sft_prompts), "sft.data")
     for name, suite in open_suites(env, seed).items():
         wanted = train and suite.source.weight > 0
         train_tasks = suite.tasks("train") if wanted else []
@@ -68,16 +77,39 @@ def load_sources(env: EnvConfig, seed: int, *, train: bool = True, evaluation: b
             raise InputError(f"{suite.key}.train: {suite.source.name} has no training tasks. Name a task file.")
         eval_tasks = suite.tasks("eval") if evaluation else []
         train_digests = _digests(suite, train_tasks, "train")
-        eval_digests = _digests(suite, eval_tasks, "eval")
-        seen = set(train_digests)
-        overlap = [task for task, digest in zip(eval_tasks, eval_digests, strict=True) if digest in seen]
-        if overlap:
-            log.warning(
-                f"{len(overlap)} of the {len(eval_tasks)} tasks of {suite.key}.eval are also in {suite.key}.train "
-                f"(the first is {_place(overlap[0])}), so evaluation is not held out."
-            )
+        eval_digests[name] = _digests(suite, eval_tasks, "eval")
+        if evaluation:
+            prompts = filter(None, (prompt_of(task.data) for task in train_tasks))
+            contents = ((_environment(suite), digest) for digest in train_digests)
+            trainers |= dict.fromkeys([*prompts, *contents], f"{suite.key}.train")
         sources[name] = Source(suite, train_tasks, eval_tasks, hashlib.sha256(b"".join(train_digests)).hexdigest())
-    return sources
+    return {
+        name: replace(source, trained_on=_trained_on(source, eval_digests[name], trainers))
+        for name, source in sources.items()
+    }
+
+
+def _trained_on(source: Source, digests: list[bytes], trainers: Mapping[object, str]) -> set[str]:
+    """A prompt that different evaluation tasks share, such as "Solve the puzzle", does not say which task it is."""
+    prompts = [prompt_of(task.data) for task in source.eval]
+    tasks_with = Counter(prompt for prompt, _ in set(zip(prompts, digests, strict=True)))
+    found = []
+    for task, prompt, digest in zip(source.eval, prompts, digests, strict=True):
+        by_prompt = trainers.get(prompt) if tasks_with[prompt] == 1 else None
+        if key := trainers.get((_environment(source.suite), digest), by_prompt):
+            found.append((task, key))
+    if found:
+        log.warning(
+            f"{len(found)} of the {len(source.eval)} tasks of {source.suite.key}.eval are also in "
+            f"{' or '.join(sorted({key for _, key in found}))} (the first is {_place(found[0][0])}), "
+            "so evaluation is not held out."
+        )
+    return {task.id for task, _ in found}
+
+
+def _environment(suite: Suite[Any]) -> tuple[str, str]:
+    """The same data, such as a seed, is another task in another environment."""
+    return suite.source.name, repr(suite.source.options)
 
 
 def _digests(suite: Suite[Any], tasks: list[Task], split: Split) -> list[bytes]:

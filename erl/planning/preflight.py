@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, Config, ModelConfig
 from erl.envs.catalog import Source, load_sources
+from erl.envs.overlap import prompt_of
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
 from erl.experience.schedule import shuffled
@@ -22,7 +23,7 @@ from erl.planning.budget import split_tasks
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.planning.exports import Export, plan_temporary_export
 from erl.planning.extensions import check_extensions
-from erl.planning.fingerprints import fingerprints
+from erl.planning.fingerprints import code_digests, code_places, evaluation_digest, fingerprints
 from erl.planning.hardware import Hardware, rank_count
 from erl.planning.job import Job
 from erl.planning.lessons import Lessons, read_lessons
@@ -38,6 +39,7 @@ from erl.runs.weights import Wanted, Weights, choose_weights, is_run
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
 from erl.system.secrets import refuse_hidden
+from erl.system.user_code import forget_edited
 from erl.tasks.hub import local_path
 from erl.types import Task
 
@@ -59,6 +61,9 @@ class Inputs:
     branch: Branch | None = None  # of a run that has yet to save a step of its own after `run.start_from`
     export: Export | None = None  # where a checkpoint is to be evaluated; `model` is then its base
     lessons: Lessons | None = None  # for the prompts of an evaluation
+    code: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's files, by its path
+    eval_digest: int | None = None  # see `evaluation_digest`; None if nothing is evaluated
+    trained_on: int | None = None  # how many of `eval_tasks` are in the training data, if that can be known
 
 
 def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
@@ -68,12 +73,17 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     refuse_hidden(config.model.template_options, "model.template_options")
     for key, value in flattened(dataclasses.asdict(config)).items():
         require_utf8(key, json.dumps(value, ensure_ascii=False, default=str))
+    forget_edited(code_places(config))
+    code = code_digests(code_places(config))
     check_extensions(config.algorithm)
     check_callbacks(config.run.callbacks)
     for warning in (*config_warnings(config), *user_settings(config.train)[1]):
         log.warning(warning)
     only_chats = config.algorithm.supervised and config.sft.data is not None
-    sources = load_sources(config.env, config.seed, train=not only_chats, evaluation=config.eval.every > 0)
+    chats = _chats(config)
+    asked = (message["content"] for chat in chats for message in chat.messages if message["role"] == "user")
+    evaluates = config.eval.every > 0
+    sources = load_sources(config.env, config.seed, train=not only_chats, evaluation=evaluates, sft_prompts=asked)
     eval_tasks = _eval_tasks(config, sources)
     if config.eval.every and not eval_tasks:
         if config.eval.stop_at:
@@ -81,8 +91,8 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         log.warning("env.eval names no tasks, so nothing is evaluated. Name a file, or set eval.every=0.")
     if config.run.keep_best and not eval_tasks:
         raise InputError("run.keep_best needs evaluation. Name its tasks with env.eval, and set eval.every above 0.")
-    chats = _chats(config)
     digests = fingerprints(config, sources, chats)
+    eval_digest = evaluation_digest(config, sources, eval_tasks) if eval_tasks else None
     expert_tasks, rl_tasks = split_tasks(config, sources)
     prompts = Prompts(config.algorithm)
     if resuming:
@@ -94,10 +104,11 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         raise InputError(
             f"algorithm.teacher reads {teacher.positions} tokens. Lower rollout.max_context_tokens to that."
         )
-    branch = find_branch(config, plan.critic) if resuming else None
+    branch = find_branch(config, plan.critic, eval_digest) if resuming else None
     if hardware is None:
         _require_extras(config, plan, training=True)
-    return Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, digests, branch)
+    inputs = Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, digests, branch)
+    return dataclasses.replace(inputs, code=code, eval_digest=eval_digest, trained_on=_count_trained_on(inputs))
 
 
 def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | None = None) -> Inputs:
@@ -106,6 +117,7 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     require_utf8("model.name", config.model.name)
     check_config(config)
     refuse_hidden(config.model.template_options, "model.template_options")
+    forget_edited(code_places(config))
     sources = load_sources(config.env, config.seed, train=False)
     eval_tasks = _eval_tasks(config, sources)
     if not eval_tasks:
@@ -148,7 +160,7 @@ def sft_stage(inputs: Inputs) -> Inputs:
         ),
     )
     plan = dataclasses.replace(inputs.plan, reference=False, critic=False)
-    return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={}, branch=None)
+    return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={}, branch=None, code={})
 
 
 def _is_run(name: str) -> bool:
@@ -211,6 +223,17 @@ def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Ta
         for name, source in sources.items()
         if source.eval
     }
+
+
+def _count_trained_on(inputs: Inputs) -> int | None:
+    """Finding none says too little where another run made the weights, or a task has no prompt to seek in the chats."""
+    config = inputs.config
+    tasks = [task for members in inputs.eval_tasks.values() for task in members]
+    count = sum(task.id in inputs.sources[task.source].trained_on for task in tasks)
+    parent = check_run(Path(config.run.dir)).get("started_from") if is_run(config.run.dir) else None
+    inherited = parent or config.run.start_from or is_run(str(Path(inputs.model).parent))
+    unchecked = inherited or (inputs.chats and not all(prompt_of(task.data) for task in tasks))
+    return None if unchecked and not count else count
 
 
 def _chats(config: Config) -> list[Demonstration]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from erl.report.measures import RECENT
 from erl.report.runs import Run
-from erl.report.wording import percent
+from erl.report.wording import percent, plural
+from erl.runs.scores import TRAINED_ON
 
 _ENOUGH_EPISODES = 256  # for a mean over fewer steps than that to be worth saying while a run goes on
 _CALM_DOWN = "Try a lower train.learning_rate or a higher algorithm.kl."
@@ -66,6 +67,28 @@ def findings(run: Run, *, patient: bool = False) -> list[Finding]:
     return [finding for check in checks for finding in check(run)]
 
 
+def caveats(run: Run) -> Iterator[Finding]:
+    """What the page's reader must know of its scores. Training says these in its own words, as they come about."""
+    steps, counts = run.scores(TRAINED_ON)
+    if counts[-1:].any():
+        tasks = plural(int(run.at(steps[-1], "eval/tasks") or 0), "evaluation task")
+        fact = f"The training data has {counts[-1]:,.0f} of the {tasks}, so the score may be too high."
+        yield Finding("Not held out", fact, "Take them out of one or the other.")
+    others = np.setdiff1d(run.measured("eval/success")[0], run.compared)
+    if len(others):
+        yield Finding(
+            "The evaluation changed",
+            f"The scores of {_span(others)} are of other tasks than the latest, or had other sampling or code. "
+            "The curves show them, and no figure or warning uses them.",
+        )
+    edits = run.facts.get("code_edits")
+    for edit in edits if isinstance(edits, list) else ():
+        if isinstance(edit, Mapping):
+            when = "while the run went on" if edit.get("while_running") else "before a resume"
+            files = ", ".join(map(str, edit.get("files") or ()))
+            yield Finding("Edited code", f"After step {edit.get('step')}, {when}: {files}.")
+
+
 def _collapse(run: Run) -> Iterator[Finding]:
     """Success is under half of its best, by more than chance would explain."""
     steps, success = run.measured("success/first")
@@ -85,9 +108,9 @@ def _collapse(run: Run) -> Iterator[Finding]:
                 _CALM_DOWN,
             )
             return
-    steps, success = run.measured("eval/success")
-    _, lows = run.measured("eval/success_low")
-    _, highs = run.measured("eval/success_high")
+    steps, success = run.scores()
+    _, lows = run.scores("eval/success_low")
+    _, highs = run.scores("eval/success_high")
     if len(success) > 1 and len(lows) == len(highs) == len(success):
         best = int(success.argmax())
         if success[-1] < success[best] / 2 and highs[-1] < lows[best]:
@@ -117,7 +140,7 @@ def _entropy_collapse(run: Run) -> Iterator[Finding]:
 def _stuck_low(run: Run) -> bool:
     """Entropy also falls when a policy learns, as when it first settles on a form for its replies."""
     _, success = run.measured("success/first")
-    _, evaluated = run.measured("eval/success")
+    _, evaluated = run.scores()
     if len(success) < 2 * RECENT or (evaluated[-1:] >= 0.5).any():
         return False
     rises = [success[-span:].mean() - success[-2 * span : -span].mean() for span in (RECENT // 2, RECENT)]

@@ -8,6 +8,7 @@ from string import digits
 from typing import Any
 
 from erl.report.runs import Run
+from erl.runs.scores import DIGEST
 
 _NAMED_RUNS = 5  # in a label
 
@@ -28,6 +29,13 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         else:
             same.append(run)
     return [Group(_label([run.name for run in group]), group) for group in members]
+
+
+def evaluated_apart(groups: Sequence[Group]) -> list[tuple[Group, Group]]:
+    """Each group that shares no evaluation with the first, and that one. Generated tasks may differ by seed."""
+    digests = [(group, {each for run in group.runs for each in run.scores(DIGEST)[1]}) for group in groups]
+    known = [(group, own) for group, own in digests if own]
+    return [(group, known[0][0]) for group, own in known[1:] if own.isdisjoint(known[0][1])]
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:

@@ -49,7 +49,7 @@ class Cost:
         """Up to the first evaluation whose success is at least `goal`."""
 
         def spent(run: Run) -> float | None:
-            steps, success = run.measured("eval/success")
+            steps, success = run.scores()
             reached = steps[success >= goal - 1e-9]
             return self.by_step(run)[np.searchsorted(run.steps, reached[0])] if len(reached) else None
 
@@ -57,12 +57,12 @@ class Cost:
 
 
 def _before(run: Run) -> float | None:
-    steps, success = run.measured("eval/success")
+    steps, success = run.scores()
     return success[0] if len(steps) and steps[0] == 0 else None
 
 
 def _latest(run: Run) -> float | None:
-    steps, success = run.measured("eval/success")
+    steps, success = run.scores()
     return success[-1] if len(steps) and steps[-1] > 0 else None
 
 

@@ -18,9 +18,9 @@ from erl import __version__
 from erl.config.schema import is_supervised
 from erl.report.curves import SECTIONS, Chart, charts_of, clock_of, drawn_keys, series_of
 from erl.report.embedding import embedded
-from erl.report.findings import Finding, findings
+from erl.report.findings import Finding, caveats, findings
 from erl.report.goals import costs_of, default_goal, goals_on_offer
-from erl.report.groups import Group, differing_keys, group_runs, setting_among, shared_settings
+from erl.report.groups import Group, differing_keys, evaluated_apart, group_runs, setting_among, shared_settings
 from erl.report.lessons import memory_of
 from erl.report.runs import Run, load_runs
 from erl.report.selection import episodes_of
@@ -74,7 +74,7 @@ def page_of(runs: Sequence[Run], goal: float | None = None) -> str:
         summaries=[summary_of(runs[0])] if len(runs) == 1 else [summary_across(group.runs) for group in groups],
         goals=_goals(groups, runs, goal or default_goal(runs)) if compares_costs else [],
         evaluated="eval/success" in keys,
-        findings=_gathered_findings(runs),
+        findings=_gathered_findings(runs, groups),
         sections=[name for name in SECTIONS if any(chart.section == name for chart in charts)],
         thinned_to=points if any(len(run.steps) > points for run in runs) else None,
         has_memory=any(run["memory"]["admitted"] for run in recorded.values()),
@@ -131,12 +131,16 @@ def _subtitle(runs: Sequence[Run]) -> str:
     return " · ".join(f"{label} {value}" for label, value in parts.items() if value)
 
 
-def _gathered_findings(runs: Sequence[Run]) -> list[list[tuple[str, Finding]]]:
+def _gathered_findings(runs: Sequence[Run], groups: Sequence[Group]) -> list[list[tuple[str, Finding]]]:
     """Findings of one kind together, each with its run's name; warnings first."""
     kinds: dict[str, list[tuple[str, Finding]]] = {}
     for run in runs:
-        for finding in findings(run):
+        for finding in (*findings(run), *caveats(run)):
             kinds.setdefault(finding.title, []).append((run.name, finding))
+    for group, other in evaluated_apart(groups):
+        fact = f"was evaluated on other tasks than {other.label}, or with other sampling or code."
+        finding = Finding("Scores that cannot be compared", fact, "Score them alike with erl-eval.")
+        kinds.setdefault(finding.title, []).append((group.label, finding))
     return sorted(kinds.values(), key=lambda kind: not kind[0][1].warning)
 
 

@@ -18,6 +18,7 @@ from erl.config.load import read_yaml
 from erl.config.schema import Config, SourceConfig
 from erl.errors import InputError
 from erl.runs.reading import check_run, read_metrics, shareable_settings
+from erl.runs.scores import success_by_step
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Run:
     settings: dict[str, Any]  # under dotted keys
     steps: np.ndarray  # ascending
     columns: dict[str, np.ndarray]  # a metric at each of `steps`; NaN where it was not measured
+    compared: list[int]  # the steps whose evaluation may be compared with the latest
     facts: Mapping[str, Any] = field(default_factory=dict)  # of run.json
 
     @property
@@ -47,6 +49,12 @@ class Run:
         finite = np.isfinite(values)
         return self.steps[finite], values[finite]
 
+    def scores(self, key: str = "eval/success") -> tuple[np.ndarray, np.ndarray]:
+        """As `measured`, of the evaluations that may be compared with the latest."""
+        steps, values = self.measured(key)
+        kept = np.isin(steps, self.compared)
+        return steps[kept], values[kept]
+
     def at(self, step: int, key: str) -> float | None:
         steps, values = self.measured(key)
         return next(iter(values[steps == step].tolist()), None)
@@ -66,6 +74,7 @@ class History:
     def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
         self._steps = array("q")
         self._columns: dict[str, array[float]] = {}
+        self._evaluations: list[dict[str, Any]] = []
         by_step = {record["step"]: record for record in records}
         for step in sorted(by_step):
             self.add(by_step[step])
@@ -79,10 +88,12 @@ class History:
         for key, column in self._columns.items():
             column.append(numbers.get(key, math.nan))
         self._steps.append(record["step"])
+        if "eval/success" in numbers:
+            self._evaluations.append(numbers | {"step": record["step"]})
 
     def as_run(self, folder: Path, name: str, settings: dict[str, Any]) -> Run:
         columns = {key: np.array(column) for key, column in self._columns.items()}
-        return Run(folder, name, settings, np.array(self._steps), columns)
+        return Run(folder, name, settings, np.array(self._steps), columns, list(success_by_step(self._evaluations)))
 
 
 def load_runs(folders: Sequence[Path]) -> list[Run]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from erl.report.measures import BEFORE, FIRST, LATEST, LOSS, MEASURES, RECENT, STEPS, TIME, TOKENS, Measure
 from erl.report.runs import Run
 from erl.report.wording import percent, plural
+from erl.runs.scores import TRAINED_ON
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def figure_across(measure: Measure, runs: Sequence[Run]) -> Figure:
 
 
 def _evaluation(run: Run, index: int) -> str:
-    step = run.measured("eval/success")[0][index]
+    step = run.scores()[0][index]
     low = run.at(step, "eval/success_low")
     high = run.at(step, "eval/success_high")
     tasks = run.at(step, "eval/tasks")
@@ -50,6 +51,8 @@ def _evaluation(run: Run, index: int) -> str:
     details = [f"success at step {step:,}"]
     if tasks and low is not None and high is not None:
         details.append(f"{percent(low)} to {percent(high)}: the 95% interval over {plural(int(tasks), 'task')}")
+    if trained_on := run.at(step, TRAINED_ON):
+        details.append(f"⚠\ufe0e not held out: {plural(int(trained_on), 'task')} in the training data")
     if faults:
         details.append(f"⚠\ufe0e {plural(int(faults), 'attempt')} ended by a fault")
     return "\n".join(details)

@@ -15,7 +15,8 @@ from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoint, Checkpoints, Damaged, has_critic, read_checkpoint
 from erl.runs.exports import MODEL
 from erl.runs.folder import RunFolder
-from erl.runs.reading import SFT_STAGE, check_run, read_metrics, step_of, success_by_step
+from erl.runs.reading import SFT_STAGE, check_run, read_metrics, step_of
+from erl.runs.scores import marked_if_changed, success_by_step
 from erl.runs.weights import is_run
 from erl.system.files import begin_folder, publish_folder
 
@@ -30,14 +31,15 @@ class Branch:
     keeps_memory: bool
 
 
-def find_branch(config: Config, needs_critic: bool) -> Branch | None:
+def find_branch(config: Config, needs_critic: bool, eval_digest: int | None) -> Branch | None:
     """None also once the run has a checkpoint of its own, after which it needs the other run no more."""
     if config.run.start_from is None or Checkpoints(Path(config.run.dir)).folders():
         return None
     parent, step, checkpoint = _locate(Path(config.run.start_from))
     stored = read_stored_config(parent / "config.yaml")
     _check_settings(stored, config, parent)
-    _check_unfinished(config, parent, step)
+    history = marked_if_changed(read_metrics(parent), stored, config)
+    _check_unfinished(config, success_by_step(history, eval_digest), step)
     if needs_critic and not has_critic(checkpoint):
         raise InputError(
             f"run.start_from: {checkpoint} has no critic for this algorithm.estimator. To start from its model alone, "
@@ -63,6 +65,7 @@ def adopt(folder: RunFolder, branch: Branch) -> Checkpoint:
     origin = check_run(branch.parent).get("model")
     folder.note(started_from={"run": str(branch.parent), "step": branch.step}, model=origin)
     folder.copy_history(branch.parent, branch.step)
+    folder.mark_other_evaluations(branch.parent)
     if not branch.keeps_memory:
         folder.rewrite("memory.jsonl", [])
     return checkpoint if branch.keeps_memory else dataclasses.replace(checkpoint, memory=None)
@@ -106,12 +109,12 @@ def _check_settings(stored: Config, config: Config, parent: Path) -> None:
         raise InputError(f"run.start_from: {parent / SFT_STAGE / MODEL} is gone, and that run's RL began from it.")
 
 
-def _check_unfinished(config: Config, parent: Path, step: int) -> None:
+def _check_unfinished(config: Config, scores: dict[int, float], step: int) -> None:
     if config.train.steps <= step:
         raise InputError(
             f"train.steps is {config.train.steps}, and run.start_from is at step {step}. "
             "Steps count from the start of that run, so raise it."
         )
     goal = config.eval.stop_at
-    if goal is not None and success_by_step(read_metrics(parent)).get(step, 0) >= goal:
+    if goal is not None and scores.get(step, 0) >= goal:
         raise InputError(f"run.start_from: step {step} has already reached eval.stop_at={goal}. Raise it, or set null.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,18 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from erl import __version__
-from erl.config.load import to_yaml
+from erl.config.load import read_stored_config, to_yaml
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.runs import reading
 from erl.runs.checkpoints import Checkpoint, Checkpoints
 from erl.runs.exports import our_files
-from erl.runs.ownership import Listing, make_room
+from erl.runs.ownership import Listing, make_room, set_aside
 from erl.runs.reading import EPISODES, EVALUATIONS
 from erl.runs.resumable import LOCK, check_resumable, has_trained
+from erl.runs.scores import DIGEST, marked_if_changed
 from erl.system.files import PARTIAL, flush, publish_folder, write_atomically
 from erl.system.locks import FileLock
 from erl.system.secrets import redacted
+
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -30,6 +34,7 @@ class RunFolder:
     def __init__(self, config: Config, fingerprints: Mapping[str, str]) -> None:
         self.path = Path(config.run.dir)
         self.checkpoints = Checkpoints(self.path)
+        self._config = config
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.path / LOCK, wait=False)
@@ -41,6 +46,7 @@ class RunFolder:
             check_resumable(config, fingerprints)
             self.facts: dict[str, Any] = {"format": reading.FORMAT, "version": __version__}
             self.note(**{"fingerprints": fingerprints} | self._lasting_facts())
+            self.mark_other_evaluations(self.path)
             write_atomically(self.path / "config.yaml", to_yaml(config))
         except BaseException:
             self.close()
@@ -59,6 +65,33 @@ class RunFolder:
         """Update run.json."""
         self.facts |= facts
         write_atomically(self.path / "run.json", json.dumps(self.facts, indent=1) + "\n")
+
+    def mark_other_evaluations(self, run: Path) -> None:
+        """Among the metrics that were made under the stored settings of `run`."""
+        metrics = reading.read_metrics(self.path)
+        if any("eval/success" in record and DIGEST not in record for record in metrics):
+            stored = read_stored_config(run / "config.yaml")
+            self.rewrite("metrics.jsonl", marked_if_changed(metrics, stored, self._config))
+
+    def note_code(self, code: Mapping[str, str], step: int) -> None:
+        """Name the user's files that differ from those of the last start. One that has only moved does not."""
+        before = {(Path(path).name, digest) for path, digest in self.facts.get("code", {}).items()}
+        names = {name for name, _ in before}
+        edited = [path for path in code if Path(path).name in names and (Path(path).name, code[path]) not in before]
+        if edited:
+            log.warning(f"Edited since the last start: {', '.join(edited)}. The new code runs from step {step + 1} on.")
+            self.note_edit(edited, step, while_running=False)
+        self.note(code=code)
+
+    def note_edit(self, files: Sequence[str], step: int, *, while_running: bool) -> None:
+        edit = {"step": step, "files": files, "while_running": while_running}
+        self.note(code_edits=[*self.facts.get("code_edits", []), edit])
+
+    def set_export_aside(self, name: str) -> Path:
+        """It is the user's from then on."""
+        aside = set_aside(self.path / name, "kept")
+        self.note(exports={other: entry for other, entry in self.facts["exports"].items() if other != name})
+        return aside
 
     def rewind(self) -> Checkpoint | None:
         """The checkpoint to continue from. Records newer than it, and half-written files, are dropped."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,6 @@ def check_run(folder: Path) -> Record:
 def read_metrics(folder: Path) -> list[Record]:
     """One record a step; none before the first step ends."""
     return _read_records(folder / "metrics.jsonl", with_step=True)
-
-
-def success_by_step(metrics: Sequence[Record]) -> dict[int, float]:
-    """`eval/success`, at the steps that were evaluated."""
-    return {record["step"]: record["eval/success"] for record in metrics if record.get("eval/success") is not None}
 
 
 def read_memory(folder: Path) -> list[Record]:

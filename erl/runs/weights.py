@@ -11,7 +11,8 @@ from typing import Literal
 from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
 from erl.runs.exports import BEST, MODEL, whole_export
-from erl.runs.reading import SFT_STAGE, Record, check_run, read_metrics, success_by_step
+from erl.runs.reading import SFT_STAGE, Record, check_run, read_metrics
+from erl.runs.scores import best_is_comparable, success_by_step
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +76,10 @@ def _whole(candidates: list[Weights], facts: Record) -> Iterator[Weights]:
 
 
 def _best(run: Path, saved: list[Weights], facts: Record, metrics: list[Record]) -> Weights:
-    """best/, or else the weights of the first step with the highest `eval/success`."""
+    """best/, or else the weights of the first step with the highest `eval/success` on the latest evaluation's tasks."""
     scores = success_by_step(metrics)
     top = max(scores, key=scores.__getitem__, default=None)
-    kept = [each for each in saved if each.folder == run / BEST]
+    kept = [each for each in saved if each.folder == run / BEST and best_is_comparable(facts["exports"][BEST], metrics)]
     of_top = [each for each in saved if each.step == top and each not in kept]
     kept_is_top = bool(kept) and (top is None or facts["exports"][BEST]["success"] >= scores[top])
     weights = next(_whole(kept + of_top if kept_is_top else of_top + kept, facts), None)

@@ -10,14 +10,22 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
+
 from erl.errors import InputError, suggest
+from erl.system.imports import UserModule, file_of, import_folders, import_graph
 
 _importing = threading.RLock()
 _module_names: dict[Path, str] = {}
+_added_folders: set[str] = set()  # to sys.path
+# Of the modules of this process's jobs, as each was when the last job that uses it began.
+_digests: dict[UserModule, str] = {}
+_imports: dict[UserModule, set[UserModule]] = {}
 
 
 def load_object(reference: str, key: str) -> Any:
@@ -33,12 +41,12 @@ def load_object(reference: str, key: str) -> Any:
 
 
 def import_place(place: str, key: str) -> ModuleType:
-    """A file or module, run once in a process. The current folder and the file's own are importable."""
+    """A file or module, run once, or again after `forget_edited`. Its folder and the current one are importable."""
     with _importing:
         _make_importable(os.getcwd())
         try:
             if place.endswith(".py"):
-                return _import_file(Path(place).expanduser().absolute(), key)
+                return _import_file(file_of(place), key)
             return importlib.import_module(place)
         except InputError:
             raise
@@ -48,7 +56,64 @@ def import_place(place: str, key: str) -> ModuleType:
             raise InputError(f"{key}: importing {place} failed{at}: {type(error).__name__}: {error}") from error
 
 
+def forget_edited(places: Sequence[str]) -> None:
+    """At the start of a job, so that it runs these files, and the user's files that they import, as they are now.
+
+    A module that is up to date stays, with whatever it has loaded or the user has set in it.
+    """
+    with _importing:
+        unused = _added_folders - set(map(str, import_folders(places)))
+        sys.path[:] = [folder for folder in sys.path if folder not in unused]
+        _added_folders.difference_update(unused)
+        graph = import_graph(places)
+        names = {module.name for module in graph}
+        namesakes = {module for module in _imports if module.name in names and module not in graph}
+        stale = namesakes | set(filter(_was_edited, graph))
+        _imports.update(graph)
+        while importers := {module for module, imported in _imports.items() if imported & stale} - stale:
+            stale |= importers
+        for module in stale:
+            _forget(module)
+        for module in graph:
+            _digests[module] = file_digest(module.path)
+            # Python trusts bytecode whose source has the same size and second, and other processes would load it too.
+            with contextlib.suppress(OSError):
+                _bytecode(module).unlink()
+        importlib.invalidate_caches()
+
+
+def file_digest(path: Path) -> str:
+    """Empty if the file cannot be read, as while an editor replaces it."""
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return ""
+
+
+def _was_edited(module: UserModule) -> bool:
+    """The user may have imported one that no job has used: after this process began and its bytecode was written."""
+    if module in _digests:
+        return _digests[module] != file_digest(module.path)
+    compiled = _bytecode(module).stat().st_mtime if _bytecode(module).exists() else 0
+    return module.path.stat().st_mtime > max(compiled, psutil.Process().create_time())
+
+
+def _bytecode(module: UserModule) -> Path:
+    return Path(importlib.util.cache_from_source(str(module.path)))
+
+
+def _forget(module: UserModule) -> None:
+    for name in {module.name, _module_names.pop(module.path, module.name)}:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file is not None and Path(file).resolve() == module.path.resolve():
+            del sys.modules[name]
+            package, _, attribute = name.rpartition(".")
+            if package in sys.modules:  # or `from package import module` would still find it
+                vars(sys.modules[package]).pop(attribute, None)
+
+
 def _import_file(path: Path, key: str) -> ModuleType:
+    _make_importable(str(path.parent))
     name = _module_names.get(path) or _module_names.setdefault(path, _module_name(path, key))
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
@@ -66,7 +131,6 @@ def _module_name(path: Path, key: str) -> str:
     """The file's own name, under which a process that it spawns can import it, unless that is another module's."""
     if not path.is_file():
         raise InputError(f"{key}: no such file: {path}")
-    _make_importable(str(path.parent))
     with contextlib.suppress(ImportError, ValueError):
         spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
         if spec and spec.origin and Path(spec.origin).resolve() == path.resolve():
@@ -77,4 +141,5 @@ def _module_name(path: Path, key: str) -> str:
 def _make_importable(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)  # last, so that a stray file there cannot stand in for an installed package
+        _added_folders.add(folder)
         importlib.invalidate_caches()

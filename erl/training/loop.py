@@ -12,6 +12,7 @@ from erl.evaluation.scores import summarise
 from erl.experience.collect import Stopped
 from erl.planning.lessons import lessons_for
 from erl.runs.callbacks import FinishedStep, call_back
+from erl.runs.scores import DIGEST, TRAINED_ON
 from erl.system.secrets import redact
 from erl.training.agreement import Agreement
 from erl.training.metrics import Metrics, Stopwatch
@@ -25,11 +26,11 @@ from erl.training.trainer import StepResult, Trainer
 log = logging.getLogger(__name__)
 
 
-def reason_to_end(config: Config, metrics: Metrics) -> Reason | None:
+def reason_to_end(config: Config, step: int, success: float | None) -> Reason | None:
     goal = config.eval.stop_at
-    if goal is not None and metrics.get("eval/success", 0) >= goal:
+    if goal is not None and success is not None and success >= goal:
         return "goal"
-    return "steps" if metrics.get("step", 0) >= config.train.steps else None
+    return "steps" if step >= config.train.steps else None
 
 
 @dataclass
@@ -75,22 +76,20 @@ class Loop:
         return max(self._began, self.saver.saved)
 
     def _train(self, metrics: Metrics) -> Reason:
-        reason = reason_to_end(self.trainer.config, self._catch_up(metrics))
+        reason = reason_to_end(self.trainer.config, self.trainer.done, self._catch_up(metrics))
         while reason is None:
             reason = self._step()
         return reason
 
-    def _catch_up(self, metrics: Metrics) -> Metrics:
-        """The evaluation before the first step, or one that was cut short."""
+    def _catch_up(self, metrics: Metrics) -> float | None:
+        """The evaluation before the first step, or one that was cut short. Returns the score that may end the run."""
         if self._evaluation_due() and not self.trainer.done:
-            before_training = {"step": 0} | self._evaluate()
-            self._record(before_training, None)
-            self.saver.keep_if_best(before_training)
+            self._record({"step": 0} | self._evaluate(), None)
         elif self._evaluation_due() and "eval/success" not in metrics:
-            metrics = metrics | self._evaluate()
-            self.recorder.amend(metrics)
-        self.saver.keep_if_best(metrics)
-        return metrics
+            self.recorder.amend(metrics | self._evaluate())
+        success = self.store.last_success()
+        self.saver.keep_if_best(success)
+        return success if self.trainer.done else None  # a run takes at least one step
 
     def _step(self) -> Reason | None:
         if self.parts.ranks.any(self.parts.should_stop()):
@@ -100,8 +99,9 @@ class Loop:
         self._unrecorded = result
         metrics = result.metrics | (self._evaluate() if self._evaluation_due() else {})
         self._record(metrics, result)
-        self.saver.keep_if_best(metrics)
-        reason = reason_to_end(self.trainer.config, metrics)
+        self.store.note_edits(self.trainer.done)
+        self.saver.keep_if_best(metrics.get("eval/success"))
+        reason = reason_to_end(self.trainer.config, self.trainer.done, metrics.get("eval/success"))
         self.saver.finish_checkpoint()  # an earlier step's, if this one made no update to wait for it
         if reason is not None or self._checkpoint_due():
             self.saver.start_checkpoint()
@@ -131,7 +131,7 @@ class Loop:
             played = parts.play_evaluation()
         scores = summarise(played, self.trainer.config)
         self.recorder.record_evaluation(self.trainer.done, played)
-        return scores | clock.times
+        return scores | {DIGEST: parts.inputs.eval_digest, TRAINED_ON: parts.inputs.trained_on} | clock.times
 
     def _record(self, metrics: Metrics, result: StepResult | None) -> None:
         self._unrecorded = None

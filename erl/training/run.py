@@ -47,6 +47,7 @@ def _run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None, stop: StopReques
         report_progress("opening the run folder")
         store = stack.enter_context(contextlib.closing(Store(inputs, ranks)))
         own = store.rewind()
+        store.on_first(lambda folder: folder.note_code(inputs.code, 0 if own is None else own.step))
         if own is not None and _has_finished(inputs, store, own):
             log.info(f"{store.path} has finished its {own.step} steps. Raise train.steps to go on.")
             return
@@ -75,7 +76,7 @@ def _run(inputs: Inputs, ranks: Ranks, sampler: Sampler | None, stop: StopReques
 
 
 def _has_finished(inputs: Inputs, store: Store, checkpoint: Checkpoint) -> bool:
-    reason = reason_to_end(inputs.config, store.last_metrics())
+    reason = reason_to_end(inputs.config, checkpoint.step, store.last_success())
     if reason is None:
         return False
     exports = not inputs.config.algorithm.lessons_only

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from erl.rollout.chat import Chat
 from erl.runs.exports import ADAPTER, BEST, MODEL
+from erl.runs.folder import RunFolder
+from erl.runs.reading import read_metrics
+from erl.runs.scores import best_is_comparable
 from erl.system.files import begin_folder
 from erl.system.progress import report_progress
 from erl.training.checkpointing import CheckpointWriter, Contents
-from erl.training.metrics import Metrics
 from erl.training.store import Store
 from erl.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 class Saver:
@@ -27,7 +32,10 @@ class Saver:
         if trainer.learner is not None:
             trainer.learner.before_change = writer.wait
         best = store.whole_export(BEST) if trainer.config.run.keep_best else None
-        self._best_success = None if best is None else best["success"]
+        self._best_is_of_other_tasks = best is not None and not store.on_first(
+            lambda folder: best_is_comparable(best, read_metrics(folder.path), store.eval_digest)
+        )
+        self._best_success = None if best is None or self._best_is_of_other_tasks else best["success"]
         self.note_step_end()
 
     @property
@@ -67,13 +75,15 @@ class Saver:
         self.start_checkpoint()
         self.finish_checkpoint()
 
-    def keep_if_best(self, metrics: Metrics) -> None:
-        """`metrics` are those of the present weights. Of equal scores the first is kept."""
-        success = metrics.get("eval/success")
+    def keep_if_best(self, success: float | None) -> None:
+        """`success` is that of the present weights, if they were evaluated. Of equal scores the first is kept."""
         if not self._trainer.config.run.keep_best or success is None:
             return
+        if self._best_is_of_other_tasks:
+            self._store.on_first(_set_best_aside)
+            self._best_is_of_other_tasks = False
         if self._best_success is None or success > self._best_success:
-            self._export(BEST, self._write_model, success=success)
+            self._export(BEST, self._write_model, success=success, digest=self._store.eval_digest)
             self._best_success = success
 
     def export(self) -> None:
@@ -102,3 +112,10 @@ class Saver:
                 files = store.list_files(partial)
                 step = self._trainer.done
                 store.on_first(lambda folder: folder.publish_export(name, partial, files, step=step, **facts))
+
+
+def _set_best_aside(folder: RunFolder) -> None:
+    """Its score cannot be compared with the new ones, and its weights may be nowhere else."""
+    if (folder.path / BEST).exists():
+        aside = folder.set_export_aside(BEST)
+        log.warning(f"{BEST}/ was chosen on other tasks, or with other sampling or code. Moved it to {aside.name}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,9 +18,13 @@ from erl.runs.exports import whole_export
 from erl.runs.folder import RunFolder
 from erl.runs.ownership import Listing, checksum, file_names
 from erl.runs.reading import SFT_STAGE, Record, read_metrics
+from erl.runs.scores import comparable
 from erl.system.progress import report_progress
 from erl.system.ranks import Ranks
+from erl.system.user_code import file_digest
 from erl.training.metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,6 +36,8 @@ class Store:
         self.path = Path(inputs.config.run.dir)
         self.ranks = ranks
         self._config = inputs.config
+        self.eval_digest = inputs.eval_digest
+        self._unedited = dict(inputs.code)
         self._folder: RunFolder
 
         def open_folder() -> None:
@@ -82,6 +89,32 @@ class Store:
     def last_metrics(self) -> Metrics:
         """Those of the newest step, or none."""
         return self.ranks.on_first(lambda: (read_metrics(self.path) or [{}])[-1])
+
+    def last_success(self) -> float | None:
+        """Of the newest step, if it was evaluated on the tasks that this start evaluates."""
+
+        def read() -> float | None:
+            metrics = read_metrics(self.path)
+            scored = comparable(metrics, self.eval_digest)
+            return scored[-1]["eval/success"] if scored and scored[-1] is metrics[-1] else None
+
+        return self.ranks.on_first(read)
+
+    def note_edits(self, step: int) -> None:
+        """Name, once each, the user's files that have been edited since this start. `step` has just been played."""
+
+        def note(folder: RunFolder) -> None:
+            edited = [path for path, digest in self._unedited.items() if file_digest(Path(path)) != digest]
+            for path in edited:
+                del self._unedited[path]
+            if edited:
+                log.warning(
+                    f"Edited during step {step}: {', '.join(edited)}. Processes that start from now on run the new "
+                    "code, and the others the old. Stop the run and resume it, so that all run the same."
+                )
+                folder.note_edit(edited, step - 1, while_running=True)
+
+        self.on_first(note)
 
     def whole_export(self, name: str) -> Record | None:
         return self.on_first(lambda folder: whole_export(self.path, folder.facts, name))

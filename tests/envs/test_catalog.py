@@ -55,3 +55,23 @@ def test_a_mixture_names_its_sources_and_weight_zero_only_evaluates(tmp_path):
 def test_an_error_in_a_mixture_names_its_entry(entry, message):
     with pytest.raises(InputError, match=message):
         load_sources(erl.load_config(None, {"env.mix.one": entry}).env, 0)
+
+
+def test_overlap_is_found_across_a_mixture_and_whatever_the_system_prompt(tmp_path, caplog):
+    rows = [{"question": "Y ", "answer": 1, "system": "Be brief."}, {"question": "z", "answer": 1}]
+    mix = {
+        "held": {"name": "table", "eval": str(write_lines(tmp_path / "b.jsonl", rows)), "weight": 0},
+        "sums": {"name": "table", "train": table(tmp_path / "a.jsonl", "x", "y")},
+    }
+    held = load_sources(erl.load_config(None, {"env.mix": mix}).env, 0)["held"]
+    assert held.trained_on == {held.eval[0].id}
+    assert "1 of the 2 tasks of env.mix.held.eval are also in env.mix.sums.train" in caplog.text
+
+
+def test_a_prompt_that_all_tasks_share_makes_no_overlap(tmp_path):
+    files = {
+        split: str(write_lines(tmp_path / f"{split}.jsonl", [{"prompt": "Echo.", "words": each} for each in words]))
+        for split, words in {"train": ["sun", "moon"], "eval": ["star", "moon"]}.items()
+    }
+    source = load(name="tests.echo:Echo", **files)
+    assert source.trained_on == {source.eval[1].id}

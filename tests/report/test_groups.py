@@ -1,6 +1,8 @@
+import pytest
 import yaml
 
 from erl.report.groups import differing_keys, group_runs
+from erl.report.page import page_of
 from erl.report.runs import load_runs
 from tests.report.folders import steps, write_run
 
@@ -47,3 +49,17 @@ def test_a_branch_is_no_seed_of_its_parent(tmp_path):
     for name in ("a", "b"):
         folders.append(write_run(tmp_path / name, steps(4), facts={"started_from": {"run": "parent", "step": 2}}))
     assert [group.label for group in group_runs(load_runs(folders))] == ["parent", "a, b"]
+
+
+@pytest.mark.parametrize(("digests", "warned"), [((1, 2), False), ((3, 4), True), ((None, None), False)])
+def test_an_overlay_warns_of_groups_that_share_no_evaluation(tmp_path, digests, warned):
+    folders = [
+        write_run(
+            tmp_path / f"{name}-{seed}",
+            steps(2, {"eval/success": 0.5, "eval/digest": digest}),
+            settings={"algorithm.name": name, "seed": seed},
+        )
+        for name, by_seed in {"erl": (1, 2), "rl": digests}.items()
+        for seed, digest in enumerate(by_seed)
+    ]
+    assert ("Scores that cannot be compared" in page_of(load_runs(folders))) == warned
