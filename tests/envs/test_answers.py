@@ -1,6 +1,6 @@
 import pytest
 
-from erl.envs.answers import answer_reward, f1_score, gold_answers
+from erl.envs.answers import answer_reward, exact_match, f1_score, gold_answers
 from erl.errors import InputError
 from erl.tasks.files import Row
 
@@ -27,6 +27,20 @@ def test_scores_equal_hand_computed_ones(answer, gold, f1, reward):
     assert answer_reward(answer, [gold]) == pytest.approx(reward)
 
 
+@pytest.mark.parametrize(
+    ("answer", "gold"), [("-4", "4"), ("6.2 km", "62 km"), ("3 - 5", "5 - 3"), ("C", "C++"), ("the", "A"), ("?", "A")]
+)
+def test_what_normalising_would_lose_of_a_value_still_counts(answer, gold):
+    assert (answer_reward(answer, [gold]), exact_match(answer, gold)) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"), [("1000", "1,000"), ("F16", "F-16"), ("the 2016-17 season.", "2016-17 Season"), ("a", "A")]
+)
+def test_another_spelling_of_a_value_is_an_exact_match(answer, gold):
+    assert (answer_reward(answer, [gold]), exact_match(answer, gold)) == (1, True)
+
+
 def test_the_best_of_several_gold_answers_counts():
     assert answer_reward("NYC", ["New York", "NYC"]) == 1
 
@@ -39,6 +53,11 @@ def test_the_best_of_several_gold_answers_counts():
         ({"golden_answers": ["a", "b"]}, ["a", "b"]),
         ({"answers": '["a", "b"]'}, ["a", "b"]),
         ({"answer": "[1, 2]"}, ["[1, 2]"]),
+        ({"answer": '[["a"],["b"]]'}, ['[["a"],["b"]]']),
+        ({"answer": [[1, 2], [3, 4]]}, ["[[1, 2], [3, 4]]"]),
+        ({"answer": ['["a", "b"]']}, ['["a", "b"]']),
+        ({"answer": '[{"x": 1}]'}, ['[{"x": 1}]']),
+        ({"answers": [{"text": "a"}, {"text": "b"}]}, ["a", "b"]),
         ({"answers": {"text": ["a"], "answer_start": [3]}}, ["a"]),
         ({"reward_model": {"ground_truth": {"target": ["a"]}}}, ["a"]),
     ],
@@ -47,7 +66,7 @@ def test_published_answer_columns_are_read(values, answers):
     assert gold_answers(Row(values, "here", 0)) == answers
 
 
-@pytest.mark.parametrize("value", [None, " ", float("nan"), [], {"other": 1}])
+@pytest.mark.parametrize("value", [None, " ", float("nan"), [], {"other": 1}, [["a", "b"], ["c"]]])
 def test_a_row_without_an_answer_is_named(value):
     with pytest.raises(InputError, match=r"^line 3: "):
         gold_answers(Row({"answer": value}, "line 3", 0))

@@ -17,6 +17,10 @@ from erl.system.chat_server import ChatServer, ServerFailed, inert
 from erl.system.secrets import redact_known
 
 _KEY_VARIABLE = "ERL_JUDGE_API_KEY"
+# A remark may follow the number, but nothing that makes it a part of another scale: "1 out of 10" is no verdict.
+_SCORE = re.compile(
+    r"\d*\.?\d+(?=[*` \r]*(?:[.,;(\u2013\u2014-](?:(?!out of|scale|percent)[^\d\n])*)?$)", re.IGNORECASE | re.MULTILINE
+)
 
 _INSTRUCTIONS = """\
 You grade a reply to a task. The criteria: {criteria}
@@ -89,12 +93,12 @@ def _material(reply: str, task: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _read_verdict(answer: str, seal: str) -> tuple[float, str]:
     text = without_thoughts(answer)
-    lines = list(re.finditer(rf"[*`]*SCORE-{seal}[*` ]*:[*` ]*(\d*\.?\d+)(?![\d/%]|[.,]\d| /)", text, re.IGNORECASE))
-    if not lines or float(lines[-1][1]) > 1:
+    lines = list(re.finditer(rf"[*`]*SCORE-{seal}[*` ]*:[*` ]*(?=[-+.]?\d)", text, re.IGNORECASE))
+    score = _SCORE.match(text, lines[-1].end()) if lines else None
+    if score is None or float(score[0]) > 1:
         raise ServerFailed(f"it gave no score from 0 to 1, and ended with {text[-80:]!r}")
-    last = lines[-1]
-    reasons = text[: last.start()].strip() or text[last.end() :].strip("*`. \n")
-    return float(last[1]), reasons
+    reasons = text[: lines[-1].start()].strip() or text[score.end() :].strip("*`. \n")
+    return float(score[0]), reasons
 
 
 def _without_answers(reasons: str, answers: list[str]) -> str:

@@ -4,6 +4,7 @@ import re
 
 _STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|boldsymbol)\s*\{([^{}]*)\}")
 _SIMPLE = r"-?\d+(?:[,.]\d+)*"
+_FRACTION = rf"\\frac\s*\{{\s*({_SIMPLE})\s*\}}\s*\{{\s*({_SIMPLE})\s*\}}"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -18,7 +19,8 @@ _REWRITES = [
         (r"\\frac\s*(\d)", r"\\frac{\1}"),
         (r"(\\frac\{\d+\}|\\sqrt|\^)\s*(\d+)", r"\1{\2}"),
         (r"(?<=\d)(?=\\frac)", " "),  # a mixed number
-        (rf"\\frac\s*\{{\s*({_SIMPLE})\s*\}}\s*\{{\s*({_SIMPLE})\s*\}}", r"\1/\2"),
+        # Beside a power, a slash or another number, 1/2 would bind otherwise than the fraction did.
+        (rf"(?<![/^}}]){_FRACTION}(?![\^!\d]|\.\d|\\frac)", r"\1/\2"),
     ]
 ]
 

@@ -11,6 +11,7 @@ _MAX_CHARACTERS = 20_000  # of a reply's end; it bounds the time that the patter
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 # GSM8K's mark. Before words, or a number that counts a section, it is a Markdown heading.
 _HASHES = re.compile(r"(?<!#)####[ \t]*(?=[-\u2212+$\\]{0,3}\.?\d)(?!\d+(?:[.):][ \t]+\S|st|nd|rd|th))")
+_LISTING = re.compile(r"[\s$]*(?:,|,?[\s$]*(?:\\text\s*\{)?\s*(?:and|or)\s*\}?)[\s$]*")
 _BOX_NUMBER = re.compile("\ue000(\\d+)")
 
 
@@ -49,7 +50,7 @@ class _Box(NamedTuple):
 
 
 def _boxes(text: str) -> list[_Box]:
-    """The closed boxes that hold no other, in order."""
+    """The closed boxes that hold no other, in order. Those that "and", "or" or a comma joins are one list."""
     boxes: list[_Box] = []
     opened = []
     for token in _BOX_OR_BRACE.finditer(text):
@@ -59,4 +60,10 @@ def _boxes(text: str) -> list[_Box]:
             opening = opened.pop()
             if opening["box"] and not (boxes and boxes[-1].start > opening.start()):
                 boxes.append(_Box(opening.start(), text[opening.end() : token.start()].strip(), token.end()))
-    return [box for box in boxes if box.content]
+    joined: list[_Box] = []
+    for box in filter(lambda box: box.content, boxes):
+        if joined and joined[-1].content != box.content and _LISTING.fullmatch(text, joined[-1].end, box.start):
+            joined[-1] = _Box(joined[-1].start, f"{joined[-1].content}, {box.content}", box.end)
+        else:
+            joined.append(box)
+    return joined

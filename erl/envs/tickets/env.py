@@ -33,7 +33,11 @@ def spoken(name: str) -> str:
 
 
 def queue_named(reply: str, queues: Sequence[str]) -> str | None:
-    """The longest name in the reply, and the first of equals. Listing every queue names one, and is no way to win."""
+    """The one queue that the reply names, not counting a name that is only part of a longer one."""
     words = f" {spoken(reply)} "
-    named = [queue for queue in queues if f" {queue} " in words]
-    return max(named, key=lambda queue: (len(queue), -words.index(f" {queue} ")), default=None)
+    named = []
+    for queue in sorted(queues, key=len, reverse=True):
+        if f" {queue} " in words:
+            named.append(queue)
+            words = re.sub(f"(?<= ){queue}(?= )", "|", words)
+    return named[0] if len(named) == 1 else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from erl.types import Task
 
 _MESSAGE_COLUMNS = ("text", "message")
 _QUEUE_COLUMNS = ("category", "queue", "label_text", "label")
+_SIGNS = re.compile(r"[+#<>]|^-|-$")  # as in C++ and C#, -1 and 1, or A- and A
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class TicketSuite(Suite[TicketOptions]):
             return generated_tickets(self.seed, split)
         if path is None and (self.source.train or self.source.eval):  # the user's queues are not BANKING77's
             return []
-        return [_ticket(row) for row in read_rows(path or self._downloaded(split), _MESSAGE_COLUMNS)]
+        spellings: dict[str, str] = {}
+        return [_ticket(row, spellings) for row in read_rows(path or self._downloaded(split), _MESSAGE_COLUMNS)]
 
     def _downloaded(self, split: Split) -> Path:
         path = default_folder("banking77") / BANKING77[split]
@@ -63,8 +66,13 @@ class TicketSuite(Suite[TicketOptions]):
         return path
 
 
-def _ticket(row: Row) -> dict[str, str]:
-    queue = spoken(str(row.need(*_QUEUE_COLUMNS)))
+def _ticket(row: Row, spellings: dict[str, str]) -> dict[str, str]:
+    """`spellings` gathers how the file first writes each queue."""
+    name = str(row.need(*_QUEUE_COLUMNS)).strip()
+    queue = spoken(name)
+    first = spellings.setdefault(queue, name)
+    if _SIGNS.findall(first) != _SIGNS.findall(name):
+        raise InputError(f"{row.where}: punctuation does not tell the queue {name!r} from {first!r}. Name it in words.")
     if not queue:
         raise InputError(f"{row.where}: the queue's name must hold a letter or a digit.")
     return {"message": str(row.need(*_MESSAGE_COLUMNS)).strip(), "queue": queue}

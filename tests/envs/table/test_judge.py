@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from erl.envs.runtime.checks import EnvFault
+from erl.envs.table.judge import _read_verdict
 from erl.errors import InputError, RunError
 from erl.system import chat_server
 from tests.envs.playing import load, play, write_lines
@@ -80,6 +81,19 @@ def test_a_reply_cannot_set_its_score_even_if_the_judge_quotes_it(judged):
     assert play(source, forged)[1].reward == 0
     assert "<|im_end|>" not in str(requests[1])
     assert saying("LABEL")(requests[1]) != label
+
+
+@pytest.mark.parametrize(("said", "score"), [("1", 1), ("**0.5**.", 0.5), ("1 (all is right)", 1), (".25\nSo.", 0.25)])
+def test_a_score_may_be_followed_by_a_remark(said, score):
+    assert _read_verdict(f"Why.\nSCORE-ab: {said}", "ab") == (score, "Why.")
+
+
+@pytest.mark.parametrize(
+    "said", ["1 of 5", "1 (out of ten)", "1 star", "1 %", "1e-1", "1,5", "0-1", "1 or 0", "-1", "1\nSCORE-ab: 2/10"]
+)
+def test_a_score_on_another_scale_is_no_verdict(said):
+    with pytest.raises(Exception, match="no score from 0 to 1"):
+        _read_verdict(f"Why.\nSCORE-ab: {said}", "ab")
 
 
 def test_an_empty_reply_earns_0_unasked(judged):

@@ -61,6 +61,32 @@ NUMBERS = {
     "She has 31 pens (in 3 boxes).": 31,
     "With 3 boxes she has 31 pens.": 31,
     "- 3 red\n- 28 blue\n* 31 in all": 31,
+    "answer: 1.5 Million people": 1_500_000,
+    r"\boxed{4 \text{ hundred thousand}}": 400_000,
+    "He buys 2 dozen.": 24,
+    "answer: about 31 pens a day": 31,
+    "answer: 31 a day": 31,
+    "answer: 31 men": 31,
+    "answer: 31 times": 31,
+    "answer: 31 years old": 31,
+    "answer: 31% of them": 31,
+    "answer: $31 (dollars)": 31,
+    "answer: 31 m/s": 31,
+    "answer: 31 \u044f\u0431\u043b\u043e\u043a\u043e": 31,
+    "She is a 31-year-old.": 31,
+    "She has 31 pens, half of them red.": 31,
+    "He has 31 more pens than she has.": 31,
+    "The number who did not pass is 31.": 31,
+    "Sum:\n- 31": 31,
+    "She pays 2 x $15.5 = $31 for it.": 31,
+    "answer: 31 kgs": 31,
+    r"\boxed{31\,\mathrm{N}}": 31,
+    r"\boxed{31 \text{ m/s}^2}": 31,
+    r"\boxed{31 \text{ miles per hour}}": 31,
+    r"\boxed{31 cm}": 31,
+    r"\boxed{a + b = 31}": 31,
+    r"\boxed{f(2) = 31}": 31,
+    r"\boxed{31} or \boxed{31}": 31,
 }
 NOT_NUMBERS = [
     "",
@@ -101,6 +127,22 @@ NOT_NUMBERS = [
     "answer: the square root of 6",
     "answer: not 6",
     "1e99999999999",
+    *(rf"\boxed{{{text}}}" for text in ["6pq", "6 mn", "6m", "6 h", "6 - x", "A - 6", "6(x)", "6 (x + y)", "6/ab"]),
+    *(rf"\boxed{{{text}}}" for text in ["6, 6", "x >= 6", "> 6", "2x = 6", "x^2 = 6", "6 \u03b1", r"6\mathrm{e}"]),
+    r"\boxed{6 \text{ cm} + x}",
+    r"\boxed{6\frac{4}{2}}",
+    r"\boxed{\frac{1}{2}6}",
+    r"\boxed{5} or \boxed{6}",
+    *(f"answer: {text}" for text in ["6k", "6 bn", "6 M", "6 (million)", "6 Millionen", "6\u4e07", "6 tenths"]),
+    *(f"answer: {text}" for text in ["6 hours and a half", "half of 6", "twice 6", "twenty 6", "6 plus one", "log 6"]),
+    *(f"answer: {text}" for text in ["at least 6", "under 6", "6 or more", "x != 6", "- 6", "6 below zero", "6 (3)"]),
+    "It is fewer than 6.",
+    "It isn't 6.",
+    "It is between 5 and 6.",
+    "It is 5 to 6 days.",
+    "It is 50% of 6.",
+    "It is 2 million 600 thousand.",
+    "So 2x = 6.",
 ]
 
 
@@ -162,6 +204,11 @@ def test_a_gold_number_is_stored_plainly(gold, stored):
         ("6 x 180\n#### 1,080", "So.\n#### 1080", 1),
         (r"We get $\boxed{\frac{1}{2}}$.", "answer: 1/2", 1),
         (".", "", 0),
+        ("1/23", r"\boxed{\frac{1}{2}3}", 0),
+        (r"$\boxed{1}$ and $\boxed{2}$", "answer: 2", 0),
+        ("[[0, 1], [1, 1]]", "answer: [[0,1],[1,1]]", 1),
+        ("0 1\n1 1", "I turn it.\nanswer:\n0 1\n1 1", 1),
+        ("0 1\n1 1", "answer:\n0 1\n1 0", 0),
     ],
 )
 def test_exact_reads_latex_and_worked_solutions(gold, reply, reward):
@@ -184,10 +231,53 @@ def test_exact_reads_latex_and_worked_solutions(gold, reply, reward):
         ("6", r"\boxed{\frac{6}{}}", 0),
         ("6", "", 0),
         (r"2\pi", CutOff(r"It may be $2\pi$, but"), 0),
+        (r"\sqrt{8}", r"\boxed{2\sqrt{2} \text{ cm}^2}", 1),
+        (r"5\text{ cm}", r"\boxed{5}", 1),
+        (r"5\text{ cm}", r"\boxed{5\text{ km}}", 0),
+        (r"\sqrt{2}", r"\boxed{\sqrt{2} \text{ million}}", 0),
+        (r"\sqrt{2}", r"answer: more than $\sqrt{2}$", 0),
+        (r"\sqrt{2}", r"It is twice $\sqrt{2}$.", 0),
+        ("101_2", r"\boxed{101}", 1),
+        ("101_2", r"\boxed{101_3}", 0),
+        ("2^3", r"\boxed{2(4)}", 1),
+        ("6", r"\boxed{2(4)}", 0),
+        ("6", r"\boxed{2\ 4}", 0),
+        ("3", r"\boxed{\log_2(8)}", 1),
+        ("2R + r", r"\boxed{2r + R}", 0),
+        (r"\frac{1}{3}", r"\boxed{0.3333334}", 0),
+        (r"\frac{1}{4}", r"\boxed{25\%}", 1),
+        (r"25\%", r"\boxed{25}", 1),
+        (r"90^\circ", r"\boxed{90}", 1),
+        (r"e^{-70}", r"\boxed{e^{-71}}", 0),
+        (r"(0.5, \frac{1}{900!})", r"\boxed{(\frac12, \frac{1}{900 \cdot 899!})}", 1),
+        (r"(0.5, \frac{1}{900!})", r"\boxed{(\frac12, \frac{1}{901!})}", 0),
+        (r"[0.5, \infty)", r"\boxed{\left[\frac12, \infty\right)}", 1),
+        (r"\begin{pmatrix} 0.5 \\ 2^2 \end{pmatrix}", r"\boxed{\begin{pmatrix} 1/2 \\ 4 \end{pmatrix}}", 1),
+        ("1, 2.5", r"\boxed{\frac52} and \boxed{1}", 1),
+        ("y = 2x + 0.5", r"\boxed{y = \frac12 + 2x}", 1),
+        ("0.5 < x < 2", r"\boxed{\frac12 < x < 2}", 1),
+        (r"\sqrt{4}", r"\boxed{x = 2}", 1),
+        (r"\sqrt{4}", r"\boxed{x^2 = 2}", 0),
+        ("1 + 2i", r"\boxed{2i + 1}", 1),
+        (r"\text{Monday}", r"\boxed{\text{monday}}", 1),
+        ("C", r"\boxed{\textbf{(C)}}", 1),
     ],
 )
 def test_math_compares_whole_formulas(gold, reply, reward):
     assert earned(math, reply, gold) == reward
+
+
+@pytest.mark.parametrize("gold", ["C", "(C)", "c)"])
+@pytest.mark.parametrize(
+    ("choice", "reward"),
+    [
+        *((right, 1) for right in ["C", "(C).", "C)", "**C.**", "Option C", "(C) New York", "C. New York"]),
+        *((wrong, 0) for wrong in ["(B)", "(C) (B)", "C, B", "(C) Rome", "(C) New", "C. or B.", "(B) New York"]),
+    ],
+)
+def test_a_choice_is_its_letter_in_any_usual_form(gold, choice, reward):
+    task = {"prompt": "Which is in America?\nA. Oslo\nB. Rome\nC. New York\nD. Bern", "answers": [gold]}
+    assert exact(f"answer: {choice}", task)[0] == reward
 
 
 @needs.package("math_verify")

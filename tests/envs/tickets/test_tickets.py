@@ -18,10 +18,12 @@ def source(*settings, seed=0):
         ('This message belongs in the queue "Card_Arrival".', "card arrival"),
         ("virtual card not working", "virtual card not working"),
         ("discard arrivals", None),
-        (", ".join(QUEUES), "virtual card not working"),
+        ("exchange rate or card arrival", None),
+        ("card not working, virtual card not working", None),
+        ("exchange rate exchange rate", "exchange rate"),
     ],
 )
-def test_a_reply_names_its_longest_queue_in_whole_words(reply, queue):
+def test_a_reply_names_one_queue_in_whole_words(reply, queue):
     assert queue_named(reply, QUEUES) == queue
 
 
@@ -51,6 +53,12 @@ def test_banking77_has_77_queues_which_the_prompt_can_list():
     tickets = source(*files, "env.options.list_queues=true")
     assert (len(tickets.train), len(tickets.eval)) == (10003, 3080)
     assert tickets.suite.make().reset(tickets.train[0].data).system.count(",") == 76
+
+
+def test_queues_that_only_a_sign_tells_apart_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nGood,1\nFine,1\nPoor,-1\n")
+    with pytest.raises(erl.InputError, match=r"line 4: .* '-1' from '1'"):
+        source(f"env.train={tmp_path}/a.csv")
 
 
 def test_without_data_the_download_is_named(tmp_path, monkeypatch):
