@@ -23,6 +23,8 @@ services:
       HF_TOKEN:
       WANDB_API_KEY:
       VLLM_API_KEY:
+      ERL_JUDGE_API_KEY:
+      ERL_REFLECTOR_API_KEY:
     volumes:
       - ${ERL_MODELS:-models}:/models
       - ${ERL_DATA:-../data}:/workspace/data

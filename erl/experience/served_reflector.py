@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import logging
-import threading
 from collections.abc import Callable
+from typing import Any
 
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.envs.replies import split_thought
 from erl.errors import RunError
 from erl.experience.reflectors import characters_for_reflector
 from erl.rollout.actor import Actor, Key
-from erl.system.chat_server import ChatServer, ServerFailed, ServerReply, inert
+from erl.system.chat_server import ServerReply, ask, completions_url, inert, require_key
+from erl.system.http import Client, Server, ServerFailed
 from erl.types import Completion, Cut, Reflection, Reply, Stop
 
 log = logging.getLogger(__name__)
 
 _SETTINGS = "algorithm.reflector_server"
+_BAD_REQUEST = (400, 422)
+_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "temperature": ""}  # empty: it is left out
 
 
-def reflector_server(config: AlgorithmConfig) -> ChatServer:
+def reflector_server(config: AlgorithmConfig) -> Server:
     """Checks its key, and contacts nothing."""
     options = config.reflector_server
-    server = ChatServer("reflector", config.reflector, options.key_variable, options.timeout, options.retries)
-    server.require_key(f"{_SETTINGS}.key_variable", optional=options.key_variable == REFLECTOR_KEY_VARIABLE)
+    url = completions_url(config.reflector)
+    server = Server("reflector", url, options.timeout, options.retries, options.key_variable, options.concurrency)
+    require_key(server, f"{_SETTINGS}.key_variable", optional=options.key_variable == REFLECTOR_KEY_VARIABLE)
     return server
 
 
@@ -36,21 +39,25 @@ class ServedReflector:
         options = config.reflector_server
         self._server = reflector_server(config)
         self._actor = actor
-        fields = {"model": options.model, "temperature": actor.temperature, "max_tokens": actor.max_tokens}
-        self._fields = {name: value for name, value in (fields | options.request).items() if value is not None}
-        self._slots = threading.Semaphore(options.concurrency)
+        self._given = {"model": options.model} | options.request
+        self._ours: dict[str, Any] = {"temperature": actor.temperature, "max_tokens": actor.max_tokens}
+        if "max_completion_tokens" in self._given:
+            del self._ours["max_tokens"]
         self._warned = False
 
     def check(self) -> None:
         try:
-            self._ask("", "Say hello.")
+            self._server.submit(self._ask, "", "Say hello.").result()
         except ServerFailed as error:
-            raise RunError(f"{error}. Start its server, or correct algorithm.reflector or {_SETTINGS}.") from error
+            way_out = f"Start its server, or correct algorithm.reflector or {_SETTINGS}."
+            if error.status in _BAD_REQUEST:
+                way_out = f"Correct {_SETTINGS}.model, or the fields that are sent, in {_SETTINGS}.request."
+            raise RunError(f"{error}. {way_out}") from error
 
     async def reflect(self, system: str, message: Callable[[int], str], key: Key) -> Reflection:
         keep = characters_for_reflector(self._actor, system, message)
         try:
-            reply = await self._in_thread(system, message(keep))
+            reply = await asyncio.wrap_future(self._server.submit(self._ask, system, message(keep)))
         except ServerFailed as error:
             if not error.lasting:
                 raise RunError(f"{error}. Check that its server is up, or raise {_SETTINGS}.timeout.") from error
@@ -60,25 +67,24 @@ class ServedReflector:
             reply = ServerReply("", cut=False, tokens=0)
         return _reflection(reply)
 
-    def _ask(self, system: str, message: str) -> ServerReply:
+    async def _ask(self, client: Client, system: str, message: str) -> ServerReply:
         turns = {"system": system, "user": message}
         messages = [{"role": role, "content": inert(text)} for role, text in turns.items() if text]
-        return self._server.ask(self._fields | {"messages": messages}, lambda reply: reply)
+        return await self._ask_with(client, messages, self._ours)
 
-    def _in_thread(self, system: str, message: str) -> asyncio.Future[ServerReply]:
-        """A daemon, as a run that is told to stop would have to wait for the loop's own threads."""
-        future: concurrent.futures.Future[ServerReply] = concurrent.futures.Future()
-
-        def ask() -> None:
-            with self._slots:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(self._ask(system, message))
-                    except Exception as error:
-                        future.set_exception(error)
-
-        threading.Thread(target=ask, daemon=True).start()
-        return asyncio.wrap_future(future)
+    async def _ask_with(self, client: Client, messages: list[dict[str, str]], ours: dict[str, Any]) -> ServerReply:
+        """Reasoning models refuse both of our fields. The form that the server takes is kept."""
+        fields = {name: value for name, value in (ours | self._given).items() if value is not None}
+        try:
+            reply = await ask(client, fields | {"messages": messages})
+        except ServerFailed as error:
+            refused = [name for name in _OTHER_NAMES if name in ours.keys() - self._given and name in str(error)]
+            if error.status not in _BAD_REQUEST or not refused:
+                raise
+            renamed = {_OTHER_NAMES[name] if name in refused else name: value for name, value in ours.items()}
+            return await self._ask_with(client, messages, {name: value for name, value in renamed.items() if name})
+        self._ours = ours
+        return reply
 
 
 def _reflection(served: ServerReply) -> Reflection:

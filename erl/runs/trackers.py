@@ -87,7 +87,10 @@ class _Wandb:
             name=os.environ.get("WANDB_NAME") or folder.absolute().name,
             dir=str(folder),
             config=dict(settings),
-            settings={"console": "off"},  # its capture of the streams would fight the live display for them
+            settings={
+                "console": "off",  # its capture of the streams would fight the live display for them
+                "x_disable_meta": True,  # that holds the command line, which may set a credential
+            },
         )
         self._tracker.start()
         # W&B drops values whose own step goes back, as it does after a resume. So ours is a metric, and the x axis.

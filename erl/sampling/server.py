@@ -16,9 +16,10 @@ from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
 from erl.models.shards import Tensors
 from erl.sampling.protocol import Request
-from erl.sampling.server_client import Client, Unreachable, connect
+from erl.sampling.server_client import connect
 from erl.sampling.server_weights import ServerWeights, ask_version
 from erl.sampling.vllm_internals import for_reloading
+from erl.system.http import Client, ServerFailed
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
@@ -108,26 +109,26 @@ class _Session:
         before = await self._wait_for_weights()
         try:
             (choice,) = (await self._client.call("POST", "/v1/completions", body))["choices"]
-        except Unreachable:
+        except ServerFailed:
             self._version = ""  # so that the next try asks first
             self._asked_at = 0.0
             raise
         if choice["finish_reason"] not in ("stop", "length"):
-            raise Unreachable(f"it ended a request with the reason {choice['finish_reason']!r}")
+            raise ServerFailed(f"it ended a request with the reason {choice['finish_reason']!r}")
         if await self._ask() != before:
-            raise Unreachable("its weights changed under a request")
+            raise ServerFailed("its weights changed under a request")
         return choice
 
     async def _wait_for_weights(self) -> str:
-        config = self._client.config
-        deadline = time.monotonic() + config.timeout
+        server = self._client.server
+        deadline = time.monotonic() + server.timeout
         version = self._version if self._weights.is_latest(self._version) else await self._ask()
         while not self._weights.is_latest(version):
             if self._weights.is_another_runs(version):
-                raise RunError(f"Another run has loaded its weights into {config.url}. Give each run its own server.")
+                raise RunError(f"Another run has loaded its weights into {server.url}. Give each run its own server.")
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"The vLLM server at {config.url} has restarted, and did not have the weights again within "
+                    f"The vLLM server at {server.url} has restarted, and did not have the weights again within "
                     "sampler.timeout. The same command resumes from the last checkpoint."
                 )
             await asyncio.sleep(_ASK_EVERY)

@@ -1,71 +1,46 @@
-"""Calls to a vLLM server: which failures are tried again, and what a user is told of the others."""
+"""Calls to a vLLM server, and what a user is told of their failures."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import os
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
-
-import httpx
 
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
+from erl.system.http import Client, Server, ServerFailed
 
 T = TypeVar("T")
 
-
-class Unreachable(Exception):
-    """A failure that another try may not meet."""
+_KEY_VARIABLE = "VLLM_API_KEY"
 
 
-@dataclass(frozen=True)
-class Client:
-    config: SamplerConfig
-    http: httpx.AsyncClient
-
-    async def call(self, method: str, route: str, body: Any = None) -> Any:
+class VllmClient(Client):
+    async def call(self, method: str, route: str = "", body: Any = None) -> Any:
         try:
-            response = await self.http.request(method, route, json=body)
-        except httpx.TransportError as error:
-            raise Unreachable(f"{type(error).__name__} on {route}") from error
-        problem = f"{route} answered {response.status_code}: {response.text[:300]}"
-        if response.status_code >= 500 or response.status_code == 429:
-            raise Unreachable(problem)
-        if response.status_code == 404 and not route.startswith("/v1"):
-            raise InputError(
-                f"sampler.url: the server takes no weight updates, as it has no {route}. "
-                "Start vLLM 0.32 with VLLM_SERVER_DEV_MODE=1."
-            )
-        if response.is_error:
-            raise InputError(f"sampler.url: {problem}")
-        return response.json() if response.content else None
+            return await super().call(method, route, body)
+        except ServerFailed as error:
+            if error.status == 404 and not route.startswith("/v1"):
+                raise InputError(
+                    f"sampler.url: the server takes no weight updates, as it has no {route}. "
+                    "Start vLLM 0.32 with VLLM_SERVER_DEV_MODE=1."
+                ) from error
+            if error.status in (401, 403):
+                raise InputError(f"sampler.url: the server refused the key ({error}). Set {_KEY_VARIABLE}.") from error
+            if error.lasting:
+                raise InputError(f"sampler.url: the server answered with {error}") from error
+            raise
 
     async def retrying(self, action: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        pauses = deque(min(2.0**attempt, 60) for attempt in range(self.config.retries))
-        while True:
-            try:
-                return await action(*arguments)
-            except Unreachable as error:
-                if not pauses:
-                    raise RunError(
-                        f"The vLLM server at {self.config.url} failed {self.config.retries + 1} times: {error}. "
-                        "Once it is back, the same command resumes from the last checkpoint."
-                    ) from error
-            await asyncio.sleep(pauses.popleft())
+        try:
+            return await super().retrying(action, *arguments)
+        except ServerFailed as error:
+            raise RunError(
+                f"The vLLM server at {self.server.url} keeps failing ({error}). "
+                "Once it is back, the same command resumes from the last checkpoint."
+            ) from error
 
 
-@contextlib.asynccontextmanager
-async def connect(config: SamplerConfig) -> AsyncIterator[Client]:
-    key = os.environ.get("VLLM_API_KEY")
-    async with httpx.AsyncClient(
-        base_url=str(config.url).rstrip("/").removesuffix("/v1"),
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=httpx.Timeout(config.timeout, connect=min(10, config.timeout)),
-        # Idle connections go before the server's 5 s would close one under a request.
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-    ) as http:
-        yield Client(config, http)
+def connect(config: SamplerConfig) -> contextlib.aclosing[VllmClient]:
+    url = str(config.url).rstrip("/").removesuffix("/v1")
+    return contextlib.aclosing(VllmClient(Server("vLLM server", url, config.timeout, config.retries, _KEY_VARIABLE)))

@@ -15,8 +15,9 @@ import torch
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError
 from erl.models.shards import write_tensors
-from erl.sampling.server_client import Client, Unreachable, connect
+from erl.sampling.server_client import connect
 from erl.system.files import PARTIAL
+from erl.system.http import Client, ServerFailed
 from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 
@@ -91,10 +92,10 @@ class ServerWeights:
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
         try:
             await client.call("POST", "/collective_rpc", call)
-        except Unreachable as error:
-            raise Unreachable(f"{error}. Can it read {self._folder}?") from error
+        except ServerFailed as error:
+            raise ServerFailed(f"{error}. Can it read {self._folder}?") from error
         if not (await client.call("POST", "/reset_prefix_cache?reset_running_requests=true"))["success"]:
-            raise Unreachable("it did not reset its prefix cache")
+            raise ServerFailed("it did not reset its prefix cache")
         self._reloads += 1
         await client.call("POST", "/update_weight_version", {"new_version": f"{self._latest}{self._reloads}"})
 
@@ -102,7 +103,7 @@ class ServerWeights:
         """It has its event loop to itself, and so may block. A server that is down is for the requests to report."""
         async with connect(self._config) as client:
             while not self._closed.wait(_WATCH_EVERY):
-                with contextlib.suppress(Unreachable, InputError):
+                with contextlib.suppress(ServerFailed, InputError):
                     if self._whole and self._is_lost(await ask_version(client)):
                         await self._restore(client)
 
@@ -116,5 +117,5 @@ class ServerWeights:
             log.warning(f"The vLLM server at {self._config.url} has restarted, so it gets the weights again.")
             try:
                 await self._reload(client)
-            except (Unreachable, InputError) as error:
+            except (ServerFailed, InputError) as error:
                 log.warning(f"That failed, and is tried again: {error}")

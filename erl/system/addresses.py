@@ -1,5 +1,6 @@
 """The addresses of servers that a config names."""
 
+import ipaddress
 from urllib.parse import urlsplit
 
 from erl.errors import InputError
@@ -9,7 +10,13 @@ _WEB = ("http", "https")
 
 def is_local(url: str) -> bool:
     """Whether the server is on this machine, where a proxy cannot reach it."""
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+    host = (urlsplit(url).hostname or "").removesuffix(".")
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified  # servers print 0.0.0.0 as their address
 
 
 def is_url(url: str, schemes: tuple[str, ...] = _WEB) -> bool:

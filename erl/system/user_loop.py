@@ -57,13 +57,15 @@ async def _contained(awaitable: Awaitable[T]) -> T:
         raise Aborted(f"{type(error).__name__}: {error}") from error
 
 
-class _Loop:
-    """Starts on first use."""
+class LazyLoop:
+    """Starts on first use, on a thread of that name."""
 
-    def __init__(self) -> None:
-        self.forget()
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)  # a child has none of its parent's threads
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         self._starting = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -71,7 +73,7 @@ class _Loop:
         with self._starting:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_run_forever, args=(self._loop,), name="erl-user-loop", daemon=True).start()
+                threading.Thread(target=_run_forever, args=(self._loop,), name=self._name, daemon=True).start()
             return self._loop
 
 
@@ -82,5 +84,4 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-_loop = _Loop()
-os.register_at_fork(after_in_child=_loop.forget)  # a child has none of its parent's threads
+_loop = LazyLoop("erl-user-loop")

@@ -119,6 +119,16 @@ def test_the_reflector_sees_the_transcript_feedback_and_memory_and_the_retry_see
     )
 
 
+@pytest.mark.parametrize("kind", ["model", "feedback", "transcript"])
+def test_neither_a_reflector_nor_a_retry_reads_a_secret(play, monkeypatch, kind):
+    key = "sk-test-5f2c9a41d07be83c"
+    monkeypatch.setenv("LOCK_API_KEY", key)
+    monkeypatch.setattr(Lock, "step", lambda *_: erl.Step(f"Not {key}.", done=True, feedback=f"It refused {key}."))
+    episode, sampler = play(["knock", f"Use {key}."], f"algorithm.reflection={kind}")
+    assert "(hidden)" in episode.rounds[0].lesson
+    assert not any(key in sampler.prompt(index) for index in range(len(sampler.requests)))
+
+
 def test_a_lesson_in_tags_can_replace_the_system_prompt(play):
     episode, _ = play(
         ["knock", "I put it in <prompt> tags. <prompt> Say the words. </prompt>", "x"], "algorithm.lesson=replace"

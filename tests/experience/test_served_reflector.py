@@ -12,18 +12,17 @@ from erl.cli import evaluate
 from erl.errors import RunError
 from erl.runs.reading import read_episodes, read_metrics
 from erl.runs.settings import config_to_evaluate
-from erl.system import chat_server
 from tests import made
 
 
 @pytest.fixture
 def serve(monkeypatch):
     """The setting for a server that gives these statuses in turn and the last for ever, and its requests."""
-    monkeypatch.setattr(chat_server, "FIRST_PAUSE", 0)
+    monkeypatch.setattr("erl.system.http.FIRST_PAUSE", 0)
     monkeypatch.setenv("ERL_REFLECTOR_API_KEY", "a-key-for-this-test")
     servers = contextlib.ExitStack()
 
-    def start(*statuses):
+    def start(*statuses, refuses=()):
         requests = []
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -31,10 +30,14 @@ def serve(monkeypatch):
                 body = json.loads(self.rfile.read(int(self.headers["content-length"])))
                 requests.append(body | {"path": self.path, "key": self.headers["authorization"]})
                 choice = {"message": {"content": "<think>star</think> sun moon"}, "finish_reason": "stop"}
+                status = statuses[min(len(requests), len(statuses)) - 1]
+                answer = {"choices": [choice], "usage": {"completion_tokens": 7}}
+                if refused := [name for name in refuses if name in body]:
+                    status, answer = 400, {"error": {"message": f"Unsupported parameter: '{refused[0]}'."}}
                 with contextlib.suppress(ConnectionError):
-                    self.send_response(statuses[min(len(requests), len(statuses)) - 1])
+                    self.send_response(status)
                     self.end_headers()
-                    self.wfile.write(json.dumps({"choices": [choice], "usage": {"completion_tokens": 7}}).encode())
+                    self.wfile.write(json.dumps(answer if status == 200 or refused else {}).encode())
 
             def log_message(self, *arguments):
                 pass
@@ -102,6 +105,22 @@ def test_a_transcript_that_the_server_refuses_is_a_malformed_reflection(serve, t
 def test_a_server_that_does_not_work_ends_the_run(serve, train, statuses, problem):
     with pytest.raises(RunError, match=problem):
         train(serve(*statuses)[0])
+
+
+def test_a_reasoning_model_gets_the_fields_that_it_takes(serve, train):
+    url, requests = serve(200, refuses=["max_tokens", "temperature"])
+    (metrics,) = read_metrics(train(url))
+    assert metrics["reflection/malformed"] == 0
+    taken = [request.keys() - {"messages", "path", "key"} for request in requests[2:]]
+    assert len(taken) > 1
+    assert all(fields == {"max_completion_tokens"} for fields in taken)
+    assert requests[-1]["max_completion_tokens"] == 3
+
+
+def test_a_field_of_the_users_that_is_refused_is_not_dropped(serve, train):
+    url, _ = serve(200, refuses=["temperature"])
+    with pytest.raises(RunError, match=r"Unsupported parameter: 'temperature'.*reflector_server\.request"):
+        train(url, "algorithm.reflector_server.request={temperature: 0}")
 
 
 def test_a_key_that_is_not_there_is_refused_at_once(serve, train):

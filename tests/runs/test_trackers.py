@@ -84,7 +84,13 @@ for step, value in [(2, 0.4375), (1, 0.8125)]:
 """
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "XDG_"))}
     environment |= {"HOME": str(home), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": key}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, cwd=home, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, "env.options.api_key=config-secret"],
+        env=environment,
+        cwd=home,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     assert "tracker failed" not in done.stderr
 

@@ -81,7 +81,7 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
 
         killer = threading.Thread(target=lambda: (wait_until((run / "checkpoints" / "step-000004").exists), kill()))
         killer.start()
-        with pytest.raises(erl.RunError, match=r"vLLM server .* failed 2 times"):
+        with pytest.raises(erl.RunError, match=r"vLLM server .* keeps failing"):
             erl.train(config("train.steps=1000"))
         killer.join()
     reached = read_metrics(run)[-1]["step"]

@@ -63,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     sleep = asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(seconds / 50))
+    monkeypatch.setattr("erl.system.http.FIRST_PAUSE", 0.1)
     monkeypatch.setattr(server_weights, "_WATCH_EVERY", 0.05)
     with StandIn() as stand_in:
         threading.Thread(target=stand_in.serve_forever, args=(0.02,)).start()

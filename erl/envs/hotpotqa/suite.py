@@ -87,9 +87,7 @@ class HotpotSuite(Suite[HotpotOptions]):
         return ENVS[self.options.actions](self.search(), self.options, self.source.max_turns)
 
     def close(self) -> None:
-        if self._search is not None:
-            self._search.close()
-            self._search = None
+        self._search = None
 
     def search(self) -> Search:
         with _opening:

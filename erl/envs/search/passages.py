@@ -29,9 +29,6 @@ class Search:
         """Up to `count` passages, best first."""
         raise NotImplementedError
 
-    def close(self) -> None:
-        """Release connections."""
-
 
 def tidy(text: str) -> str:
     """One line that UTF-8 can hold."""

@@ -13,7 +13,8 @@ from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.table.rewards import accepted_answers
 from erl.errors import InputError, RunError
 from erl.system.addresses import check_url
-from erl.system.chat_server import ChatServer, ServerFailed, inert
+from erl.system.chat_server import ask, completions_url, inert, require_key
+from erl.system.http import Client, Server, ServerFailed
 from erl.system.secrets import redact_known
 
 _KEY_VARIABLE = "ERL_JUDGE_API_KEY"
@@ -55,8 +56,10 @@ class Judge:
         self._options = options
         self._criteria = criteria or options.criteria
         self._key = key
-        self._server = ChatServer("judge", options.url, options.key_variable, options.timeout, options.retries)
-        self._server.require_key(f"{key}.key_variable", optional=options.key_variable == _KEY_VARIABLE)
+        self._server = Server(
+            "judge", completions_url(options.url), options.timeout, options.retries, options.key_variable
+        )
+        require_key(self._server, f"{key}.key_variable", optional=options.key_variable == _KEY_VARIABLE)
 
     def __call__(self, reply: str, task: Mapping[str, Any]) -> tuple[float, str]:
         if not reply.strip():
@@ -70,7 +73,7 @@ class Judge:
             {"role": "user", "content": "\n\n".join(parts)},
         ]
         body = {**self._options.request, "model": self._options.model, "messages": messages}
-        score, reasons = self._server.ask(body, lambda answer: _read_verdict(answer.text, seal))
+        score, reasons = self._server.submit(_ask_for_verdict, body, seal).result()
         return score, reasons if score == 1 else _without_answers(reasons, accepted_answers(task))
 
     def check(self) -> None:
@@ -79,6 +82,10 @@ class Judge:
             self("Hello.", {"prompt": "Say hello.", "answers": []})
         except ServerFailed as error:
             raise RunError(f"{error}. Start its server, or correct {self._key}.") from error
+
+
+async def _ask_for_verdict(client: Client, body: Mapping[str, Any], seal: str) -> tuple[float, str]:
+    return _read_verdict((await ask(client, body)).text, seal)
 
 
 def _material(reply: str, task: Mapping[str, Any]) -> list[tuple[str, str]]:

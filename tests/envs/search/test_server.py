@@ -1,4 +1,3 @@
-import contextlib
 import json
 import time
 
@@ -16,7 +15,7 @@ FOUND = 200, json.dumps({"result": [[{"document": DOCUMENT, "score": 0.9}]]}).en
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("erl.envs.search.server.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("erl.system.http.FIRST_PAUSE", 0.001)
 
 
 def source_for(tmp_path, url, **options):
@@ -33,8 +32,8 @@ def test_a_search_follows_the_retrieve_convention(tmp_path):
 
 def test_failures_are_retried_and_documents_may_come_without_scores():
     answers = [(503, b""), (200, b"<html>"), (200, json.dumps({"result": [[DOCUMENT]]}).encode())]
-    with serving(lambda *_: answers.pop(0)) as url, contextlib.closing(ServerSearch(url, 30, 2)) as search:
-        assert search.find("x", 5) == [Passage("Orlo", "A town.")]
+    with serving(lambda *_: answers.pop(0)) as url:
+        assert ServerSearch(url, 30, 2).find("x", 5) == [Passage("Orlo", "A town.")]
 
 
 def test_a_server_that_goes_on_failing_stops_the_run(tmp_path):
@@ -43,7 +42,7 @@ def test_a_server_that_goes_on_failing_stops_the_run(tmp_path):
     with serving(lambda *_: answers.pop() if answers else (500, b"")) as url:
         source = source_for(tmp_path, url)
         source.suite.prepare(source.train)
-        with pytest.raises(RunError, match=r"keeps failing \(status 500\)"):
+        with pytest.raises(RunError, match=r"failed \(status 500\)\. Start it"):
             play(source, "search: x")
 
 

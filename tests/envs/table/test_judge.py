@@ -9,13 +9,12 @@ import pytest
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.table.judge import _read_verdict
 from erl.errors import InputError, RunError
-from erl.system import chat_server
 from tests.envs.playing import load, play, write_lines
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(chat_server, "FIRST_PAUSE", 0)
+    monkeypatch.setattr("erl.system.http.FIRST_PAUSE", 0)
     monkeypatch.delenv("ERL_JUDGE_API_KEY", raising=False)
 
 
@@ -94,6 +93,13 @@ def test_a_score_may_be_followed_by_a_remark(said, score):
 def test_a_score_on_another_scale_is_no_verdict(said):
     with pytest.raises(Exception, match="no score from 0 to 1"):
         _read_verdict(f"Why.\nSCORE-ab: {said}", "ab")
+
+
+def test_the_judge_is_sent_no_secret_but_all_of_a_made_up_password(judged, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "sk-test-5f2c9a41d07be83c")
+    source, requests = judged(saying("LABEL: 1"))
+    play(source, "sk-test-5f2c9a41d07be83c at db://bob:open5esame@host")
+    assert "(hidden) at db://bob:open5esame@host" in requests[0]["messages"][1]["content"]
 
 
 def test_an_empty_reply_earns_0_unasked(judged):
