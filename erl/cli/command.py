@@ -18,10 +18,11 @@ from erl.errors import InputError, RunError
 from erl.planning.hardware import rank_count
 from erl.system.launch import hand_over, launch, launched
 from erl.system.progress import progress_hidden
-from erl.system.secrets import redact
+from erl.system.secrets import redact, redacting
 from erl.system.text import printable
 
 
+@redacting()
 def run_command(command: Callable[[], int | None]) -> int:
     """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may not fit the locale's encoding

@@ -21,7 +21,6 @@ from rich.console import Console, RenderableType
 from erl.report.activity import Activity
 from erl.report.streams import Outlet, StandIn
 from erl.system.progress import listening
-from erl.system.secrets import redact
 
 Draw = Callable[[int], RenderableType]  # from the terminal's width
 
@@ -117,7 +116,6 @@ class Screen:
         return StandIn(outlet.stream, functools.partial(self._write, outlet), functools.partial(self._flush, outlet))
 
     def _write(self, outlet: Outlet, text: str) -> None:
-        text = redact(text)
         with _lock:
             if outlet.may_be_seen:
                 self._erase()

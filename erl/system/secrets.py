@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
@@ -99,7 +100,7 @@ def refuse_hidden(value: Any, key: str) -> None:
 
 @contextlib.contextmanager
 def redacting() -> Iterator[None]:
-    """For a caller with log handlers and tracebacks of its own: redacts erl's log, and the exception that leaves."""
+    """Redacts all that Python prints meanwhile, erl's log for any handler, and the exception that leaves."""
     make_record = logging.getLogRecordFactory()
 
     def make_redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
@@ -110,12 +111,27 @@ def redacting() -> Iterator[None]:
 
     logging.setLogRecordFactory(make_redacted)
     try:
-        yield
+        with _redacting_stream(sys.stdout), _redacting_stream(sys.stderr):
+            yield
     except Exception as error:
         _redact_chain(error, seen=set())
         raise
     finally:
         logging.setLogRecordFactory(make_record)
+
+
+@contextlib.contextmanager
+def _redacting_stream(stream: Any) -> Iterator[None]:
+    """The stream itself is changed, and not replaced, since libraries' log handlers already hold it."""
+    if stream is None:  # the program was started with it closed
+        yield
+        return
+    write = stream.write
+    stream.write = lambda text: write(redact(text) if isinstance(text, str) else text)
+    try:
+        yield
+    finally:
+        stream.write = write
 
 
 def _redact_chain(error: BaseException | None, seen: set[int]) -> None:

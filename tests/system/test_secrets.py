@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import json
 import logging
 import sys
@@ -14,6 +16,8 @@ from erl.config.load import to_yaml
 from erl.system import secrets
 from erl.system.secrets import redact, redact_known, redacted, redacting
 from erl.system.text import cut_middle
+from erl.types import Reply, ToolCall
+from tests.envs.playing import TASK, pool_of
 
 KEY = "sk-test-5f2c9a/41d07b+e83c6a1f90d2b7e4c8a3"
 
@@ -146,6 +150,34 @@ def test_a_command_shows_no_secret_in_its_log_its_prints_its_error_or_a_tracebac
         "(hidden)\n",
         "warning: it said (hidden)\nerror: it refused (hidden)\nKeyError: '(hidden)'\n",
     )
+
+
+class Careless(erl.Env):
+    def __init__(self, api_key):
+        self.key = api_key
+
+    def reset(self, task):
+        print(f"using {self.key}", flush=True)
+        return erl.Start("", "go", tools=[self.search])
+
+    def step(self, text):
+        return erl.Step(done=True)
+
+    def search(self) -> str:
+        """Searches."""
+        raise ValueError(f"no results for ?k={self.key}")
+
+
+def test_a_worker_shows_no_secret_of_the_config_to_the_terminal_or_the_model(capfd):
+    async def attempt(pool):
+        async with pool.open(TASK) as env:
+            await env.reset()
+            return await env.answer(Reply("", tool_calls=(ToolCall("search", {}),)))
+
+    with contextlib.closing(pool_of(Careless, run_in="process", options={"api_key": KEY})) as pool:
+        answer = asyncio.run(attempt(pool))
+    assert answer.observation == "ValueError: no results for ?k=(hidden)"
+    assert capfd.readouterr().err == "using (hidden)\n"
 
 
 def test_a_script_gets_no_secret_in_its_log_or_its_exception(monkeypatch, caplog):

@@ -9,11 +9,13 @@ from multiprocessing.connection import Connection
 from erl.envs.runtime.checked_env import CheckedEnv
 from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError, RunError
+from erl.system.secrets import note_secrets_in, redacting
 from erl.system.signal_use import SignalUse
 
 _PASSED_ON = (SignalUse, EnvFault, InputError, RunError)
 
 
+@redacting()
 def main(descriptor: int) -> None:
     connection = Connection(descriptor)
     # A child that held the connection open would hide our death from the parent.
@@ -33,6 +35,7 @@ def _serve(connection: Connection) -> None:
     except Exception as error:
         connection.send(InputError(f"{type(error).__name__}: {error}"))
         return
+    note_secrets_in(suite.source.options)
     connection.send(None)
     attempts: dict[int, CheckedEnv] = {}
     while True:
