@@ -28,6 +28,8 @@ _LOOSE = [
 ]
 _PROSE = re.compile(r"\b(?:because|but|or|if|since|so|is|would|might)\b|(?:\b(?:and|at|from|of|the|to|with)|,)$")
 _IMAGINED_RESULT = re.compile(r"<information>|<tool_response>|^(?:observation ?\d*|(?:search )?results?):", _FLAGS)
+_QUOTATION = re.compile(r"""(?<!`)`[^`\n]+`(?!`)|(?<!\\)"(?:[^"\\\n]|\\.)*+"|(?<!\w)'[^'\n]*'(?!\w)""")
+BLANK = "\0"
 
 
 class Action(NamedTuple):
@@ -57,12 +59,41 @@ class Thought(NamedTuple):
     unfinished: bool
 
 
-def split_thought(reply: str) -> Thought:
-    """A reply's reasoning, and the rest. A template may have opened the <think> block, and a limit left it open."""
-    *finished, rest = re.split("</think>", reply, flags=_FLAGS)
-    text, *unfinished = re.split("<think>", rest, flags=_FLAGS)
-    thoughts = (re.sub("<think>", "", thought, flags=_FLAGS).strip() for thought in (*finished, *unfinished))
-    return Thought("\n".join(filter(None, thoughts)), text.strip(), bool(unfinished))
+def without_quotations(text: str) -> str:
+    """With BLANK for each character of a string or a span of code, so that all else keeps its place."""
+    return _QUOTATION.sub(lambda match: BLANK * len(match.group()), text)
+
+
+def is_mention(marker: re.Match[str], unquoted: str) -> bool:
+    """Whether a marker is quoted, or stands in a sentence as a word does. `unquoted` is from `without_quotations`."""
+    start, end = marker.span()
+    as_word = unquoted[start - 1 : start] in (" ", "(") and unquoted.startswith((*" .,;:)", "</"), end)
+    return as_word or unquoted.startswith(BLANK, start)
+
+
+def split_thought(reply: str, opening: str = "<think>", closing: str = "</think>") -> Thought:
+    """The thought with which a reply begins, and the rest, in which the same markers are text. Both are patterns."""
+    thoughts = []
+    start = 0
+    while opened := re.compile(rf"(?:\s*(?:{opening}))+", _FLAGS).match(reply, start):
+        rest = reply[opened.end() :]
+        # A stray quotation mark may hide the end, and then only a pair of them right around a marker quotes it.
+        not_wrapped = rf"(?<![`'\"])(?:{closing})|(?:{closing})(?![`'\"])"
+        closed = re.search(closing, without_quotations(rest), _FLAGS) or re.search(not_wrapped, rest, _FLAGS)
+        if closed is None:
+            return Thought("\n".join(filter(None, [*thoughts, rest.strip()])), "", unfinished=True)
+        thoughts.append(rest[: closed.start()].strip())
+        start = opened.end() + closed.end()
+    return Thought("\n".join(filter(None, thoughts)), reply[start:].strip(), unfinished=False)
+
+
+def with_thought_opened(reply: str) -> str:
+    """For a reply whose prompt may have opened a thought: with the <think> that a lone </think> answers."""
+    unquoted = without_quotations(reply)
+    tags = re.finditer("</?think>", reply, _FLAGS)
+    first = next((tag.group() for tag in tags if not is_mention(tag, unquoted)), "")
+    is_opened = reply.lstrip().lower().startswith("<think>")
+    return f"<think>{reply}" if first.startswith("</") and not is_opened else reply
 
 
 def without_thoughts(reply: str) -> str:
@@ -94,7 +125,9 @@ def _finished_part(text: str) -> str:
 
 
 def _last_action(text: str) -> Action | None:
-    found = [*_matches(_CLEAR, text), *_tool_calls(text)] or list(_matches(_LOOSE, text))
+    calls = list(_tool_calls(text))
+    marked = [each for each in _matches(_CLEAR, text) if not any(each[0] in span[1:] for span, _ in calls)]
+    found = [*marked, *((span.start, action) for span, action in calls)] or list(_matches(_LOOSE, text))
     return max(found)[1] if found else None
 
 
@@ -105,7 +138,8 @@ def _matches(patterns: list[re.Pattern[str]], text: str) -> Iterator[tuple[int, 
                 yield match.start("text"), action
 
 
-def _tool_calls(text: str) -> Iterator[tuple[int, Action]]:
+def _tool_calls(text: str) -> Iterator[tuple[range, Action]]:
+    """Each with its place, within which a marker is part of a string."""
     end = 0
     for opening in list(re.finditer(r'\{\s*"', text))[-50:]:
         if opening.start() >= end:
@@ -113,7 +147,7 @@ def _tool_calls(text: str) -> Iterator[tuple[int, Action]]:
                 call, length = json.JSONDecoder().raw_decode(text[opening.start() :])
                 if action := _call_action(call):
                     end = opening.start() + length
-                    yield opening.start(), action
+                    yield range(opening.start(), end), action
 
 
 def _call_action(call: dict[str, Any]) -> Action | None:

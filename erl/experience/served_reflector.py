@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
-from erl.envs.replies import split_thought
+from erl.envs.replies import split_thought, with_thought_opened
 from erl.errors import RunError
 from erl.experience.reflectors import characters_for_reflector
 from erl.rollout.actor import Actor, Key
@@ -88,7 +88,7 @@ class ServedReflector:
 
 
 def _reflection(served: ServerReply) -> Reflection:
-    thought = split_thought(served.text)
+    thought = split_thought(with_thought_opened(served.text))
     cut = None
     if served.cut:
         cut = Cut.TEXT if thought.text else Cut.THOUGHT

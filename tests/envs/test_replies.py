@@ -77,3 +77,8 @@ def test_other_text_is_no_action(reply):
 )
 def test_a_reply_that_was_cut_off_has_an_action_only_where_that_is_complete(reply, action):
     assert parse_action(CutOff(reply)) == action
+
+
+def test_a_marker_in_a_query_is_text():
+    query = "what do <answer>7</answer> and </think> mean"
+    assert parse_action(f'{{"name": "search", "arguments": {{"query": "{query}"}}}}') == ("search", query)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from erl.rollout.chat import Chat
+from erl.rollout.chat import Chat, reply_message
 from erl.types import Completion, Cut, Reply, Stop, ToolCall
 from tests.rollout import published
 
@@ -27,7 +27,10 @@ chat = functools.cache(published.chat)
         ("qwen2", "<think>Up?</think>\nLeft", False, Reply("Left", "Up?")),
         ("qwen2", "Left", True, Reply("Left", cut=Cut.TEXT)),
         ("qwen3", "<think>\nUp, or", True, Reply("", "Up, or", cut=Cut.THOUGHT)),
-        ("qwen3", "Left <think>or not", True, Reply("", "or not", cut=Cut.THOUGHT)),
+        ("qwen3", "Up?\n</think>\n\nLeft", False, Reply("Left", "Up?")),
+        ("qwen3", '<think>Cut at "</think>".</think>Done.', False, Reply("Done.", 'Cut at "</think>".')),
+        ("qwen3", '<think>Cut at "</think>", or', True, Reply("", 'Cut at "</think>", or', cut=Cut.THOUGHT)),
+        ("qwen3", '<think>A 5" pipe.</think>Say "no".', False, Reply('Say "no".', 'A 5" pipe.')),
         ("qwen3_thinking_2507", "\\boxed{12}. But wait", True, Reply("", "\\boxed{12}. But wait", cut=Cut.THOUGHT)),
         ("qwen3_thinking_2507", "It is 12.", False, Reply("", "It is 12.")),
         ("qwen3_thinking_2507", "Fours.\n</think>\n\n12", True, Reply("12", "Fours.", cut=Cut.TEXT)),
@@ -43,6 +46,39 @@ chat = functools.cache(published.chat)
 )
 def test_reasoning_is_never_the_text(name, sampled, cut, reply):
     assert published.read(chat(name), sampled, cut=cut) == reply
+
+
+@pytest.mark.parametrize(
+    ("name", "thought", "text"),
+    [
+        ("qwen2_5", "", "edit: a.txt\n<new>\n</think>\n<think>\n</new>"),
+        ("qwen3", "", "End it with </think>, or `</think>`."),
+        ("qwen3", "<think>Hm.</think>", "One</think>two<think>three"),
+        ("qwen3_thinking_2507", "Hm.</think>", "One</think>two"),
+        ("qwen3_5_nothink", "", "One</think>two"),
+        ("qwen3", "", "A call goes between <tool_call> and </tool_call>."),
+        ("qwen3", "", '{"tag": "a<tool_call>b</tool_call>"}'),
+        ("qwen3", "", 'Write `<tool_call>{"name": "tide"}</tool_call>` for that.'),
+        ("glm4moe", "", "A call goes between <tool_call> and </tool_call>."),
+        ("gptoss", "<|channel|>final<|message|>", "Send it to=functions.tide"),
+        ("muse_glimmer", " to=user<|message|>", "It ends in </tool_call>."),
+        ("llama3_1", "", '{"name": "Cork"}'),
+        ("llama3_1", "", '{"name": "tide", "height": 4}'),
+        ("llama3_1", "", '{"name": "Llama", "parameters": 8}'),
+        ("llama3_1", "", '{"name": "Cork", "berths": 12} is the port.'),
+    ],
+)
+def test_a_marker_in_an_answer_is_text(name, thought, text):
+    reply = published.read(chat(name), thought + text, TOOLS)
+    assert (reply.text, reply.tool_calls) == (text, ())
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "glm4moe", "gemma4", "gptoss"])
+@pytest.mark.parametrize("reasoning", ["", "Hm."])
+def test_a_demonstrated_answer_keeps_the_tags_that_it_quotes(name, reasoning):
+    reply = Reply("Use `log.split('</think>')`, and not <think> itself.", reasoning)
+    (shown,) = chat(name).demonstrated([{"role": "user", "content": "How?"}, reply_message(reply)], [1])
+    assert chat(name).read(shown.prompt_ids, Completion(shown.ids, (), Stop.EOS, 0)) == reply
 
 
 def test_all_that_was_said_is_kept_for_the_record():
@@ -83,6 +119,14 @@ def xml(*parameters):
         ("qwen3_coder", "<tool_call><function=tide>port=Cork</function></tool_call>", ToolCall("tide", "port=Cork")),
         ("gptoss", '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"port":"Cork"}<|call|>', CORK),
         ("llama3_1", '<|python_tag|>{"name": "tide", "parameters": {"port": "Cork"}}', CORK),
+        ("llama3_1", '{"parameters": {"port": "Cork"}, "name": "tide"}', CORK),
+        ("llama3_1", '{"name": "tides", "parameters": {}}', ToolCall("tides", {})),
+        ("llama3_1", '{"name": "tide", port}', ToolCall("tide", '{"name": "tide", port}')),
+        (
+            "mistral_medium_3_5",
+            '[TOOL_CALLS]tide[ARGS]{"port": "[TOOL_CALLS]"}',
+            ToolCall("tide", {"port": "[TOOL_CALLS]"}),
+        ),
         ("olmo3_instruct", "<function_calls>a-b(from='it\\'s')</function_calls>", ToolCall("a-b", {"from": "it's"})),
         ("olmo3_instruct", "<function_calls>tide(days=1+1)</function_calls>", ToolCall("tide", "tide(days=1+1)")),
     ],
@@ -98,6 +142,7 @@ def test_a_call_is_read_or_else_keeps_its_text(name, sampled, call):
         ("qwen3", f"<think>{HERMES}</think>No.", Reply("No.", HERMES, cut=Cut.TEXT)),
         ("qwen3", f"Wait.\n{HERMES}\n{HERMES[:30]}", Reply("Wait.", tool_calls=(CORK,), cut=Cut.TEXT)),
         ("qwen3_coder", xml(("port", "Cork"), ("days", "7")).partition("<parameter=days")[0], Reply("", cut=Cut.TEXT)),
+        ("qwen3", HERMES.partition("Cork")[0] + "</tool_call> or", Reply("", cut=Cut.TEXT)),
         ("mistral_medium_3_5", '[TOOL_CALLS]tide[ARGS]{"port": "Co', Reply("", cut=Cut.TEXT)),
         ("mistral_medium_3_5", "[TOOL_CALLS]tide[ARGS]", Reply("", cut=Cut.TEXT)),
         ("mistral_medium_3_5", '[TOOL_CALLS]tide[ARGS]{"port": "Cork"}', Reply("", tool_calls=(CORK,), cut=Cut.TEXT)),
@@ -105,6 +150,38 @@ def test_a_call_is_read_or_else_keeps_its_text(name, sampled, call):
 )
 def test_a_call_in_a_thought_or_cut_short_is_not_made(name, sampled, reply):
     assert published.read(chat(name), sampled, TOOLS, cut=True) == reply
+
+
+def test_neither_a_mention_nor_a_string_left_open_costs_the_next_call():
+    broken = '{"name": "tide", "arguments": {"port": "Co}}'
+    sampled = f"I use <tool_call> tags.\n<tool_call>{broken}</tool_call>\n{HERMES}"
+    reply = Reply("I use <tool_call> tags.", tool_calls=(ToolCall("tide", broken), CORK))
+    assert published.read(chat("qwen3"), sampled, TOOLS) == reply
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/definitions/Code"}, "10", "10"),
+        ({"allOf": [{"$ref": "#/definitions/Code"}]}, "true", "true"),
+        ({"anyOf": [{"$ref": "#/definitions/Code"}, {"type": "null"}]}, "null", None),
+        ({"const": "1"}, "1", "1"),
+        ({"enum": ["None", 2], "nullable": True}, "None", "None"),
+        ({"enum": ["None", 2]}, "2", 2),
+        ({"type": ["string", "array"]}, '["a"]', ["a"]),
+        ({"type": ["string", "number"]}, "3.10", "3.10"),
+        ({"type": "number"}, "3.10", 3.1),
+        ({}, '"quoted"', '"quoted"'),
+        ({}, "7", 7),
+        ({"$ref": "#/properties/port"}, "7", 7),
+        ({"$ref": "#/nowhere", "anyOf": 3, "type": {}, "enum": 1}, "7", 7),
+    ],
+)
+def test_a_tagged_argument_has_the_type_that_its_schema_allows(schema, text, value):
+    parameters = {"type": "object", "properties": {"port": schema}, "definitions": {"Code": {"type": "string"}}}
+    tools = [{"type": "function", "function": TIDE | {"parameters": parameters}}]
+    completion = Completion(tuple(chat("qwen3_coder").tokenizer.encode(xml(("port", text)))), (), Stop.EOS, 0)
+    assert chat("qwen3_coder").read((), completion, tools).tool_calls == (ToolCall("tide", {"port": value}),)
 
 
 def test_a_model_that_was_offered_no_tools_calls_none():

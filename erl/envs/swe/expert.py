@@ -5,7 +5,7 @@ from __future__ import annotations
 from erl.envs.swe.patches import FileDiff, split_files
 from erl.envs.swe.sandbox import Refusal, Sandbox
 
-_TAGS = ("<old>", "</old>", "<new>", "</new>", "<think>", "</think>")
+_TAGS = ("<old>", "</old>", "<new>", "</new>")
 
 
 def expert_replies(patch: str, sandbox: Sandbox, max_turns: int) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.config.fields import setting
-from erl.envs.replies import CutOff, without_thoughts
+from erl.envs.replies import CutOff, with_thought_opened, without_thoughts
 from erl.envs.table.rewards import accepted_answers
 from erl.errors import InputError, RunError
 from erl.system.addresses import check_url
@@ -99,7 +99,7 @@ def _material(reply: str, task: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _read_verdict(answer: str, seal: str) -> tuple[float, str]:
-    text = without_thoughts(answer)
+    text = without_thoughts(with_thought_opened(answer))
     lines = list(re.finditer(rf"[*`]*SCORE-{seal}[*` ]*:[*` ]*(?=[-+.]?\d)", text, re.IGNORECASE))
     score = _SCORE.match(text, lines[-1].end()) if lines else None
     if score is None or float(score[0]) > 1:

@@ -74,9 +74,9 @@ def _call(call: ToolCall, number: int) -> dict[str, Any]:
 
 
 def _finish_reason(reply: Reply) -> str:
-    if reply.tool_calls:
-        return "tool_calls"
-    return "stop" if reply.cut is None else "length"
+    if reply.cut is not None:  # even after whole calls, as the model may have meant to make more
+        return "length"
+    return "tool_calls" if reply.tool_calls else "stop"
 
 
 def _choice(**parts: Any) -> dict[str, Any]:

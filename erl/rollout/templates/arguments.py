@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 Schema = Mapping[str, Any]  # JSON Schema
 
 _STRING = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'"
+# These run to the end of a text that leaves them open, so that no search for a call's end has to turn back.
+JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
+PYTHON_STRING = JSON_STRING + r"|'(?:[^'\\]|\\.)*+'?"
+GEMMA_STRING = r'<\|"\|>.*?(?:<\|"\|>|\Z)'
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _MAX_DEPTH = 64  # so that whatever copies or stores a call can recurse
 _GEMMA_QUOTE = '<|"|>'
@@ -66,44 +74,83 @@ def python_calls(text: str) -> list[dict[str, Any]]:
 class Tagged:
     """Arguments that each stand between tags. Only the tool's schema tells the number 7 from the string."""
 
-    pattern: str  # with the groups `key` and `value`, and `string` if the format can mark a value as one
+    opening: str  # a pattern with the group `key`, and `string` if the format can mark a value as one
+    closing: str
+    following: str  # the next argument or the call's end; before anything else, a closing tag is part of the value
+
+    @property
+    def pattern(self) -> str:
+        return rf"{self.opening}(?P<value>.*?)(?:(?P<closed>{self.closing})(?=\s*(?:{self.following}|\Z))\s*|\Z)"
 
     def __call__(self, text: str, parameters: Schema) -> dict[str, Any]:
-        if re.sub(self.pattern, "", text, flags=re.DOTALL).strip():
-            raise ValueError("text outside the tags")
-        properties = parameters.get("properties")
         arguments = {}
-        for match in re.finditer(self.pattern, text, re.DOTALL):
+        end = 0
+        while end < len(text):
+            match = re.compile(self.pattern, re.DOTALL).match(text, end)
+            if match is None or match["closed"] is None:
+                raise ValueError("text outside the tags")
             key = match["key"].strip()
-            if match.groupdict().get("string"):
-                arguments[key] = match["value"]
-            else:
-                schema = properties.get(key) if isinstance(properties, Mapping) else None
-                arguments[key] = _typed(match["value"], _types(schema))
+            is_string = match.groupdict().get("string")
+            arguments[key] = match["value"] if is_string else _typed(match["value"], _schemas_of(key, parameters))
+            end = match.end()
         return arguments
 
 
-def _typed(text: str, types: list[Any]) -> Any:
-    if "string" in types:
-        return None if "null" in types and text in ("null", "None") else text
+def _typed(text: str, schemas: list[Schema]) -> Any:
+    """Where the schemas allow a string and more, text is another value only if that is spelled in just this way."""
     try:
-        return literal(text)
-    except ValueError:
+        value = literal(text)
+    except (ValueError, RecursionError):
         return text
+    listed = [each for schema in schemas for each in _listed_values(schema)]
+    types = {name for schema in schemas for name in _declared_types(schema)}
+    if text in listed:
+        return text
+    if types and "string" not in types:
+        return value
+    kind = _TYPES.get(type(value), "null")
+    allowed = not types or kind in types or (kind == "integer" and "number" in types)
+    exact = isinstance(value, list | dict) or text in (str(value), json.dumps(value))
+    return value if allowed and exact and kind != "string" else text
 
 
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, Mapping):
+def _schemas_of(key: str, parameters: Schema) -> list[Schema]:
+    """Each that an argument may follow. An agent's schema may be malformed anywhere."""
+    schemas: list[Schema] = []
+    for choice in _choices(parameters, parameters, set()):
+        properties = choice.get("properties")
+        declared = properties.get(key) if isinstance(properties, Mapping) else None
+        schemas += _choices(choice.get("additionalProperties") if declared is None else declared, parameters, set())
+    return schemas
+
+
+def _choices(schema: Any, root: Schema, seen: set[int]) -> Iterator[Schema]:
+    """A schema, and all that it refers to or is made of."""
+    if not isinstance(schema, Mapping) or id(schema) in seen:
+        return
+    seen.add(id(schema))
+    yield schema
+    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _as_list(schema.get(key))]
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        parts.append(functools.reduce(lambda holder, key: holder[key], schema["$ref"].split("/")[1:], root))
+    for part in parts:
+        yield from _choices(part, root, seen)
+
+
+def _declared_types(schema: Schema) -> list[str]:
+    types = [name.lower() for name in _as_list(schema.get("type")) if isinstance(name, str)]
+    types += [_TYPES.get(type(value), "null") for value in _listed_values(schema)]
+    return [*types, "null"] if schema.get("nullable") else types
+
+
+def _listed_values(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
         return []
-    declared = schema.get("type")
-    types = list(declared) if isinstance(declared, list) else [declared]
-    for choice in schema.get("anyOf") or schema.get("oneOf") or ():
-        types += _types(choice)
-    if any(isinstance(value, str) for value in schema.get("enum") or ()):
-        types.append("string")
-    if schema.get("nullable"):
-        types.append("null")
-    return types
+    return value if isinstance(value, list) else [value]
 
 
 def _as_json(match: re.Match[str]) -> str:
@@ -116,9 +163,11 @@ def _as_json(match: re.Match[str]) -> str:
             return '\\"'
         if inner.group() == "\\'":
             return "'"
+        if len(inner[1]) > 1:
+            return json.dumps(chr(min(int(inner[1][1:], 16), sys.maxunicode)))[1:-1]
         return inner.group() if inner[1] in '"\\/bfnrtu' else "\\" + inner.group()
 
-    return '"' + re.sub(r'\\(.)|"', requoted, token[1:-1], flags=re.DOTALL) + '"'
+    return '"' + re.sub(r'\\(x[\da-f]{2}|U[\da-f]{8}|.)|"', requoted, token[1:-1], flags=re.DOTALL) + '"'
 
 
 def _finite(text: str) -> float:

@@ -18,15 +18,16 @@ class Channel:
     closing: str
     written: tuple[str, str]  # what stands before and after a thought that the template does not write itself
     frame: str = NEVER  # the headers and ends of a reply's parts
+    is_text: bool = False  # its markers are no special tokens, so they count only at a reply's start
 
     @classmethod
-    def between(cls, opening: str, closing: str) -> Channel:
-        return cls(opening, re.escape(opening), re.escape(closing), (opening, closing))
+    def between(cls, opening: str, closing: str, *, is_text: bool = False) -> Channel:
+        return cls(opening, re.escape(opening), re.escape(closing), (opening, closing), is_text=is_text)
 
     def split(self, marked: str) -> Thought:
-        """The family's own thoughts, wherever they stand, and any in <think> tags, which every model may write."""
-        if self is TAGS:
-            return split_thought(marked)
+        """The family's own thoughts, wherever they stand, and one in <think> tags, as any model may begin."""
+        if self.is_text:
+            return split_thought(marked, self.opening, self.closing)
         pattern = re.compile(rf"(?:{self.opening})(?P<thought>.*?)(?:(?P<closing>{self.closing})|\Z)", re.DOTALL)
         own = list(pattern.finditer(marked))
         tagged = split_thought(pattern.sub("", marked))
@@ -46,7 +47,7 @@ class Channel:
         return rf"(?:(?:{self.opening})\s*(?:(?:{self.closing})\s*)?|(?:{self.closing})\s*)"
 
 
-TAGS = Channel("<think>", "<think>", "</think>", ("<think>\n", "\n</think>\n\n"))
+TAGS = Channel("<think>", "<think>", "</think>", ("<think>\n", "\n</think>\n\n"), is_text=True)
 _FAMILIES = (
     Channel(  # gpt-oss
         "<|channel|>",

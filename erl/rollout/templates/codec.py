@@ -1,6 +1,7 @@
 """Between ids and *marked text*, in which a special token stands as it is spelled.
 
 Ordinary text that spells one has `_ESCAPE` put inside the spelling, so it can neither end a turn nor open a channel.
+Where text holds that character itself, it is doubled.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 from erl.types import Ids
 
-_ESCAPE = "\U000f0e71"  # a private-use character
+_ESCAPE = "\U00012470"  # rare, and printable, so that a template which prints a list leaves it as it is
 _CONTEXT = 4  # characters before a text that may bear on how it is split
 _LONGEST_SPECIAL = 64
 
@@ -33,7 +34,7 @@ class Codec:
         return _map_strings(self._escape, value)
 
     def unescaped(self, value: Any) -> Any:
-        return _map_strings(lambda marked: _encodable(marked).replace(_ESCAPE, ""), value)
+        return _map_strings(lambda marked: re.sub(f"{_ESCAPE}({_ESCAPE}?)", r"\1", _encodable(marked)), value)
 
     def plain(self, marked: str) -> str:
         """Without its special tokens."""
@@ -72,7 +73,12 @@ class Codec:
         return both[len(head) :] if both[: len(head)] == head else self.encode(marked)
 
     def _escape(self, text: str) -> str:
-        return self.any_special.sub(lambda match: match.group()[0] + _ESCAPE + match.group()[1:], _encodable(text))
+        return as_text(self.any_special, _encodable(text).replace(_ESCAPE, _ESCAPE * 2))
+
+
+def as_text(markers: re.Pattern[str], marked: Any) -> Any:
+    """With an escape inside each of the markers, which hides it from a template and from a reader of replies."""
+    return _map_strings(functools.partial(markers.sub, lambda match: match[0][0] + _ESCAPE + match[0][1:]), marked)
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from erl.envs.replies import with_thought_opened
 from erl.rollout.templates.call_formats import Tools
 from erl.rollout.templates.messages import with_reasoning_apart
 from erl.rollout.templates.probing import Ends
@@ -16,11 +17,11 @@ def written_turn(template: Template, ends: Ends, reply: Message, tools: Tools) -
     turn, rest = ends.split(template.turn(reply, tools))
     if not rest:
         turn = turn.rstrip()
-    reasoning = with_reasoning_apart(reply).get("reasoning_content", "").strip()
-    if not reasoning or template.channel.split(turn).reasoning:
+    reasoning = template.codec.escaped(with_reasoning_apart(reply).get("reasoning_content", "").strip())
+    if not reasoning or template.channel.split(with_thought_opened(turn)).reasoning:
         return turn
     opening, closing = template.channel.written
-    return f"{opening}{template.codec.escaped(reasoning)}{closing}{_without_empty_thought(template, turn)}"
+    return f"{opening}{reasoning}{closing}{_without_empty_thought(template, turn)}"
 
 
 def after_prompt(template: Template, prompt: str, turn: str) -> tuple[str, str]:

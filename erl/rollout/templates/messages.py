@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from erl.envs.replies import split_thought
+from erl.envs.replies import split_thought, with_thought_opened
 from erl.rollout.templates.arguments import json_object
 from erl.rollout.templates.channels import TAGS
 from erl.types import Message, Reply
@@ -64,24 +64,27 @@ def with_system_as_user(messages: Sequence[Message], start: int) -> list[Message
 
 def with_reasoning_apart(reply: Message) -> dict[str, Any]:
     """For a template that has a field for reasoning."""
-    message = dict(reply)
-    reasoning = reply.get("reasoning_content", "")
-    if "</think>" in reply["content"]:
-        thought = split_thought(reply["content"])
-        message["content"] = thought.text
-        reasoning = reasoning or thought.reasoning
-    message.pop("reasoning_content", None)
+    written, text = _written_thought(reply)
+    message = dict(reply, content=text)
+    reasoning = message.pop("reasoning_content", "") or split_thought(with_thought_opened(written)).reasoning
     return message | dict.fromkeys(_REASONING_FIELDS, reasoning) if reasoning else message
 
 
-def with_reasoning_inline(reply: Message) -> dict[str, Any]:
-    """For a template that has none."""
-    message = dict(reply)
-    reasoning = message.pop("reasoning_content", "")
-    if reasoning and "</think>" not in reply["content"]:
-        opening, closing = TAGS.written
-        message["content"] = f"{opening}{reasoning}{closing}{reply['content']}"
-    return message
+def inline_reasoning(reply: Message) -> tuple[str, str]:
+    """For a template that has none: the thought in its tags, and the text that follows it."""
+    written, text = _written_thought(reply)
+    opening, closing = TAGS.written
+    reasoning = reply.get("reasoning_content")
+    return (f"{opening}{reasoning}{closing}" if reasoning and not written else written), text
+
+
+def _written_thought(reply: Message) -> tuple[str, str]:
+    """The thought with which the content begins, as it stands there, and the text."""
+    content = reply["content"]
+    thought = split_thought(content if reply.get("reasoning_content") else with_thought_opened(content))
+    if thought.unfinished or thought.text == content.strip():
+        return "", content
+    return content[: content.rindex(thought.text)], thought.text
 
 
 def _complete_call(call: Mapping[str, Any], number: int) -> dict[str, Any]:

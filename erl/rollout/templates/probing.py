@@ -94,8 +94,10 @@ def _with_reasoning(template: Template) -> Template:
         before, _, after = written.partition(_MARKER)
         opening = _LAST_MARKER.search(before)
         closing = after.partition(REPLY)[0].strip()
-        if _MARKER in template.channel.split(written).text and opening and closing:
-            template = replace(template, channel=Channel.between(opening[1], closing))
+        is_known = re.search(f"{template.channel.opening}|{TAGS.opening}", before)
+        if not is_known and opening and closing:
+            is_text = opening[1] not in template.codec.special
+            template = replace(template, channel=Channel.between(opening[1], closing, is_text=is_text))
     elif template.channel.written == TAGS.written:
         has_field = _keeps(template, _MARKER, [QUESTION, calling], open_reply=False)
         template = replace(template, reasons_inline=not has_field)

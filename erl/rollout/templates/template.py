@@ -10,11 +10,12 @@ from typing import Any
 
 import jinja2
 
+from erl.envs.replies import with_thought_opened
 from erl.errors import InputError
 from erl.rollout.templates import messages as fitting
 from erl.rollout.templates.call_formats import HERMES, CallFormat, Tools
 from erl.rollout.templates.channels import TAGS, Channel
-from erl.rollout.templates.codec import Codec
+from erl.rollout.templates.codec import Codec, as_text
 from erl.rollout.templates.plain_tools import with_plain_tools
 from erl.types import Cut, Message, Reply, ToolCall
 
@@ -23,6 +24,7 @@ REPLY = "ErlReplyMarker"
 QUESTION = Message(role="user", content=USER)
 ANSWER = Message(role="assistant", content=REPLY)
 _LONGEST_OPENING = 200  # characters of a thought that a prompt may hold
+_THINK_TAGS = re.compile("</?think>")
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,7 @@ class Template:
 
     def read(self, prompt: str, marked: str, tools: Tools, *, cut: bool = False) -> Reply:
         """The reply that `marked` gives after a prompt, of which the end is enough."""
-        start = self.thought_start(prompt)
-        thought = self.channel.split(start + marked if self.channel.split(start).unfinished else marked)
+        thought = self.channel.split(self._with_opening(prompt, marked))
         reasoning = self._plain(thought.reasoning)
         if thought.unfinished and cut:
             return Reply("", reasoning, cut=Cut.THOUGHT)
@@ -97,6 +98,14 @@ class Template:
         tool_calls = tuple(ToolCall(unescaped(call.name), unescaped(call.arguments)) for call in calls)
         return Reply(self._plain(text), reasoning, tool_calls, Cut.TEXT if cut else None)
 
+    def _with_opening(self, prompt: str, marked: str) -> str:
+        """With the opening of its thought, which the prompt may hold, and which a thinking model may leave out."""
+        start = self.thought_start(prompt)
+        if start or not self.may_think or self.channel is not TAGS:
+            return start + marked if self.channel.split(start).unfinished else marked
+        before_calls = re.split(self.call_format.opening, marked, maxsplit=1)[0]
+        return with_thought_opened(before_calls) + marked.removeprefix(before_calls)
+
     def _plain(self, marked: str) -> str:
         return self.codec.plain(self.channel.unframed(marked)).strip()
 
@@ -104,17 +113,22 @@ class Template:
         if len(message.get("tool_calls", ())) > 1 and not self.has_parallel_calls:
             name = self.tokenizer.name_or_path
             raise InputError(f"The chat template of {name} takes one tool call in a reply. Give each its own reply.")
-        if message["role"] != "assistant":
-            fitted = self.codec.escaped(message)
-        elif self.reasons_inline:
-            fitted = self.codec.escaped(fitting.with_reasoning_inline(message))
-            for tag in self.codec.special.keys() & {"<think>", "</think>"}:
-                fitted["content"] = fitted["content"].replace(self.codec.escaped(tag), tag)
-        else:
-            fitted = self.codec.escaped(fitting.with_reasoning_apart(message))
+        fitted = self._fitted_reply(message) if message["role"] == "assistant" else self.codec.escaped(message)
         if self.takes_parts:
             fitted["content"] = [{"type": "text", "text": fitted["content"]}]
         return fitted
+
+    def _fitted_reply(self, reply: Message) -> dict[str, Any]:
+        """Tags in its text and its calls are hidden, since many templates cut a reply at any that they find."""
+        if not self.reasons_inline:
+            return as_text(_THINK_TAGS, self.codec.escaped(fitting.with_reasoning_apart(reply)))
+        thought, text = fitting.inline_reasoning(reply)
+        fitted = as_text(_THINK_TAGS, self.codec.escaped(dict(reply, content=text)))
+        fitted.pop("reasoning_content", None)
+        thought = self.codec.escaped(thought)
+        for tag in self.codec.special.keys() & {"<think>", "</think>"}:
+            thought = thought.replace(self.codec.escaped(tag), tag)
+        return fitted | {"content": thought + fitted["content"]}
 
 
 def uses_tools(messages: Sequence[Message], tools: Tools) -> bool:

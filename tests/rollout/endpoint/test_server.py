@@ -172,6 +172,12 @@ def test_max_tokens_can_lower_the_limit_and_not_raise_it():
     assert [request.max_tokens for request in sampler.requests] == [3, 200]
 
 
+def test_a_reply_that_is_cut_after_a_whole_call_says_so():
+    limit = len(call()) + 20
+    choice, _ = observe(lambda llm: ask(llm, "hi", tools=[LOOK], max_tokens=limit), Scripted(call() + call()))
+    assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "length")
+
+
 def test_tool_choice_none_reads_no_call():
     choice, _ = observe(lambda llm: ask(llm, "hi", tools=[LOOK], tool_choice="none"), Scripted(call()))
     assert (choice.message.tool_calls, choice.message.content) == (None, call())
