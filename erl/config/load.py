@@ -75,7 +75,7 @@ def recipe_names() -> list[str]:
 
 def to_yaml(config: Config) -> str:
     """Text that `read_stored_config` reads back as the same config, credentials aside."""
-    return OmegaConf.to_yaml(OmegaConf.create(without_secrets(dataclasses.asdict(config))))
+    return OmegaConf.to_yaml(OmegaConf.create(without_secrets(dataclasses.asdict(config), marked=True)))
 
 
 def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:

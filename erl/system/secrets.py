@@ -28,6 +28,7 @@ _PLACEHOLDERS = {"pass", "passwd", "password", "pwd", "secret"}
 
 _AGENTS_KEY = re.compile(r"erl-[0-9a-f]{24,48}")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
 _URL_USER = re.compile(r"://(?P<user>[\w.~%+-]*)(:(?P<password>[\w.~%+=!*^&@:-]+))?@")
 _URL_PARAMETER = re.compile(
     r"[?&;][\w-]{0,32}(key|token|secret|password|signature|sig)=(?P<value>(?=[a-z_.~%+/-]*\d)[\w.~%+/-]{8,}=*)", re.I
@@ -73,15 +74,20 @@ def note_secrets_in(settings: Any, name: str = "") -> None:
         _noted.update(_secrets_in(name, settings, _SECRET_SETTING))
 
 
-def without_secrets(value: Any, name: str = "") -> Any:
-    """Settings as they may be stored. What stands under a telling name is hidden however short it is."""
+def without_secrets(value: Any, name: str = "", *, marked: bool = False) -> Any:
+    """Settings as they may be shown or compared. What stands under a telling name is hidden however short it is.
+
+    A URL loses its user and password. With `marked`, for settings that are read back, it has `HIDDEN` in their place.
+    """
     if isinstance(value, dict):
-        return {key: without_secrets(item, str(key)) for key, item in value.items()}
+        return {key: without_secrets(item, str(key), marked=marked) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(item, name) for item in value]
+        return [without_secrets(item, name, marked=marked) for item in value]
     if not isinstance(value, str):
         return value
-    return HIDDEN if _SECRET_SETTING.search(name) else redact(_URL_CREDENTIALS.sub("", value))
+    if _SECRET_SETTING.search(name):
+        return HIDDEN
+    return redact(_URL_LOGIN.sub(f"{HIDDEN}@", value) if marked else _URL_CREDENTIALS.sub("", value))
 
 
 def refuse_hidden(value: Any, key: str) -> None:

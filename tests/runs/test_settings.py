@@ -72,7 +72,9 @@ def test_code_that_moved_with_the_folder_runs_only_for_one_who_works_there(store
         config_to_evaluate(moved / "run", [])
 
 
-@pytest.mark.parametrize("option", ["api_key: hunter2", "url: 'http://host/?key=${oc.env:HF_TOKEN}'"])
+@pytest.mark.parametrize(
+    "option", ["api_key: hunter2", "db: 'postgres://me:pw@db'", "url: 'http://host/?key=${oc.env:HF_TOKEN}'"]
+)
 def test_a_hidden_option_must_be_given_again(stored, option, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefghijklmnop")
     run = stored(f"env={{name: gymnasium, options: {{id: FrozenLake-v1, kwargs: {{{option}}}}}}}")
