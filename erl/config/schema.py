@@ -37,6 +37,7 @@ class SourceConfig:
     name: str = setting("frozenlake", "A built-in environment, `module:Class` or `file.py:Class`.")
     train: str | None = setting(None, "Training tasks. Null: generated or downloaded ones, where there are any.")
     eval: str | None = setting(None, "Evaluation tasks, likewise.", free=True)
+    encoding: str | None = setting(None, "Of its files that are not Unicode, such as `cp1252`.", free=True)
     max_turns: int = setting(8, "Model calls in an attempt.", at_least=1)
     options: dict[str, Any] = setting({}, "The environment's own settings; keyword arguments for a class of yours.")
     weight: float = setting(1.0, "In `env.mix`: the share of training tasks. 0 only evaluates.", at_least=0)
@@ -231,6 +232,7 @@ def is_supervised(algorithm: str | None) -> bool:
 @dataclass(frozen=True)
 class SftConfig:
     data: str | None = setting(None, "A file of chats to imitate; null uses the environment's expert.")
+    encoding: str | None = setting(None, "Of that file, if it is not Unicode.", free=True)
     demonstrations: int | None = setting(None, "How many to use; null is all.", at_least=1)
     steps: int = setting(0, "Steps of SFT to run before `rl` or `erl`.", at_least=0)
     batch_size: int = setting(16, "Demonstrations in each of those steps.", at_least=1)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from erl.config.fields import build
 from erl.config.schema import SourceConfig
 from erl.envs.protocol import Env
+from erl.system.text import NamedEncoding
 from erl.tasks.hub import local_path
 from erl.types import Task
 
@@ -39,6 +40,10 @@ class Suite(Generic[OptionsT]):
 
     def read_options(self) -> Any:
         return build(self.options_type, self.source.options, f"{self.key}.options")
+
+    @property
+    def encoding(self) -> NamedEncoding:
+        return NamedEncoding(f"{self.key}.encoding", self.source.encoding)
 
     def path(self, split: Split) -> Path | None:
         given = self.source.train if split == "train" else self.source.eval

@@ -239,7 +239,7 @@ def _count_trained_on(inputs: Inputs) -> int | None:
 def _chats(config: Config) -> list[Demonstration]:
     if config.sft.data is None:
         return []
-    chats = read_chats(local_path(config.sft.data))
+    chats = read_chats(local_path(config.sft.data), config.sft.encoding)
     wanted = config.sft.demonstrations
     if wanted is not None and wanted > len(chats):
         raise InputError(f"sft.demonstrations is {wanted}, but {config.sft.data} has {len(chats)} chats.")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError
+from erl.rollout.chat_flags import is_wanted
 from erl.rollout.demonstrations import Demonstration
-from erl.system.text import warn_once
-from erl.tasks.files import Row, is_parquet, matching_files, read_rows
+from erl.system.text import NamedEncoding, warn_once
+from erl.tasks.files import Row, stream_rows
 from erl.types import Message
 
 _COLUMNS = ("messages", "conversations", "conversation")
@@ -30,11 +31,19 @@ _ROLES = {
 }
 
 
-def read_chats(path: Path) -> list[Demonstration]:
-    rows = read_rows(path, _COLUMNS)
-    if any(map(is_parquet, matching_files(path))):
-        rows = [replace(row, values=_without_nulls(row.values)) for row in rows]
-    return [_chat(row) for row in rows]
+def read_chats(path: Path, encoding: str | None = None) -> list[Demonstration]:
+    """Those that have a reply to imitate."""
+    rows = stream_rows(path, _COLUMNS, NamedEncoding("sft.encoding", encoding), keep_nulls=False)
+    chats = [_chat(row) for row in rows]
+    left_out = [chat.where for chat in chats if not chat.trained]
+    if len(left_out) == len(chats):
+        raise InputError(f"{path}: every reply is marked as bad or switched off, by a `weight`, `label` or the like.")
+    if left_out:
+        warn_once(
+            f"{len(left_out)} of the {len(chats)} chats of sft.data are marked as bad or switched off, "
+            f"and are left out (the first is {left_out[0]})."
+        )
+    return [chat for chat in chats if chat.trained]
 
 
 def fingerprint(chats: Sequence[Demonstration]) -> str:
@@ -68,36 +77,66 @@ def _chat(row: Row) -> Demonstration:
             f"{row.where}: expected `messages`, a list of objects with `role` and `content`, "
             "or ShareGPT's `conversations`."
         )
+    row.refuse_media()
     messages = _system_column(row, given)
-    trained = []
+    switched_off = set()
     for number, item in enumerate(given, 1):
-        where = f"{row.where}: message {number}"
-        message = _message(item, where)
+        turn = Row(item, f"{row.where}: message {number}", number)
+        turn.refuse_media()
+        message = _message(item, turn.where)
         role = message["role"]
         previous = messages[-1]["role"] if messages else "system"
         if role == "tool" and previous != "tool" and not (messages and "tool_calls" in messages[-1]):
             message = Message(role="user", content=message["content"])  # no call has asked for it
         if role == previous == "assistant" and "tool_calls" in message and not message["content"]:
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # ShareGPT gives each call a turn
-            continue
-        if role == "assistant" and previous in ("system", "assistant"):
-            raise InputError(f"{where} has the role 'assistant', but follows no message of the user's or a tool's.")
-        if role == "assistant" and item.get("weight") != 0:
-            trained.append(len(messages))
-        messages.append(message)
-    if not trained:
+        elif role == "assistant" and previous in ("system", "assistant"):
+            raise InputError(
+                f"{turn.where} has the role 'assistant', but follows no message of the user's or a tool's."
+            )
+        else:
+            messages.append(message)
+        parts = item["content"] if _are_parts(item.get("content")) else []
+        if role == "assistant" and not all(is_wanted(Row(each, turn.where, number)) for each in (item, *parts)):
+            switched_off.add(len(messages) - 1)
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies:
         raise InputError(f"{row.where}: the chat has no assistant message to train on.")
+    for index in replies:
+        results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages[index + 1 :]))
+        messages[index + 1 : index + 1 + len(results)] = _in_call_order(results, messages[index], row.where)
+    trained = [index for index in replies if index not in switched_off] if is_wanted(row) else []
     tools = _functions(row.find("tools", "functions"), f"{row.where}: `tools`")
     schemas = tuple({"type": "function", "function": function} for function in tools)
     return Demonstration(tuple(messages), tuple(trained), schemas, row.where)
 
 
+def _in_call_order(results: list[Message], reply: Message, where: str) -> list[Message]:
+    """Most templates write no ids, so only its place pairs a result with its call."""
+    calls = reply.get("tool_calls", [])
+    asked = [call["id"] for call in calls]
+    answered = [result.get("tool_call_id") for result in results]
+    if not all(asked) or not all(answered):
+        asked = [call["function"]["name"] for call in calls]
+        answered = [result.get("name") for result in results]
+    if len(calls) < 2 or not all(answered) or not set(asked) & set(answered):
+        return results
+    unpaired = list(zip(answered, results, strict=True))
+    ordered = []
+    for key in asked[: len(results)]:
+        found = next((pair for pair in unpaired if pair[0] == key), None)
+        if found is None:
+            raise InputError(
+                f"{where}: the call {key!r:.60} has no result among {answered!r:.200}. Give each call one."
+            )
+        unpaired.remove(found)
+        ordered.append(found[1])
+    return ordered + [result for _, result in unpaired]
+
+
 def _system_column(row: Row, given: Sequence[Mapping[str, Any]]) -> list[Message]:
-    system = row.find("system")
+    system = row.find("system", "system_prompt")
     if system is None or (given and _ROLES.get(_role(given[0])) == "system"):
-        return []
-    if row.find("messages") is not None:
-        warn_once("sft.data: a `system` column is read only beside `conversations`. Make it the first of `messages`.")
         return []
     return [Message(role="system", content=str(system))]
 
@@ -198,13 +237,6 @@ def _decoded(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each call the arguments of every other, and each schema their properties, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _first(item: Mapping[str, Any], *keys: str) -> Any:

@@ -1,15 +1,18 @@
 """Reading the text files that users supply, and showing text that nobody vouches for."""
 
+import codecs
 import contextlib
 import functools
 import gzip
 import io
+import itertools
+import json
 import logging
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from erl.errors import InputError
 from erl.system.progress import report_progress
@@ -19,33 +22,39 @@ log = logging.getLogger(__name__)
 MAX_TEXT_BYTES = 16 << 20
 _BLOCK = 1 << 20
 _QUICK_BYTES = 32 << 20  # read too soon for a word on progress
-_ASCII = bytes(range(1, 128))  # without NUL, which UTF-16 is full of
 # What editors and spreadsheets save. Among all that chardet knows, a rare one can win on a few accented letters.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "cp866", "koi8-r"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def read_text(path: Path) -> str:
+class NamedEncoding(NamedTuple):
+    """The setting that says how to read a file that is not Unicode."""
+
+    key: str
+    name: str | None
+
+
+def read_text(path: Path, encoding: NamedEncoding | None = None) -> str:
     """A small file's text with newlines as line ends and no byte-order mark."""
-    with open_text(path, MAX_TEXT_BYTES) as file:
+    with open_text(path, MAX_TEXT_BYTES, encoding) as file:
         return file.read()
 
 
 @contextlib.contextmanager
-def open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
+def open_text(path: Path, max_bytes: int, encoding: NamedEncoding | None = None) -> Iterator[IO[str]]:
     """The file as text, whatever its encoding and line ends. A name that ends in .gz is unpacked."""
     try:
         with _open_bytes(path, max_bytes) as raw:
-            encoding = _encoding(path, _sample(path, raw, max_bytes))
+            name = _unicode_form(path, raw, max_bytes) or _other_encoding(path, raw, encoding)
             raw.seek(0)
-            with io.TextIOWrapper(raw, encoding=encoding) as text:
+            with io.TextIOWrapper(raw, encoding=name) as text:
                 yield text
     except UnicodeError as error:
-        raise InputError(f"{path}: the file is damaged, or mixes encodings. Save it as UTF-8.") from error
+        named = f", or is not in {encoding.key}={encoding.name}" if encoding and encoding.name else ""
+        raise InputError(f"{path}: the file is damaged, or mixes encodings{named}. Save it as UTF-8.") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -84,31 +93,50 @@ def _open_bytes(path: Path, max_bytes: int) -> Any:
     return io.BytesIO(content)
 
 
-def _sample(path: Path, raw: IO[bytes], max_bytes: int) -> bytes:
-    """The stretch where the file leaves ASCII, which may be far down. On the way, its unpacked size is checked."""
-    sample = b""
+def _unicode_form(path: Path, raw: IO[bytes], max_bytes: int) -> str | None:
+    """UTF-16 or UTF-32 if the file begins so, or UTF-8 if all of it is. On the way, its unpacked size is checked."""
+    form: str | None = json.detect_encoding(raw.read(4))
+    raw.seek(0)
+    decoder = codecs.getincrementaldecoder("utf-8")()
     while block := raw.read(_BLOCK):
         check_size(path, raw.tell(), max_bytes)
         if raw.tell() > _QUICK_BYTES:
             report_progress(f"opening {path.name} (MB)", raw.tell() >> 20)
-        if sample:
-            sample += block[: _BLOCK - len(sample)]
-        elif b"\0" in block or not block.isascii():
-            plain = len(block) - len(block.lstrip(_ASCII))
-            sample = block[plain - plain % 4 :]  # a character of UTF-32 is not split
-    return sample
+        try:
+            decoder.decode(block)
+        except UnicodeDecodeError:
+            form = None if form == "utf-8" else form
+    return form
 
 
-def _encoding(path: Path, sample: bytes) -> str:
+def _other_encoding(path: Path, raw: IO[bytes], encoding: NamedEncoding | None) -> str:
+    """The one that the user names, or else the one that chardet is sure of."""
     import chardet
 
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if encoding is None:
+    if encoding and encoding.name:
+        try:
+            "".encode(encoding.name)
+        except LookupError:
+            raise InputError(f"{encoding.key}: {encoding.name!r} is no encoding, as cp1252 or gb18030 is.") from None
+        return encoding.name
+    raw.seek(0)
+    # Only these lines tell encodings apart. Given the others, chardet is sure of cp1252 for any file in English.
+    lines = list(itertools.islice(itertools.filterfalse(bytes.isascii, iter(lambda: raw.readline(_BLOCK), b"")), 100))
+    if any(line.decode(errors="ignore").encode() == line for line in lines):
+        raise UnicodeError("some lines are UTF-8")
+    content = b"".join(lines)
+    guesses = chardet.detect_all(content, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False)
+    name = guesses[0]["encoding"]
+    if name is None:
         raise InputError(f"{path} holds NUL or control bytes, so it is damaged or not text. Save it as UTF-8 text.")
-    if not encoding.startswith("utf"):
-        words = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", sample[:4096].decode(encoding, errors="replace"))
-        warn_once(
-            f"{path} is not UTF-8. It is read as {encoding}, which gives {' '.join(words[:3])!r}. "
-            "If that is wrong, save it as UTF-8."
-        )
-    return encoding
+    confidence = guesses[0]["confidence"]
+    close = [str(guess["encoding"]) for guess in guesses if guess["confidence"] >= 0.8 * confidence]
+    # A few letters never make it confident. They will do if its best guesses all read them as Excel writes them.
+    as_excel = all(content.decode(each, "replace") == content.decode("cp1252", "replace") for each in close)
+    words = re.findall(r"\w{0,20}[^\x00-\x7f]\w{0,20}", content[:4096].decode(name, "replace"))
+    reading = f"{path} is not UTF-8. Read as {name}, it has {' '.join(words[:3])!r}"
+    way_out = f"save it as UTF-8, or name its encoding in {encoding.key}" if encoding else "save it as UTF-8"
+    if confidence < chardet.MINIMUM_THRESHOLD and not as_excel:
+        raise InputError(f"{reading}, but that is only a guess. To go on, {way_out}.")
+    warn_once(f"{reading}. If that is wrong, {way_out}.")
+    return name

@@ -15,7 +15,7 @@ from erl.errors import InputError
 from erl.system.text import warn_once
 
 _DELIMITERS = ",;\t|"
-_SUM = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+_SUM = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _SAMPLE_LINES = 200
 _MAX_CELL = 16 << 20
 _MAX_LINE = 64 << 20
@@ -57,9 +57,12 @@ def csv_rows(file: IO[str], path: Path, is_column: Callable[[str], bool]) -> Ite
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, line {header.line}: the header has the column {repeated[0]!r} twice.")
     for record in itertools.chain(opening[start + 1 :], records):
-        if record.cells == header.cells or not "".join(record.cells).strip("-"):  # joined files; a rule
+        if record.cells == header.cells:  # joined files
             continue
-        if _SUM.fullmatch(record.cells[0]):
+        if _is_rule(record, header):
+            warn_once(f"{path}, line {record.line} is taken as a ruled line, and left out.")
+            continue
+        if _is_sum(record):
             warn_once(
                 f"{path}, line {record.line} looks like a spreadsheet's sum. It is read as a task unless deleted."
             )
@@ -70,6 +73,18 @@ def csv_rows(file: IO[str], path: Path, is_column: Callable[[str], bool]) -> Ite
             )
         cells = itertools.chain(record.cells, itertools.repeat(""))
         yield f"line {record.line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _is_rule(record: _Record, header: _Record) -> bool:
+    """Hyphens under the header, or across the columns. Elsewhere they are values, as in Morse code."""
+    is_placed = record.line == header.line + 1 or record.width == 1 < header.width
+    return is_placed and all(re.fullmatch(r"(:?-[-+]+:?)?", cell) for cell in record.cells)
+
+
+def _is_sum(record: _Record) -> bool:
+    """Its label comes first, or stands among nothing but numbers."""
+    words = [cell for cell in record.cells if re.search(r"[^\W\d]", cell)]
+    return bool(_SUM.fullmatch(record.cells[0]) or (len(words) == 1 and _SUM.fullmatch(words[0])))
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:

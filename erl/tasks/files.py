@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import itertools
+import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 
 from erl.errors import InputError
 from erl.system.progress import report_progress
-from erl.system.text import check_size, open_text
+from erl.system.text import NamedEncoding, check_size, open_text
 from erl.tasks.csv_rows import csv_rows
 from erl.tasks.json_rows import json_rows
 
@@ -22,6 +23,10 @@ MAX_ROWS = 2_000_000
 _COUNT_AHEAD_AT = 50_000  # rows; a caller that keeps them holds little so far
 _ROWS_PER_REPORT = 1000
 _FORMATS = "JSON, JSON Lines, CSV, TSV or parquet"
+_MEDIA_COLUMNS = ("images", "image", "image_url", "image_path", "videos", "video", "audios", "audio")
+_MEDIA_NAME = re.compile(
+    r"data:\w+/|https?://|/9j/|iVBOR|.*\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg)\b", re.I
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,24 +52,50 @@ class Row:
             raise InputError(f"{self.where}: no value for {names[0]}{others}. Its columns: {', '.join(self.values)}.")
         return value
 
+    def refuse_media(self) -> None:
+        """A model that is asked about a picture it cannot see learns to make things up."""
+        for name in _MEDIA_COLUMNS:
+            value = self.find(name)
+            if _MEDIA_NAME.match(value) if isinstance(value, str) else value and isinstance(value, bytes | list | dict):
+                raise InputError(
+                    f"{self.where}: `{name}` cannot be shown to the model, which reads only text. "
+                    "Leave out such rows, or drop the column if the text stands without it."
+                )
+
+
+@dataclass(frozen=True)
+class _Reading:
+    expect: Collection[str]
+    encoding: NamedEncoding | None
+    max_bytes: int
+    max_rows: int
+    keep_nulls: bool
+
 
 def column_name(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
-def read_rows(path: Path, expect: Collection[str] = ()) -> list[Row]:
+def read_rows(path: Path, expect: Collection[str] = (), encoding: NamedEncoding | None = None) -> list[Row]:
     """Every row of a file, or of the files that match a pattern. A CSV header holds one of the `expect`ed names."""
-    return list(stream_rows(path, expect))
+    return list(stream_rows(path, expect, encoding))
 
 
 def stream_rows(
-    path: Path, expect: Collection[str] = (), *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
+    path: Path,
+    expect: Collection[str] = (),
+    encoding: NamedEncoding | None = None,
+    *,
+    max_bytes: int = MAX_BYTES,
+    max_rows: int = MAX_ROWS,
+    keep_nulls: bool = True,
 ) -> Iterator[Row]:
-    """Like `read_rows`, holding one row at a time."""
+    """Like `read_rows`, one row at a time. Parquet fills each object with nulls for the fields of all the others."""
     files = matching_files(path)
+    reading = _Reading(expect, encoding, max_bytes, max_rows, keep_nulls)
     number = 0
-    for where, values in _filled_rows(files, expect, max_bytes, max_rows):
-        if number == max_rows or (number == _COUNT_AHEAD_AT and _exceed(files, expect, max_bytes, max_rows)):
+    for where, values in _filled_rows(files, reading):
+        if number == max_rows or (number == _COUNT_AHEAD_AT and _exceed(files, reading)):
             raise _too_many(path, max_rows)
         yield Row(values, where, number)
         number += 1
@@ -84,13 +115,11 @@ def matching_files(path: Path) -> list[Path]:
     return files
 
 
-def _filled_rows(
-    files: list[Path], expect: Collection[str], max_bytes: int, max_rows: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _filled_rows(files: list[Path], reading: _Reading) -> Iterator[tuple[str, dict[str, Any]]]:
     for file in files:
         name = str(file)
         try:
-            for count, (place, values) in enumerate(_file_rows(file, expect, max_bytes, max_rows), 1):
+            for count, (place, values) in enumerate(_file_rows(file, reading), 1):
                 if not isinstance(values, dict):
                     raise InputError(f'{name}, {place}: a row must be an object, {{"key": ...}}, not {values!r:.60}.')
                 if count % _ROWS_PER_REPORT == 0:
@@ -101,39 +130,39 @@ def _filled_rows(
             raise InputError(f"{name} does not fit in memory. Save it as JSON Lines, or use a part of it.") from None
 
 
-def _exceed(files: list[Path], expect: Collection[str], max_bytes: int, max_rows: int) -> bool:
+def _exceed(files: list[Path], reading: _Reading) -> bool:
     """Whether there are too many rows, found without keeping any."""
-    if sum(_most_rows(file, max_bytes) for file in files) <= max_rows:
+    if sum(_most_rows(file, reading) for file in files) <= reading.max_rows:
         return False
-    beyond = itertools.islice(_filled_rows(files, expect, max_bytes, max_rows), max_rows, None)
+    beyond = itertools.islice(_filled_rows(files, reading), reading.max_rows, None)
     return next(beyond, None) is not None
 
 
-def _most_rows(path: Path, max_bytes: int) -> int:
+def _most_rows(path: Path, reading: _Reading) -> int:
     """A quick bound: a row of text takes a line, or opens a brace."""
-    if is_parquet(path):
+    if _is_parquet(path):
         with _parquet_file(path) as table:
             return int(table.metadata.num_rows)
-    with open_text(path, max_bytes) as file:
+    with open_text(path, reading.max_bytes, reading.encoding) as file:
         return sum(max(block.count("\n"), block.count("{")) + 1 for block in iter(lambda: file.read(1 << 20), ""))
 
 
-def _file_rows(path: Path, expect: Collection[str], max_bytes: int, max_rows: int) -> Iterator[tuple[str, Any]]:
+def _file_rows(path: Path, reading: _Reading) -> Iterator[tuple[str, Any]]:
     magic = _first_bytes(path)
     if magic.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a spreadsheet or an archive. Save it as {_FORMATS}.")
-    if is_parquet(path):
-        yield from _parquet_rows(path, max_bytes, max_rows)
+    if _is_parquet(path):
+        yield from _parquet_rows(path, reading)
         return
-    with open_text(path, max_bytes) as file:
+    with open_text(path, reading.max_bytes, reading.encoding) as file:
         opening = file.read(4096).lstrip()
         file.seek(0)
         if _suffix(path) in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"|\[\s*\{', opening):
             yield from json_rows(file, path)
         else:
-            names = set(expect)
+            names = set(reading.expect)
             yield from csv_rows(file, path, lambda cell: column_name(cell) in names)
 
 
@@ -149,20 +178,39 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def is_parquet(path: Path) -> bool:
+def _is_parquet(path: Path) -> bool:
     return _suffix(path) == ".parquet" or _first_bytes(path).startswith(b"PAR1\x15")
 
 
-def _parquet_rows(path: Path, max_bytes: int, max_rows: int) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(path: Path, reading: _Reading) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+
     with _parquet_file(path) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(path, sum(group.total_byte_size for group in groups), max_bytes)
-        if file.metadata.num_rows > max_rows:
-            raise _too_many(path, max_rows)
+        check_size(path, sum(group.total_byte_size for group in groups), reading.max_bytes)
+        if file.metadata.num_rows > reading.max_rows:
+            raise _too_many(path, reading.max_rows)
+        row_type = pyarrow.struct(file.schema_arrow)
+        as_they_are = reading.keep_nulls and "arrow.json" not in str(row_type)
         batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024, use_threads=False))
         for number, values in enumerate(itertools.chain.from_iterable(batches), 1):
             values.pop("__index_level_0__", None)  # pandas' row labels
-            yield f"row {number}", values
+            try:
+                yield f"row {number}", values if as_they_are else _from_arrow(values, row_type, reading.keep_nulls)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path}, row {number}: a column of the type JSON holds none: {error}.") from error
+
+
+def _from_arrow(value: Any, kind: Any, keep_nulls: bool) -> Any:
+    """Arrow gives a value of its JSON type, which `datasets` writes for mixed values, as the text that spells it."""
+    if value is not None and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict) and hasattr(kind, "names"):
+        kept = {name: item for name, item in value.items() if keep_nulls or item is not None}
+        return {name: _from_arrow(item, kind.field(name).type, keep_nulls) for name, item in kept.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_from_arrow(item, kind.value_type, keep_nulls) for item in value]
+    return value
 
 
 @contextlib.contextmanager

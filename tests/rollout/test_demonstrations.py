@@ -169,11 +169,57 @@ def test_text_that_the_template_drops_beside_a_call_is_warned_of(tmp_path, caplo
         ({"messages": [ASK, reply("", tool_calls=[CALL | {"arguments": "{port"}])]}, "message 2: .* JSON object"),
         ({"messages": [ASK, reply("", tool_calls=["tide"])]}, "message 2: `tool_calls` must be"),
         ({"messages": [ASK, reply("Six.")], "tools": "tide"}, "`tools` must be"),
+        ({"messages": [ASK, reply("Six.")], "videos": ["a"]}, "`videos` cannot be shown"),
+        ({"messages": [ASK | {"images": ["aGk="]}, reply("Six.")]}, "message 1: `images` cannot be shown"),
+        ({"messages": [ASK, reply("Six.", weight=0.5)]}, "message 2: `weight` is 0.5"),
+        ({"messages": [ASK, reply("Six.", train_detail=[{"train": False}])]}, "message 2: `train_detail`"),
+        ({"messages": [ASK, reply("Six.")], "reward": 0.3}, "`reward` is 0.3"),
+        ({"messages": [ASK, reply("Six.")], "label": 0}, "bad or be its class"),
     ],
 )
 def test_a_bad_chat_is_named_by_file_and_line(row, problem, tmp_path):
     with pytest.raises(InputError, match=f"chats.jsonl, line 2.*{problem}"):
         chats(tmp_path, {"messages": [ASK, reply("b")]}, row)
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        *({"weight": -2}, {"weight": "0"}, {"loss": False}, {"loss_scale": 0.0}, {"train": "False"}, {"masked": True}),
+        *({"label": False}, {"label": "Rejected"}, {"reward": 0}, {"reward": -0.5}, {"kto_tag": False}),
+    ],
+    ids=str,
+)
+def test_what_is_marked_as_bad_or_switched_off_is_not_trained(off, tmp_path, caplog):
+    call = reply("", tool_calls=[CALL])
+    rows = [
+        {"messages": [ASK, reply("No.", **off), ASK, reply("Six.", weight=1)], "label": "tides", "images": []},
+        {"messages": [ASK, reply([{"type": "text", "text": "No.", **off}]), ASK, reply("Six.")], "reward": 1},
+        {"messages": [ASK, call, call | off, ASK, reply("Six.")], "label": True},
+        {"messages": [ASK, reply("No.", **off)]},
+        {"messages": [ASK, reply("No.")], **off},
+    ]
+    assert [chat.trained for chat in chats(tmp_path, *rows)] == [(3,)] * 3
+    assert "2 of the 5 chats" in caplog.text
+    with pytest.raises(InputError, match="every reply is marked"):
+        chats(tmp_path, *rows[3:])
+
+
+@pytest.mark.parametrize("key", ["tool_call_id", "name"])
+def test_results_are_put_in_the_order_of_their_calls(key, tmp_path):
+    calls = reply("", tool_calls=[{"id": name, "function": {"name": name}} for name in "abc"])
+
+    def read(order):
+        results = [{"role": "tool", key: name, "content": name} for name in order]
+        return chats(tmp_path, {"messages": [ASK, calls, *results, reply("Six.")]})[0].answers_to(1)
+
+    assert read("cab") == ["a", "b", "c"]
+    with pytest.raises(InputError, match="the call 'a' has no result"):
+        read("cb")
+
+
+def test_a_system_column_is_the_first_message(tmp_path):
+    assert chats(tmp_path, {"system": "Be brief.", "messages": [ASK, reply("Six.")]})[0].system == "Be brief."
 
 
 def test_chats_have_the_fingerprint_that_the_first_release_stored_and_another_that_sees_more(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from erl.errors import InputError
 from erl.system import text
-from erl.system.text import printable, read_text
+from erl.system.text import NamedEncoding, printable, read_text
 
 WESTERN = "question,answer\nWho wrote \u201cFaust\u201d?,Goethe\nWhere is São Paulo?,Brésil\n"
 
@@ -26,7 +26,7 @@ def test_any_encoding_and_line_end_gives_the_same_text(tmp_path, encoding, line_
 )
 def test_other_scripts_are_read_and_the_guess_is_reported(tmp_path, caplog, words, encoding):
     assert read(tmp_path, words.encode(encoding)) == words
-    assert f"read as {encoding}" in caplog.text
+    assert f"Read as {encoding}" in caplog.text
 
 
 def test_a_character_across_two_blocks_is_still_utf8(tmp_path):
@@ -48,16 +48,39 @@ def test_utf8_is_not_taken_for_something_that_it_resembles(tmp_path, caplog, wor
     assert not caplog.text
 
 
-def test_a_file_that_mixes_encodings_does_not_pass_in_silence(tmp_path, caplog):
-    foreign = "café,thé\n".encode("cp1252")
-    read(tmp_path, WESTERN.encode() + foreign)
-    assert "is not UTF-8" in caplog.text
+def test_a_few_lines_in_another_script_are_not_outvoted_by_english(tmp_path):
+    words = "What is the capital of the country?,London\n" * 50 + "Самая длинная река России?,Волга\n"
+    assert read(tmp_path, words.encode("cp1251")) == words
+
+
+@pytest.mark.parametrize("words", ["Fee?,9 €", "It\u2019s?,x", "Café?,thé", "Angle?,90°", "Größe?,Bär"])
+def test_a_few_letters_are_read_where_the_likely_encodings_agree(tmp_path, words):
+    assert read(tmp_path, words.encode("cp1252")) == words
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [("Town?,Tromsø", "cp1252"), ("City?,Łódź", "cp1250"), ("Hangi şehir büyük?,İstanbul", "cp1254")],
+)
+def test_a_mere_guess_is_refused_until_the_encoding_is_named(tmp_path, words, encoding):
+    (path := tmp_path / "a.csv").write_bytes(words.encode(encoding))
+    with pytest.raises(InputError, match=r"only a guess.* UTF-8, or name its encoding in env\.encoding"):
+        read_text(path, NamedEncoding("env.encoding", None))
+    assert read_text(path, NamedEncoding("env.encoding", encoding)) == words
+    with pytest.raises(InputError, match="'windows' is no encoding"):
+        read_text(path, NamedEncoding("env.encoding", "windows"))
+    path.write_text(words, encoding="utf-8")
+    assert read_text(path, NamedEncoding("env.encoding", encoding)) == words
+
+
+@pytest.mark.parametrize("repeats", [1, 5000])
+def test_a_file_that_mixes_encodings_is_refused(tmp_path, repeats):
     with pytest.raises(InputError, match="mixes encodings"):
-        read(tmp_path, WESTERN.encode() * 5000 + foreign)
+        read(tmp_path, WESTERN.encode() * repeats + "café,thé\n".encode("cp1252"))
 
 
 def test_binary_and_missing_files_are_refused(tmp_path):
-    with pytest.raises(InputError, match="NUL"):
+    with pytest.raises(InputError, match="damaged"):
         read(tmp_path, bytes(range(256)) * 4)
     with pytest.raises(InputError, match="No such file"):
         read_text(tmp_path / "absent")

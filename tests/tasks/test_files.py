@@ -84,9 +84,29 @@ def test_commas_on_the_lines_of_a_quoted_cell_do_not_outvote_the_delimiter(tmp_p
     assert read(tmp_path, "a.csv", 'left;right\nx;"a,b\nc,d\ne,f"\n') == [{"left": "x", "right": "a,b\nc,d\ne,f"}]
 
 
-def test_a_sum_row_is_reported(tmp_path, caplog):
-    read(tmp_path, "a.csv", CSV + "Total,8\n")
-    assert "line 4 looks like a spreadsheet's sum" in caplog.text
+@pytest.mark.parametrize(
+    ("last", "reported"), [("Total,x,8", True), (",Sum:,8", True), ("3,A word for all?,total", False)]
+)
+def test_a_sum_row_is_reported(tmp_path, caplog, last, reported):
+    read(tmp_path, "a.csv", f"id,prompt,answer\n1,Two fours?,8\n{last}\n")
+    assert ("line 3 looks like a spreadsheet's sum" in caplog.text) == reported
+
+
+def test_hyphens_are_values_unless_they_rule_a_line_which_is_reported(tmp_path, caplog):
+    rows = read(tmp_path, "a.csv", "sign|name\n:---|---\n-|-\n---|--\n--------\n")
+    assert rows == [{"sign": "-", "name": "-"}, {"sign": "---", "name": "--"}]
+    assert [line in caplog.text for line in ("line 2", "line 3", "line 4", "line 5")] == [True, False, False, True]
+
+
+def test_parquet_values_of_the_json_type_are_decoded_at_any_depth(tmp_path):
+    spelled = pyarrow.array(['"é"', '{"a": null}', None], pyarrow.json_())
+    inner = pyarrow.ListArray.from_arrays([0, 1, 2, 3], pyarrow.StructArray.from_arrays([spelled], ["value"]))
+    pyarrow.parquet.write_table(
+        pyarrow.table({"top": spelled, "inner": inner, "text": ["1"] * 3}), tmp_path / "a.parquet"
+    )
+    expected = [{"top": value, "inner": [{"value": value}], "text": "1"} for value in ("é", {"a": None}, None)]
+    assert [row.values for row in read_rows(tmp_path / "a.parquet")] == expected
+    assert list(stream_rows(tmp_path / "a.parquet", keep_nulls=False))[1].values == expected[1]
 
 
 def test_lines_are_counted_through_blank_rows_and_quoted_line_breaks(tmp_path):

@@ -94,7 +94,10 @@ class GymnasiumSuite(Suite[GymnasiumOptions]):
     def tasks(self, split: Split) -> list[Task]:
         self.make().close()  # so that a wrong id or space is refused before a model loads
         if (path := self.path(split)) is not None:
-            return [Task(f"{split}-{row.number}", self.name, _reset_data(row)) for row in stream_rows(path, ["seed"])]
+            return [
+                Task(f"{split}-{row.number}", self.name, _reset_data(row))
+                for row in stream_rows(path, ["seed"], self.encoding)
+            ]
         parity = 0 if split == "train" else 1  # even seeds train, odd ones evaluate
         first = stable_seed(self.seed, "gymnasium") % 2**30 * 2 + parity
         count = self.options.train_tasks if split == "train" else self.options.eval_tasks

@@ -94,7 +94,10 @@ class OpenEnvSuite(Suite[OpenEnvOptions]):
         """Each task is the arguments of a reset."""
         path = self.path(split)
         if path is not None:
-            return [Task(f"{split}-{row.number}", self.name, _arguments(row)) for row in stream_rows(path, ["seed"])]
+            return [
+                Task(f"{split}-{row.number}", self.name, _arguments(row))
+                for row in stream_rows(path, ["seed"], self.encoding)
+            ]
         if self.source.train is not None:  # seeds alone are no evaluation of a file's tasks
             return []
         first = stable_seed(self.seed, "openenv") % 1024 * 2 * _SPLIT_SEEDS

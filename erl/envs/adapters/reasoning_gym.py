@@ -124,7 +124,11 @@ class ReasoningGymSuite(Suite[ReasoningGymOptions]):
         for name in self.options.task:
             self._check(name, f"{self.key}.options.task")
         path = self.path(split)
-        items = self._seeded(split) if path is None else map(self._listed, stream_rows(path, ["task", "seed"]))
+        items = (
+            self._seeded(split)
+            if path is None
+            else map(self._listed, stream_rows(path, ["task", "seed"], self.encoding))
+        )
         return [Task(f"{split}-{number}", self.name, item, item["task"]) for number, item in enumerate(items)]
 
     def make(self) -> Env:

@@ -16,7 +16,11 @@ class RowSuite(Suite[OptionsT]):
 
     def tasks(self, split: Split) -> list[Task]:
         path = self.path(split)
-        return [] if path is None else [row_task(row, self.name, split) for row in stream_rows(path)]
+        return (
+            []
+            if path is None
+            else [row_task(row, self.name, split) for row in stream_rows(path, encoding=self.encoding)]
+        )
 
     def identity(self, data: Mapping[str, Any]) -> Any:
         return without_id(data)

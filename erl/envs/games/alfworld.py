@@ -158,7 +158,9 @@ class AlfworldSuite(NativeSuite[AlfworldOptions]):
         if path is None:
             return []
         if is_task_file(path, _SUFFIX):
-            games = {f"{split}-{row.number}": listed_game(row, path) for row in read_rows(path, ["file"])}
+            games = {
+                f"{split}-{row.number}": listed_game(row, path) for row in read_rows(path, ["file"], self.encoding)
+            }
         else:
             games = {name.removesuffix(f"/game{_SUFFIX}"): game for name, game in find_games(path, _SUFFIX).items()}
         tasks = []

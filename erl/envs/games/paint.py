@@ -74,7 +74,9 @@ class PaintSuite(Suite[PaintOptions]):
     def tasks(self, split: Split) -> list[Task]:
         path = self.path(split)
         sequences = (
-            self._generate(split) if path is None else [_colours(row.values, row.where) for row in read_rows(path)]
+            self._generate(split)
+            if path is None
+            else [_colours(row.values, row.where) for row in read_rows(path, encoding=self.encoding)]
         )
         longest = max(map(len, sequences))
         if longest > self.source.max_turns:

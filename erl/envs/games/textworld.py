@@ -157,7 +157,7 @@ class TextWorldSuite(NativeSuite[TextWorldOptions]):
         if path is None:
             return self._generated(split)
         if is_task_file(path, _SUFFIX):
-            rows = [(row, _read_row(row, path)) for row in read_rows(path, ["game", "file"])]
+            rows = [(row, _read_row(row, path)) for row in read_rows(path, ["game", "file"], self.encoding)]
             return [Task(f"{split}-{row.number}", self.name, data, data.get("game", "")) for row, data in rows]
         return [Task(name, self.name, _game_file(game)) for name, game in find_games(path, _SUFFIX).items()]
 

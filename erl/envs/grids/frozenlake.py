@@ -85,7 +85,7 @@ class FrozenLakeSuite(Suite[FrozenLakeOptions]):
 
     def tasks(self, split: Split) -> list[Task]:
         if path := self.path(split):
-            lakes = [_read_board(row) for row in read_rows(path, _COLUMNS)]
+            lakes = [_read_board(row) for row in read_rows(path, _COLUMNS, self.encoding)]
         else:
             layouts = boards.generate(self._draw, self.options, split, self.seed, self.key)
             lakes = [{"layout": list(layout)} for layout in layouts]

@@ -93,11 +93,11 @@ class SokobanSuite(Suite[SokobanOptions]):
         if path is None:
             layouts = boards.generate(self._draw, self.options, split, self.seed, self.key)
         elif path.suffix.lower() in _TEXT_SUFFIXES:
-            layouts = levels.read_levels(path)
+            layouts = levels.read_levels(path, self.encoding)
         else:
             layouts = [
                 levels.checked_level(boards.read_layout(row.need(*_COLUMNS), row.where), row.where)
-                for row in read_rows(path, _COLUMNS)
+                for row in read_rows(path, _COLUMNS, self.encoding)
             ]
         return [Task(f"{split}-{number}", self.name, {"layout": list(layout)}) for number, layout in enumerate(layouts)]
 

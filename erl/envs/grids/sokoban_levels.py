@@ -12,7 +12,7 @@ from pathlib import Path
 from erl.envs.grids import boards
 from erl.envs.grids.boards import MOVES, Cell, Layout, moved
 from erl.errors import InputError
-from erl.system.text import read_text
+from erl.system.text import NamedEncoding, read_text
 
 AGENT, BOX, GOAL, FLOOR = "@+", "$*", ".+*", " @+$*."
 MAX_POSITIONS = 30_000  # that the solver expands before it gives up
@@ -56,10 +56,10 @@ def checked_level(layout: Layout, where: str) -> Layout:
     )
 
 
-def read_levels(path: Path) -> list[Layout]:
+def read_levels(path: Path, encoding: NamedEncoding) -> list[Layout]:
     """The levels of a text file. Any line that is not part of a board, such as a title, separates two levels."""
     levels = []
-    numbered = enumerate(read_text(path).split("\n"), start=1)
+    numbered = enumerate(read_text(path, encoding).split("\n"), start=1)
     for is_board, group in itertools.groupby(numbered, lambda item: bool(_BOARD_LINE.fullmatch(item[1].rstrip()))):
         if is_board:
             numbers, lines = zip(*group, strict=True)

@@ -10,11 +10,12 @@ from typing import Any
 from erl.envs.answers import gold_answers, nested
 from erl.envs.search.passages import Passage, make_passage
 from erl.errors import InputError
+from erl.system.text import NamedEncoding
 from erl.tasks.files import Row, stream_rows
 
 
-def question_rows(path: Path) -> Iterator[Row]:
-    for row in stream_rows(path, ("question", "query")):
+def question_rows(path: Path, encoding: NamedEncoding) -> Iterator[Row]:
+    for row in stream_rows(path, ("question", "query"), encoding):
         metadata = row.values.get("metadata")
         if isinstance(metadata, dict):  # FlashRAG
             row = Row(metadata | row.values, row.where, row.number)
@@ -49,11 +50,11 @@ def paragraphs(row: Row) -> list[Sequence[Any]]:
     raise InputError(f"{row.where}: context must be a JSON list of [title, sentences] pairs, not {context!r:.60}.")
 
 
-def pooled_paragraphs(files: Sequence[Path]) -> Iterator[Passage]:
+def pooled_paragraphs(files: Sequence[Path], encoding: NamedEncoding) -> Iterator[Passage]:
     """Each distinct paragraph of the files."""
     seen = set()
     for file in files:
-        for row in question_rows(file):
+        for row in question_rows(file, encoding):
             for title, text in paragraphs(row):
                 passage = make_passage(title, text)
                 # Copies of the data differ in the spaces between sentences.

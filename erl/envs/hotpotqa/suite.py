@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from erl.envs.hotpotqa.env import ENVS
 from erl.envs.hotpotqa.files import paragraphs, pooled_paragraphs, question_data, question_rows
@@ -61,7 +62,7 @@ class HotpotSuite(Suite[HotpotOptions]):
         pooled = self.options.corpus is None and self.options.url is None
         tasks: dict[str, Task] = {}
         bare = 0
-        for row in question_rows(path):
+        for row in question_rows(path, self.encoding):
             data = as_row(question_data(row), row.where)
             name = str(row.find("_id", "id") or f"{split}-{row.number}")
             name = f"{name}#{row.number}" if name in tasks else name
@@ -99,17 +100,18 @@ class HotpotSuite(Suite[HotpotOptions]):
         """What is searched, or None where there are no passages here. It is the same whichever split is played."""
         if self.options.url is not None:
             return None
+        read_as = f"-{quote(self.source.encoding, safe='')}" if self.source.encoding else ""  # gets an index of its own
         if self.options.corpus is not None:
             path = local_path(self.options.corpus)
-            return Corpus("corpus", matching_files(path), lambda: read_corpus(path))
+            return Corpus(f"corpus{read_as}", matching_files(path), lambda: read_corpus(path, self.encoding))
         files = []
         for split in ("train", "eval"):
             named = self.path(split)
             if named is not None and (super().path(split) or named.exists()):
                 files += matching_files(named)
-        if next(pooled_paragraphs(files), None) is None:
+        if next(pooled_paragraphs(files, self.encoding), None) is None:
             return None
-        return Corpus("pooled", files, lambda: pooled_paragraphs(files))
+        return Corpus(f"pooled{read_as}", files, lambda: pooled_paragraphs(files, self.encoding))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_search": None}  # a worker maps the index itself

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from erl.errors import InputError
+from erl.system.text import NamedEncoding
 from erl.tasks.files import Row, stream_rows
 
 MAX_CORPUS_BYTES = 64 << 30
@@ -55,8 +56,9 @@ def row_passage(row: Row) -> Passage:
     return make_passage("" if title is None else title, "" if text is None else text)
 
 
-def read_corpus(path: Path) -> Iterator[Passage]:
-    return map(row_passage, stream_rows(path, _TEXT_COLUMNS, max_bytes=MAX_CORPUS_BYTES, max_rows=MAX_CORPUS_PASSAGES))
+def read_corpus(path: Path, encoding: NamedEncoding | None = None) -> Iterator[Passage]:
+    rows = stream_rows(path, _TEXT_COLUMNS, encoding, max_bytes=MAX_CORPUS_BYTES, max_rows=MAX_CORPUS_PASSAGES)
+    return map(row_passage, rows)
 
 
 class PassageStore:

@@ -61,7 +61,7 @@ class SweSuite(Suite[SweOptions]):
         launch.require_launcher(self.options.container, f"{self.key}.options")
         self._judge()
         records: dict[str, dict[str, Any]] = {}
-        for row in stream_rows(path, expect=["instance_id"]):
+        for row in stream_rows(path, ["instance_id"], self.encoding):
             record = read_record(row.values, row.where)
             if records.setdefault(record["instance_id"], record) is not record:
                 raise InputError(f"{row.where}: {record['instance_id']} is in an earlier row too. Remove one of them.")

@@ -15,11 +15,14 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "input")
 
 def prompt_columns(row: Row) -> dict[str, Any]:
     """`prompt` and `system`, and `earlier_turns` if there are any."""
+    row.refuse_media()
     prompt = row.need(*PROMPT_COLUMNS)
     system = row.find("system", "system_prompt") or ""
     earlier = []
     chat = nested(prompt)
     if isinstance(chat, list) and all(isinstance(message, dict) and "role" in message for message in chat):
+        for message in chat:
+            Row(message, row.where, row.number).refuse_media()
         earlier = [{**message, "content": _joined(message.get("content"))} for message in chat]
         if earlier and earlier[0]["role"] in ("system", "developer"):
             system = earlier.pop(0)["content"]
@@ -37,7 +40,8 @@ def prompt_columns(row: Row) -> dict[str, Any]:
 def _joined(content: Any) -> Any:
     """Content that is given in parts, all of them text, as one text."""
     if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+        isinstance(part, dict) and isinstance(part.get("text"), str) and "text" in str(part.get("type") or "text")
+        for part in content
     ):
         return "".join(part["text"] for part in content)
     return content

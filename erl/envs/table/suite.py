@@ -88,7 +88,9 @@ class TableSuite(Suite[TableOptions]):
     def tasks(self, split: Split) -> list[Task]:
         self._rewards()  # so that a wrong name is refused before a model loads
         path = self.path(split)
-        return [] if path is None else [self._task(row, split) for row in stream_rows(path, PROMPT_COLUMNS)]
+        return (
+            [] if path is None else [self._task(row, split) for row in stream_rows(path, PROMPT_COLUMNS, self.encoding)]
+        )
 
     def identity(self, data: Mapping[str, Any]) -> Any:
         if not self._functions.issubset(BUILT_IN):

@@ -57,7 +57,10 @@ class TicketSuite(Suite[TicketOptions]):
         if path is None and (self.source.train or self.source.eval):  # the user's queues are not BANKING77's
             return []
         spellings: dict[str, str] = {}
-        return [_ticket(row, spellings) for row in read_rows(path or self._downloaded(split), _MESSAGE_COLUMNS)]
+        return [
+            _ticket(row, spellings)
+            for row in read_rows(path or self._downloaded(split), _MESSAGE_COLUMNS, self.encoding)
+        ]
 
     def _downloaded(self, split: Split) -> Path:
         path = default_folder("banking77") / BANKING77[split]

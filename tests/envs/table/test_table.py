@@ -1,6 +1,7 @@
 import pytest
 
 import erl
+from erl.config.changes import changed_keys
 from erl.errors import InputError
 from tests import needs
 from tests.envs.playing import load, play, write_lines
@@ -105,6 +106,8 @@ def test_a_chat_prompt_gives_the_system_prompt_and_the_observation(table):
             "line 1: the earlier",
         ),
         ({"prompt": "?"}, "rewards.py:careless", "env.options.reward must return a number as its reward"),
+        ({"prompt": "<image>?", "answer": 1, "images": [{"path": "a"}]}, "exact", "line 1: `images` cannot be shown"),
+        ({"prompt": "?", "answer": 1, "Image": "a/1.PNG"}, "exact", "line 1: `image` cannot be shown"),
         ({"prompt": "?"}, "exakt", "Did you mean exact"),
         ({"prompt": "?"}, "rewards.py:lonely", "two arguments"),
         ({"prompt": "?"}, "rewards.py:forgetful", "must return a number"),
@@ -126,6 +129,17 @@ def test_earlier_turns_are_shown_and_tell_tasks_apart(table):
     assert (start.system, start.observation) == ("Be brief.", "Who am I?")
     assert start.messages == ({"role": "user", "content": "I am Ada."}, turns[1])
     assert source.fingerprint != table({"messages": [question], "answer": "Ada"}).fingerprint
+
+
+def test_a_run_may_name_its_encoding_when_it_resumes(tmp_path):
+    (tmp_path / "a.csv").write_bytes("prompt,answer\nTown?,Tromsø\n".encode("cp1252"))
+    settings = {"name": "table", "train": str(tmp_path / "a.csv")}
+    with pytest.raises(InputError, match=r"env\.encoding"):
+        load(**settings)
+    assert load(**settings, encoding="cp1252").train[0].data["answers"] == ["Tromsø"]
+    before = erl.load_config(None, ["env.name=table"])
+    after = erl.load_config(None, ["env.name=table", "env.encoding=cp1252", "sft.encoding=cp1250"])
+    assert not changed_keys(before, after)
 
 
 def test_a_function_may_return_a_step(table):
