@@ -18,6 +18,7 @@ from erl.system.secrets import redacting
 def train(config: Config) -> Path:
     """Train, or resume the run in `run.dir`, and return that folder.
 
+    A run that is resumed keeps its stored settings, but for the keys that you gave to `load_config` or changed since.
     It runs in this process. For several ranks, start the script with torchrun or `accelerate launch`.
     """
     inputs = read_for_training(_in_this_process(config))

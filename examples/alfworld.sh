@@ -46,9 +46,7 @@ settings=("env.train=$train" "env.eval=$held_out" "run.dir=runs/$(basename "${RE
 for setting in "${settings[@]}"; do
     [[ $setting != run.dir=* ]] || run=${setting#run.dir=}
 done
-default=household
-[[ ! -d $run/checkpoints || -d $run/sft ]] || default=alfworld # a run without SFT goes on as it began
-recipe=${RECIPE:-$default}
+recipe=${RECIPE:-household}
 
 erl-train "$recipe" "${settings[@]}"
 echo "Untrained:"

@@ -25,11 +25,14 @@ model: {name: allenai/Olmo-3-7B-Instruct}
 run: {dir: "runs/olmo-${seed}"}  # OmegaConf interpolation
 ```
 
-- With no recipe, `demo` is used, unless the overrides name an environment: then they apply to the defaults below.
+- With no recipe, `demo` is used, unless the overrides name an environment, a model or data: then they apply
+  to the defaults below. Task files and `erl-eval` then need `env.name`, and SFT on chats evaluates nothing without it.
 - Relative paths are taken from the current folder.
-- `run.dir` defaults to `runs/RECIPE`, or `runs/RECIPE-rl` or `-sft` when an override changes `algorithm.name`.
+- `run.dir` defaults to `runs/RECIPE`, or `runs/run` with none. It ends in `-rl` or `-sft` when an override
+  changes `algorithm.name`.
 - Changing `env.name` drops the recipe's `env.options`.
-- A run resumes only with its own settings. Keys marked * may change, and so may all of `eval` and `run`."""
+- A run [resumes](run-folder.md#stopping-and-resuming) with the settings that it stored, for every key that the
+  overrides and your files leave unsaid. Keys marked * may change, and so may all of `eval` and `run`."""
 
 
 def table(title, instance, prefix):

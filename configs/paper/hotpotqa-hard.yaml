@@ -23,6 +23,7 @@ algorithm:
   kl: 0.001
   clip_low: 0.2
   clip_high: 0.28
+  distill_when: rewarded
 train:
   steps: 200  # ours
   tasks_per_step: 64

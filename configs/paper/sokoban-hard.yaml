@@ -10,6 +10,7 @@ algorithm:
   kl: 0.001
   clip_low: 0.2
   clip_high: 0.28
+  distill_when: rewarded
 rollout:
   group_size: 4
   temperature: 0.7

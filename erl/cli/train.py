@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | None:
     from erl.config.load import load_config
     from erl.planning.preflight import read_for_training
+    from erl.runs.settings import config_to_train
 
     if arguments.gpus and not arguments.dry_run:
         raise InputError("--gpus goes with --dry-run. To choose the GPUs of a run, set CUDA_VISIBLE_DEVICES.")
@@ -40,7 +41,7 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
     if arguments.check and config.algorithm.lessons_only:
         raise InputError("--check tries training, and algorithm.lessons_only does none. Set train.steps=1 instead.")
     preflight = functools.partial(read_for_training, config, resuming=not arguments.check)
-    status = start_ranks(config, preflight, "erl.cli.train", argv)
+    status = start_ranks(config if arguments.check else config_to_train(config), preflight, "erl.cli.train", argv)
     if status is not None:
         return status
     inputs = preflight()
@@ -57,7 +58,7 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
     else:
         jobs.train(inputs)
         if first:
-            show_ending(Path(config.run.dir), config)
+            show_ending(Path(config.run.dir), inputs.config)
     return None
 
 
@@ -79,7 +80,7 @@ def _dry_run(config: Config, gpus: str | None) -> None:
     notes += inputs.plan.describe().splitlines()
     if not inputs.plan.fits:
         notes.append(advice(inputs.plan))
-    print(printable("\n# ".join([to_yaml(config), *notes])))
+    print(printable("\n# ".join([to_yaml(inputs.config), *notes])))
 
 
 if __name__ == "__main__":

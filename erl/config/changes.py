@@ -1,18 +1,46 @@
-"""The changes of settings that a resumed run cannot take."""
+"""What a resumed run keeps of its stored settings, and the changes that it cannot take."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
-from erl.config.fields import leaves
+from erl.config.fields import build, leaves
 from erl.config.moves import Move
-from erl.config.schema import Config
+from erl.config.schema import Config, command_of
 from erl.system.secrets import without_secrets
+
+Tree = dict[str, Any]
+
+_ALGORITHM_IN_SFT = ("algorithm.name", "algorithm.weights.distill")  # it reads no other key of that section
+
+
+def with_stored(given: Config, stored: Config) -> Config:
+    """`given`, with the stored value of every key that its command left unsaid."""
+    moved = Move(stored.run.dir, given.run.dir).applied_to(stored)
+    return build(Config, _filled(dataclasses.asdict(given), command_of(given).unsaid, dataclasses.asdict(moved)))
+
+
+def _filled(given: Tree, unsaid: Tree, stored: Tree) -> Tree:
+    """A value that is no longer the one in `unsaid` has been set by a program since, and so is said."""
+    filled = {key: value for key, value in stored.items() if key not in unsaid}
+    for key, value in given.items():
+        if all(isinstance(tree.get(key), dict) for tree in (given, unsaid, stored)):
+            filled[key] = _filled(value, unsaid[key], stored[key])
+        elif key not in unsaid or unsaid[key] != value:
+            filled[key] = value
+        elif key in stored:
+            filled[key] = stored[key]
+    return {key: filled[key] for key in stored | given if key in filled}  # the order of a mixture decides its draws
 
 
 def changed_keys(stored: Config, given: Config) -> list[str]:
     """The differences that would make a resumed run another run, each as `key (was x, now y)`."""
-    changes = list(differences(stored, given).values())
+    changes = [
+        change
+        for key, change in differences(stored, given).items()
+        if not (given.algorithm.supervised and key.startswith("algorithm.") and key not in _ALGORITHM_IN_SFT)
+    ]
     origin = given.run.start_from  # which may be left out, once the branch has begun
     if origin is not None and not Move(stored.run.dir, given.run.dir).is_same(stored.run.start_from, origin):
         changes.append(_change("run.start_from", stored.run.start_from, origin))

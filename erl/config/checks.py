@@ -20,10 +20,6 @@ def check_config(config: Config) -> None:
         raise InputError(problem)
 
 
-def is_allowed(config: Config) -> bool:
-    return not any(_problems(config))
-
-
 def _problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     train = config.train
@@ -98,7 +94,10 @@ def _problems(config: Config) -> Iterator[str]:
 
 def _experience_problems(algorithm: AlgorithmConfig) -> Iterator[str]:
     if algorithm.reflection != "model" and algorithm.lesson == "replace":
-        yield "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model."
+        yield (
+            "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model, "
+            "or algorithm.lesson=append."
+        )
     if algorithm.reflection != "model" and algorithm.reflector != "policy":
         yield f"algorithm.reflector has nothing to write with algorithm.reflection={algorithm.reflection}."
     if algorithm.reflect_in == "attempt" and (algorithm.reflection, algorithm.reflector) != ("model", "policy"):
@@ -113,7 +112,7 @@ def _experience_problems(algorithm: AlgorithmConfig) -> Iterator[str]:
     if algorithm.reflection == "none":
         yield "algorithm.memory=bank would stay empty with algorithm.reflection=none, which writes no lesson."
     if algorithm.lesson == "replace":
-        yield "algorithm.memory=bank gives a retry several lessons, and with algorithm.lesson=replace it can read one."
+        yield "algorithm.memory=bank gives a retry several lessons to read: set algorithm.lesson=append."
     if algorithm.retries == 1:
         yield (
             "algorithm.memory=bank needs algorithm.retries of 2 or more: the first retry reads the bank, "

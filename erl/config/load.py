@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from erl.config.changes import differences
-from erl.config.checks import check_config, is_allowed
-from erl.config.corrections import CONCESSIONS, EARLIER_FORMS
+from erl.config.changes import Tree, changed_keys, with_stored
+from erl.config.checks import check_config
 from erl.config.fields import UnknownKey, build, leaves
 from erl.config.paths import with_absolute_paths
-from erl.config.schema import Config
+from erl.config.schema import DEMO_MODEL, Command, Config
 from erl.errors import InputError, suggest
 from erl.system.nesting import deeper_than
 from erl.system.secrets import note_secrets_in, without_secrets
 from erl.system.text import read_text
-
-Tree = dict[str, Any]
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"  # wheel or checkout
@@ -31,6 +29,14 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 _MAX_DEPTH = 32
 _TOO_DEEP = f"lists and mappings are nested too deeply. The limit is {_MAX_DEPTH} levels."
 _NOT_IN_TRAINING = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+# A key that a run did not store takes its default. These are the keys whose default is not what such a run did.
+_BEFORE_THEIR_KEYS = {"algorithm": {"distill_when": "rewarded"}}
+
+
+class _Layer(NamedTuple):
+    name: str
+    keys: Tree
+    is_recipe: bool  # and not a file of the user's
 
 
 def load_config(
@@ -38,35 +44,66 @@ def load_config(
 ) -> Config:
     """The config of a recipe or YAML file, with overrides: `key=value` strings, or a mapping of dotted keys.
 
-    With no recipe it is `demo`, unless the overrides name an environment; then they apply to the defaults.
-    Relative paths are taken from the current folder, and made absolute.
+    With no recipe it is `demo`, unless the overrides name an environment, a model or data; then they apply to the
+    defaults. Relative paths are taken from the current folder, and made absolute.
     """
     changes = _parse_overrides(overrides or ())
-    if recipe is None and not {"name", "mix"} & set(_section(changes, "env")):
-        recipe = "demo"
-    base, name = ({}, "run") if recipe is None else _read_recipe(os.fspath(recipe))
+    has_env = recipe is not None or bool({"name", "mix"} & set(_section(changes, "env")))
+    lacks_env = not has_env and _brings_model_or_data(changes)
     algorithm = _section(changes, "algorithm").get("name")
-    if algorithm not in (None, _section(base, "algorithm").get("name", "erl")):
-        name += f"-{algorithm}"  # a baseline does not land in the folder of the run that it is compared with
+    if recipe is not None:
+        layers = _read_layers(os.fspath(recipe))
+    elif has_env or lacks_env:
+        only_chats = lacks_env and algorithm == "sft" and "data" in _section(changes, "sft")  # nothing to evaluate on
+        layers = [_Layer("run", {"eval": {"every": 0}} if only_chats else {}, is_recipe=True)]
+    else:
+        layers = _read_layers("demo")
+    base = functools.reduce(_merge, [layer.keys for layer in layers])
+    said = functools.reduce(_merge, [*(layer.keys for layer in layers if not layer.is_recipe), changes])
+    named = [layer.name for layer in layers if layer.is_recipe and recipe is not None]
+    # A baseline does not land in the folder of the run that it is compared with.
+    suffix = "" if algorithm in (None, _section(base, "algorithm").get("name", "erl")) else f"-{algorithm}"
 
-    def configured(recipe_tree: Tree) -> Config:
-        tree = _merge(_merge({"run": {"dir": f"runs/{name}"}}, recipe_tree), changes)
-        return with_absolute_paths(_build(_resolve(tree)))
+    def configured(folder: str) -> Config:
+        tree = functools.reduce(_merge, [{"run": {"dir": f"runs/{folder}{suffix}"}}, base, changes])
+        config = with_absolute_paths(_build(_resolve(tree)))
+        unsaid = _without(dataclasses.asdict(config), said)
+        return dataclasses.replace(config, command=Command(named[-1] if named else None, unsaid, lacks_env))
 
-    config = configured(base)
-    earlier = base if recipe is None else _read_recipe(os.fspath(recipe), forms=EARLIER_FORMS)[0]
-    if earlier != base:
-        conceding = [configured(_deep_merge(base, concession)) for concession in CONCESSIONS]
-        config = _began_its_run(configured(earlier)) or next(filter(is_allowed, [config, *conceding]), config)
-    check_config(config)
+    config = configured(layers[-1].name)
+    if lacks_env and _fits_its_run(configured("demo")):  # where version 0.1 put such a run
+        config = configured("demo")
+    try:
+        check_config(config)
+    except InputError:
+        if not _fits_its_run(config):  # else it is checked once it has the run's settings
+            raise
     return config
 
 
-def _began_its_run(config: Config) -> Config | None:
-    """`config`, if `run.dir` holds a run with its settings."""
-    stored = Path(config.run.dir) / "config.yaml"
-    is_run = stored.is_file() and stored.with_name("run.json").is_file()
-    return config if is_run and not differences(read_stored_config(stored), config) else None
+def _brings_model_or_data(changes: Tree) -> bool:
+    env = _section(changes, "env")
+    has_data = env.get("train") or env.get("eval") or _section(changes, "sft").get("data")
+    return bool(has_data) or _section(changes, "model").get("name", DEMO_MODEL) != DEMO_MODEL
+
+
+def _fits_its_run(config: Config) -> bool:
+    """Whether `run.dir` holds a run from which the command says nothing different."""
+    path = Path(config.run.dir) / "config.yaml"
+    if not (path.is_file() and path.with_name("run.json").is_file()):
+        return False
+    stored = read_stored_config(path)
+    return not changed_keys(stored, with_stored(config, stored))
+
+
+def _without(tree: Tree, said: Tree) -> Tree:
+    rest = {}
+    for key, value in tree.items():
+        if key not in said:
+            rest[key] = value
+        elif isinstance(value, dict) and isinstance(said[key], dict):
+            rest[key] = _without(value, said[key])
+    return rest
 
 
 def recipe_names() -> list[str]:
@@ -80,7 +117,8 @@ def to_yaml(config: Config) -> str:
 
 def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     """A run folder's config. Nothing in it is interpolated, and the files that it names need not exist any more."""
-    return with_absolute_paths(_build(_merge(read_yaml(path), _resolve(_parse_overrides(overrides)))))
+    stored = _deep_merge(_BEFORE_THEIR_KEYS, read_yaml(path))
+    return with_absolute_paths(_build(_merge(stored, _resolve(_parse_overrides(overrides)))))
 
 
 def _resolve(tree: Tree) -> Any:
@@ -108,21 +146,21 @@ def _build(tree: Any) -> Config:
         raise
 
 
-def _read_recipe(recipe: str, within: tuple[Path, ...] = (), forms: Mapping[str, str] = {}) -> tuple[Tree, str]:
-    """A recipe's keys, over those of the recipe that its `base` key names; and its name. `forms` stand in for some."""
-    if recipe in recipe_names():
-        path, name = RECIPES / f"{forms.get(recipe, recipe)}.yaml", recipe
+def _read_layers(recipe: str, within: tuple[Path, ...] = ()) -> list[_Layer]:
+    """A recipe or file, after those that its `base` key leads to."""
+    is_recipe = recipe in recipe_names()
+    if is_recipe:
+        path = RECIPES / f"{recipe}.yaml"
     else:
         path = (within[-1].parent if within else Path()) / Path(recipe).expanduser()
-        name = path.stem
         if not path.is_file():
             raise InputError(f"{recipe} is neither a recipe nor a file. {suggest(recipe, recipe_names())}")
     if path.resolve() in within:
         raise InputError(f"{path}: its `base` leads back to itself.")
-    tree = read_yaml(path)
-    if (base := tree.pop("base", None)) is not None:
-        tree = _merge(_read_recipe(str(base), (*within, path.resolve()), forms)[0], tree)
-    return tree, name
+    keys = read_yaml(path)
+    base = keys.pop("base", None)
+    beneath = [] if base is None else _read_layers(str(base), (*within, path.resolve()))
+    return [*beneath, _Layer(recipe if is_recipe else path.stem, keys, is_recipe)]
 
 
 def read_yaml(path: Path) -> Tree:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any, Literal
 
 from erl.config.fields import Code, setting
@@ -50,6 +50,11 @@ class SourceConfig:
     timeout: float = setting(
         300.0, "Seconds for one reset or step, or for an agent between two model calls.", free=True, above=0
     )
+
+    @property
+    def has_required_rewards(self) -> bool:
+        """Whether an attempt succeeds just when they all do. A table's `rewards` always have one."""
+        return self.name == "table" and bool(self.options.get("rewards"))
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,7 @@ class WeightsConfig:
     first: float = setting(1.0, "Weight of first attempts. 0 turns a term off.", at_least=0)
     reflection: float = setting(1.0, "Weight of reflections.", at_least=0)
     second: float = setting(1.0, "Weight of retries.", at_least=0)
-    distill: float = setting(1.0, "Weight of rewarded retries trained without their lesson.", at_least=0)
+    distill: float = setting(1.0, "Weight of retries trained without their lesson.", at_least=0)
     on_policy: float = setting(0.0, "Weight of on-policy distillation.", at_least=0)
     teacher: float = setting(0.0, "Weight of the KL to `algorithm.teacher`, on first attempts.", at_least=0)
 
@@ -191,8 +196,10 @@ class AlgorithmConfig:
     clip_high: float = setting(0.28, "The ratio is clipped at 1 + this.", at_least=0)
     max_correction: float = setting(2.0, "Cap on the weight pi_old / pi_sampler.", at_least=1)
     retry_baseline: Literal["group", "first"] = setting("group", "`first` is the mean reward of first attempts.")
-    distill_when: Literal["rewarded", "succeeded"] = setting(
-        "rewarded", "Distil every retry that earned a reward, or only those that succeeded."
+    distill_when: Literal["better", "rewarded", "succeeded"] = setting(
+        "better",
+        "Which retries are imitated. `better`: one that succeeded, or beat all its task's first attempts with no "
+        "required reward failed. `rewarded`: any with a reward, as in the paper.",
     )
     on_policy_clip: float = setting(1.0, "Bound on a token's weight in on-policy distillation.", above=0)
     leak_guard: bool = setting(False, "Keep lessons that hold the gold answer out of memory and distillation.")
@@ -306,6 +313,15 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class Command:
+    """How a config was asked for."""
+
+    recipe: str | None  # the one that it names, if only as a file's `base`
+    unsaid: dict[str, Any]  # the settings that it left to that recipe or to the defaults, nested as in a config
+    lacks_env: bool = False  # it brings a model or data, and neither a recipe, a file nor an environment
+
+
+@dataclass(frozen=True)
 class Config:
     seed: int = setting(0, "Decides generated tasks, task order and sampling.", at_least=0)
     model: ModelConfig = setting(ModelConfig(), "")
@@ -317,3 +333,13 @@ class Config:
     train: TrainConfig = setting(TrainConfig(), "")
     eval: EvalConfig = setting(EvalConfig(), "")
     run: RunConfig = setting(RunConfig(), "")
+    # No setting, and so no field: it is neither stored nor compared, yet `dataclasses.replace` hands it on.
+    command: InitVar[Command | None] = None
+
+    def __post_init__(self, command: Command | None) -> None:
+        vars(self)["command"] = command
+
+
+def command_of(config: Config) -> Command:
+    """A config that was built by hand, or read from a run folder, leaves nothing unsaid."""
+    return vars(config)["command"] or Command(None, {})

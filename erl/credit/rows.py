@@ -10,7 +10,10 @@ import numpy as np
 
 from erl.config.schema import AlgorithmConfig, Config
 from erl.credit.leaks import holds_answer
+from erl.credit.terms import first_attempt_rewards, group_of
 from erl.types import Attempt, Call, End, Episode, Ids, Reflection, Round, Sample, Term
+
+_ROUNDING = 1e-9  # by which two sums of equal rewards may differ
 
 
 def make_rows(episodes: Sequence[Episode], config: Config, context: int) -> list[Sample]:
@@ -18,12 +21,17 @@ def make_rows(episodes: Sequence[Episode], config: Config, context: int) -> list
 
     An ON_POLICY row is still the teacher's: the first attempt's tokens after the retry's prompt.
     """
-    rows_of = _demonstration_rows if config.algorithm.supervised else _episode_rows
-    return [
-        replace(row, episode=index)
-        for index, episode in enumerate(episodes)
-        for row in rows_of(episode, config, context)
-    ]
+    firsts = first_attempt_rewards(episodes)
+    rows: list[Sample] = []
+    for index, episode in enumerate(episodes):
+        if config.algorithm.supervised:
+            own = _rows(episode.first, Term.DISTILL, 1.0, _as_sampled, context)
+        elif episode.first.end is End.ERROR:
+            continue
+        else:
+            own = list(_episode_rows(episode, max(firsts[group_of(episode)]), config, context))
+        rows += (replace(row, episode=index) for row in own)
+    return rows
 
 
 def first_attempt_tokens(episodes: Sequence[Episode]) -> int:
@@ -31,17 +39,12 @@ def first_attempt_tokens(episodes: Sequence[Episode]) -> int:
     return sum(episode.first.sampled_tokens for episode in episodes)
 
 
-def _demonstration_rows(episode: Episode, config: Config, context: int) -> list[Sample]:
-    return _rows(episode.first, Term.DISTILL, 1.0, _as_sampled, context)
-
-
-def _episode_rows(episode: Episode, config: Config, context: int) -> Iterator[Sample]:
-    if episode.first.end is End.ERROR:
-        return
+def _episode_rows(episode: Episode, best_first: float, config: Config, context: int) -> Iterator[Sample]:
+    """`best_first` is the highest reward among the first attempts at the episode's task."""
     yield from _sampled_rows(episode.first, Term.FIRST, config.rollout.temperature, context)
     if config.algorithm.weights.teacher:
         yield from _taught_rows(episode, config, context)
-    distilled = _round_to_distil(episode, config.algorithm)
+    distilled = _round_to_distil(episode, best_first, config)
     for number, round_ in enumerate(episode.rounds):
         rows = list(_reinforced_rows(round_, config, context))
         if number == distilled:
@@ -85,14 +88,25 @@ def _distilled_rows(first: Attempt, round_: Round, config: Config, context: int)
         yield from _teacher_rows(first, round_.retry, config.rollout.temperature, context)
 
 
-def _round_to_distil(episode: Episode, config: AlgorithmConfig) -> int | None:
+def _round_to_distil(episode: Episode, best_first: float, config: Config) -> int | None:
     """The best that may be distilled, and the earliest on a tie."""
     rewards = {
         number: round_.reward or 0.0
         for number, round_ in enumerate(episode.rounds)
-        if _may_distil(episode.first, round_, config)
+        if _may_distil(episode.first, round_, config.algorithm) and _is_good_enough(episode, round_, best_first, config)
     }
     return max(rewards, key=rewards.__getitem__, default=None)
+
+
+def _is_good_enough(episode: Episode, round_: Round, best_first: float, config: Config) -> bool:
+    """`algorithm.distill_when`. Under `rewarded`, a retry that earned nothing gets the weight 0."""
+    when = config.algorithm.distill_when
+    if round_.succeeded or when == "rewarded":
+        return True
+    source = config.env.sources.get(episode.task.source, config.env)
+    if when == "succeeded" or source.has_required_rewards:
+        return False
+    return (round_.reward or 0.0) > best_first + _ROUNDING
 
 
 def _may_distil(first: Attempt, round_: Round, config: AlgorithmConfig) -> bool:
@@ -100,8 +114,6 @@ def _may_distil(first: Attempt, round_: Round, config: AlgorithmConfig) -> bool:
     if retry is None or retry.end is End.ERROR:
         return False
     if retry.observation != first.observation:  # the lesson was about another start
-        return False
-    if config.distill_when == "succeeded" and not retry.success:
         return False
     if config.leak_guard and round_.leaked:
         # What the environment says after the last reply cannot have informed it.

@@ -53,12 +53,16 @@ def no_signal(episodes: Sequence[Episode], samples: Sequence[Sample]) -> dict[st
     return {f"no_signal/{term}": 1 - statistics.fmean(groups.values()) for term, groups in signal.items()}
 
 
-def first_attempt_means(episodes: Sequence[Episode]) -> dict[Group, float]:
+def first_attempt_rewards(episodes: Sequence[Episode]) -> dict[Group, list[float]]:
     rewards = defaultdict(list)
     for episode in episodes:
         if episode.first.end is not End.ERROR:
             rewards[group_of(episode)].append(episode.first.reward)
-    return {group: statistics.mean(values) for group, values in rewards.items()}
+    return rewards
+
+
+def first_attempt_means(episodes: Sequence[Episode]) -> dict[Group, float]:
+    return {group: statistics.mean(rewards) for group, rewards in first_attempt_rewards(episodes).items()}
 
 
 def rows_by_attempt(rows: Sequence[Sample], term: Term) -> list[list[Sample]]:

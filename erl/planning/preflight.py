@@ -10,7 +10,7 @@ from pathlib import Path
 
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
-from erl.config.schema import DEMO_MODEL, Config, ModelConfig
+from erl.config.schema import DEMO_MODEL, Config, ModelConfig, command_of
 from erl.envs.catalog import Source, load_sources
 from erl.envs.overlap import prompt_of
 from erl.errors import InputError, require_extra
@@ -35,6 +35,7 @@ from erl.runs.callbacks import check_callbacks
 from erl.runs.exports import MODEL
 from erl.runs.reading import SFT_STAGE, check_run, flattened, read_metrics
 from erl.runs.resumable import check_resumable
+from erl.runs.settings import config_to_train, kept_settings
 from erl.runs.weights import Wanted, Weights, choose_weights, is_run
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
@@ -69,6 +70,10 @@ class Inputs:
 def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
     """With `hardware`, the plan is for that machine, and what is installed on this one is not checked."""
     report_progress("reading the tasks")
+    if resuming:
+        config = _with_its_runs_settings(config)
+    if config.env.train or config.env.eval:
+        _require_env(config)
     check_config(config)
     refuse_hidden(config.model.template_options, "model.template_options")
     for key, value in flattened(dataclasses.asdict(config)).items():
@@ -115,6 +120,7 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     """Where `model.name` is a run folder, `step` picks among its weights. `lessons_of` is a run folder too."""
     report_progress("reading the tasks")
     require_utf8("model.name", config.model.name)
+    _require_env(config)
     check_config(config)
     refuse_hidden(config.model.template_options, "model.template_options")
     forget_edited(code_places(config))
@@ -161,6 +167,23 @@ def sft_stage(inputs: Inputs) -> Inputs:
     )
     plan = dataclasses.replace(inputs.plan, reference=False, critic=False)
     return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={}, branch=None, code={})
+
+
+def _with_its_runs_settings(given: Config) -> Config:
+    config = config_to_train(given)
+    kept = kept_settings(given, config)
+    if kept:
+        shown = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in kept.items())
+        log.warning(f"{config.run.dir} keeps the settings that it stored, where the command does not say: {shown}.")
+    return config
+
+
+def _require_env(config: Config) -> None:
+    if command_of(config).lacks_env:
+        raise InputError(
+            "Which environment is this for? Set env.name, or name a recipe. "
+            "A model or data of your own gets the demo's task and settings only by its name, `demo`."
+        )
 
 
 def _is_run(name: str) -> bool:

@@ -45,7 +45,10 @@ def find_branch(config: Config, needs_critic: bool, eval_digest: int | None) -> 
             f"run.start_from: {checkpoint} has no critic for this algorithm.estimator. To start from its model alone, "
             "write it out with erl-export, and set model.name."
         )
-    keeps_memory = "algorithm.memory" not in differences(stored, config)
+    changes = differences(stored, config)
+    if changes:  # a default or a recipe may have changed since the parent began
+        log.info(f"This branch differs from {parent} in {'; '.join(changes.values())}.")
+    keeps_memory = "algorithm.memory" not in changes
     if not keeps_memory and config.algorithm.memory:
         log.warning(f"algorithm.memory is not that of {parent}, so the memory starts empty.")
     if stored.train.tasks_per_step != config.train.tasks_per_step:

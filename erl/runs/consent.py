@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import json
 import shlex
@@ -9,12 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from erl.config.schema import EnvConfig
+from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig, Config, EnvConfig
 from erl.errors import InputError
 from erl.runs.reading import flattened
 
 _CODE_OPTIONS = ("reward", "judge", "id", "function")  # any colon in these makes them code
 _COMMANDS = (".container", ".command", ".judge.url")  # the last is sent a key from the user's variables
+_EXTENSIONS = ("algorithm.estimator", "algorithm.loss", "algorithm.memory", "run.callbacks")
 
 
 def code_in_env(folder: Path, stored: EnvConfig, env: EnvConfig) -> dict[str, Any]:
@@ -23,6 +25,27 @@ def code_in_env(folder: Path, stored: EnvConfig, env: EnvConfig) -> dict[str, An
     return {
         key: value for key, value in _settings(env).items() if _needs_consent(key, value, folder, value != before[key])
     }
+
+
+def code_in_training(folder: Path, stored: Config, config: Config) -> dict[str, Any]:
+    """The same for all that training opens."""
+    before = flattened(dataclasses.asdict(stored))
+    after = flattened(dataclasses.asdict(config))
+    named = {
+        key: after[key] for key in _EXTENSIONS if _needs_consent(key, after[key], folder, after[key] != before[key])
+    }
+    named |= {key: after[key] for key in ("model.trust_remote_code", "sampler.url") if after[key]}
+    return named | served_reflector(config.algorithm) | code_in_env(folder, stored.env, config.env)
+
+
+def served_reflector(algorithm: AlgorithmConfig) -> dict[str, Any]:
+    if not algorithm.reflector_is_served:
+        return {}
+    named = {"algorithm.reflector": algorithm.reflector}
+    variable = algorithm.reflector_server.key_variable
+    if variable != REFLECTOR_KEY_VARIABLE:  # it could name any secret of the user's
+        named["algorithm.reflector_server.key_variable"] = variable
+    return named
 
 
 def require_consent(folder: Path, settings: Mapping[str, Any]) -> None:
@@ -62,7 +85,7 @@ def _needs_consent(key: str, value: Any, folder: Path, moved: bool) -> bool:
     if place.endswith(".py"):
         # A file that came along with the folder is the user's own only if they work in the folder that holds it.
         return _lies_in(place, folder) or (moved and not _lies_in(place, Path.cwd()))
-    if ".options." not in key:
+    if ".options." not in key and key not in _EXTENSIONS:
         return _lies_in(place.replace(".", "/"), folder)
     return key.rpartition(".")[2] in _CODE_OPTIONS or ("://" not in value and _is_module(place))
 

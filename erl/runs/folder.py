@@ -12,7 +12,7 @@ from typing import Any
 
 from erl import __version__
 from erl.config.load import read_stored_config, to_yaml
-from erl.config.schema import Config
+from erl.config.schema import Config, command_of
 from erl.errors import InputError
 from erl.runs import reading
 from erl.runs.checkpoints import Checkpoint, Checkpoints
@@ -45,6 +45,8 @@ class RunFolder:
         try:
             check_resumable(config, fingerprints)
             self.facts: dict[str, Any] = {"format": reading.FORMAT, "version": __version__}
+            if not has_trained(self.path):
+                self.facts["recipe"] = command_of(config).recipe
             self.note(**{"fingerprints": fingerprints} | self._lasting_facts())
             self.mark_other_evaluations(self.path)
             write_atomically(self.path / "config.yaml", to_yaml(config))

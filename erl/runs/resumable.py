@@ -26,15 +26,19 @@ def check_resumable(config: Config, fingerprints: Mapping[str, str]) -> None:
     facts = reading.check_run(folder)
     if not has_trained(folder):
         return
-    changes = changed_keys(read_stored_config(folder / "config.yaml"), config)
-    if changes:
-        raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes)}. For a new run, set run.dir.")
+    refuse_changes(read_stored_config(folder / "config.yaml"), config)
     for name, stored in facts.get("fingerprints", {}).items():  # an older run has fewer, and is held to those
         if fingerprints.get(name, stored) != stored:
             key, _, part = name.partition(":")
             raise InputError(
                 f"{key}: the {part or 'data'} has changed since the run in {folder} began. For a new run, set run.dir."
             )
+
+
+def refuse_changes(stored: Config, config: Config) -> None:
+    changes = "; ".join(changed_keys(stored, config))
+    if changes:
+        raise InputError(f"{config.run.dir} holds a run with other settings: {changes}. For a new run, set run.dir.")
 
 
 def has_trained(folder: Path) -> bool:

@@ -1,18 +1,23 @@
-"""A run's stored settings, as `erl-eval` and `erl-export` take them. Opening a run folder runs no code unasked."""
+"""A run's stored settings, as a resume, `erl-eval` and `erl-export` take them. A run folder runs no code unasked."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 
+from erl.config.changes import differences, with_stored
 from erl.config.load import read_stored_config
 from erl.config.moves import Move
-from erl.config.schema import REFLECTOR_KEY_VARIABLE, Config
-from erl.runs.consent import code_in_env, require_consent
+from erl.config.schema import Config, command_of
+from erl.runs.consent import code_in_env, code_in_training, require_consent, served_reflector
 from erl.runs.reading import check_run, flattened
+from erl.runs.resumable import has_trained, refuse_changes
+from erl.system.secrets import refuse_hidden
 
 # What belonged to the training machine, or could make the folder run code, is not taken from it. An estimator and a
 # loss may stay, as only training loads them.
@@ -31,6 +36,38 @@ _NOT_IN_EVALUATION = (
     "sft.steps=0",
     "sft.demonstrations=null",
 )
+
+
+def config_to_train(given: Config) -> Config:
+    """A run that `run.dir` holds keeps the settings that it stored, for every key that the command leaves unsaid."""
+    folder = Path(given.run.dir)
+    if not has_trained(folder):
+        return given
+    stored = read_stored_config(folder / "config.yaml")
+    config = with_stored(given, stored) if _is_its_recipe(given, stored) else given
+    refuse_changes(stored, config)
+    kept = kept_settings(given, config)
+    for key, value in kept.items():
+        refuse_hidden(value, key)
+    code = code_in_training(folder, stored, Move(stored.run.dir, given.run.dir).applied_to(stored))
+    require_consent(folder, {key: value for key, value in code.items() if key in kept})
+    return config
+
+
+def kept_settings(given: Config, config: Config) -> dict[str, Any]:
+    """By dotted key, where the run's are not those of a new run. None stands for an option that the run lacks."""
+    new = flattened(dataclasses.asdict(given))
+    own = flattened(dataclasses.asdict(config))
+    return {key: own.get(key) for key in own | new if own.get(key) != new.get(key)}
+
+
+def _is_its_recipe(given: Config, stored: Config) -> bool:
+    """To name another recipe than the run's is to say all its keys. Older runs noted none: their environment tells."""
+    recipe = command_of(given).recipe
+    facts = check_run(Path(given.run.dir))
+    if recipe is None:
+        return True
+    return facts["recipe"] == recipe if "recipe" in facts else "env.name" not in differences(stored, given)
 
 
 def config_to_export(folder: Path, overrides: Sequence[str]) -> Config:
@@ -53,11 +90,8 @@ def config_to_evaluate(
     named = code_in_env(folder, stored.env, config.env)
     if with_memory and ":" in str(config.algorithm.memory):
         named["algorithm.memory"] = config.algorithm.memory
-    if with_reflector and config.algorithm.reflector_is_served:
-        named["algorithm.reflector"] = config.algorithm.reflector
-        variable = config.algorithm.reflector_server.key_variable
-        if variable != REFLECTOR_KEY_VARIABLE:  # it could name any secret of the user's
-            named["algorithm.reflector_server.key_variable"] = variable
+    if with_reflector:
+        named |= served_reflector(config.algorithm)
     require_consent(folder, {key: value for key, value in named.items() if key not in given})
     return config
 

@@ -97,6 +97,19 @@ def test_no_recipe_is_the_demo_unless_an_environment_is_named():
     assert erl.load_config("demo", ["env.name=sokoban"]).env.options == {}
 
 
+@pytest.mark.parametrize("own", ["model.name=mine/model", "env.train=a.csv", "env.eval=a.csv", "sft.data=a.csv"])
+def test_a_model_or_data_of_ones_own_gets_the_demos_settings_only_by_name(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").touch()
+    settings = [own, "sft={steps: 1, demonstrations: 1}"]
+    config = erl.load_config(None, settings)
+    assert config == erl.load_config(None, [*settings, "env.name=frozenlake"])
+    assert erl.load_config("demo", settings).train.learning_rate == 1e-3
+    for job in (erl.evaluate, erl.train) if own.startswith("env.") else (erl.evaluate,):
+        with pytest.raises(erl.InputError, match=r"Set env\.name, or name a recipe"):
+            job(config)
+
+
 def test_a_users_deepspeed_file_is_laid_over_ours_but_cannot_change_the_gradient(tmp_path):
     (tmp_path / "ds.json").write_text(
         '{"bf16": {"enabled": true}, "train_batch_size": "auto", "gradient_accumulation_steps": 8,'

@@ -24,7 +24,7 @@ def advantages(samples, term):
 
 def test_each_term_has_its_own_group_and_weight():
     episodes = [episode(1), episode(0, 1), episode(0, 0.5), episode(0, 0)]
-    samples = credit(episodes, "algorithm.weights={first: 1, reflection: 2, second: 3, distill: 4}")
+    samples = credit(episodes, "algorithm={distill_when: rewarded, weights: {reflection: 2, second: 3, distill: 4}}")
     assert advantages(samples, Term.FIRST) == [0.75, -0.25, -0.25, -0.25]
     assert advantages(samples, Term.REFLECTION) == [1, 0, -1]
     assert advantages(samples, Term.SECOND) == [1.5, 0, -1.5]
@@ -88,7 +88,7 @@ def test_a_weight_of_zero_turns_a_term_off_with_its_kl(term):
 
 def test_the_first_attempt_baseline_keeps_a_signal_for_a_lone_retry():
     episodes = [episode(1), episode(1), episode(1), episode(0, 1), episode(1, task="B"), episode(0, 0.25, task="B")]
-    samples = credit(episodes, "algorithm.retry_baseline=first", "algorithm.divide_by_std=true")
+    samples = credit(episodes, "algorithm={retry_baseline: first, divide_by_std: true, distill_when: rewarded}")
     assert advantages(samples, Term.REFLECTION) == advantages(samples, Term.SECOND) == [0.25, -0.25]
     assert advantages(samples, Term.DISTILL) == [0.25, 0]
 
@@ -155,6 +155,31 @@ def test_only_a_successful_retry_is_distilled_on_request():
     episodes = [episode(0, 1), episode(0, 0.2)]
     assert advantages(credit(episodes), Term.DISTILL) == [1, 0.2]
     assert advantages(credit(episodes, "algorithm.distill_when=succeeded"), Term.DISTILL) == [1]
+
+
+@pytest.mark.parametrize(
+    ("firsts", "retry", "distilled"),
+    [
+        ([0.9], 0.1, False),
+        ([0.1, 0.6], 0.5, False),  # better than its own first attempt only
+        ([0.1, 0.5], 0.5, False),
+        ([0.3], 0.1 + 0.2, False),
+        ([0.1, 0.4], 0.5, True),
+        ([0, 2], 1, True),  # it succeeded
+    ],
+)
+def test_a_retry_is_distilled_if_it_succeeded_or_beat_every_first_attempt_at_its_task(firsts, retry, distilled):
+    others = [episode(0.95, task="B"), episode(attempt(0.95, end=End.ERROR))]
+    episodes = [episode(firsts[0], retry), *map(episode, firsts[1:]), *others]
+    assert advantages(credit(episodes), Term.DISTILL) == [retry] * distilled
+    assert advantages(credit(episodes, "algorithm.distill_when=rewarded"), Term.DISTILL) == [retry]
+
+
+def test_a_better_retry_that_failed_a_required_reward_is_not_distilled():
+    several = "{name: table, options: {rewards: {right: {function: exact}}}}"
+    mix = f"env.mix={{several: {several}, one: {{name: table, options: {{reward: f1}}}}}}"
+    episodes = [episode(0, 0.2, source="several"), episode(0, 1, source="several"), episode(0, 0.3, source="one")]
+    assert advantages(credit(episodes, mix), Term.DISTILL) == [1, 0.3]
 
 
 def test_demonstrations_are_cross_entropy_at_temperature_one():

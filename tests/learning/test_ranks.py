@@ -151,7 +151,12 @@ def moments(run, step):
 def test_one_rank_samples_the_same_episodes_and_can_resume_the_run_of_two(folder, model, name):
     def train(run, steps):
         overrides = tiny.overrides(
-            model, folder / run, *COMMON, *RUNS[name][1], "train.offload=false", f"train.steps={steps}"
+            model,
+            folder / run,
+            *COMMON,
+            *RUNS[name][1],
+            "train={offload: false, zero_stage: auto}",
+            f"train.steps={steps}",
         )
         return erl.train(erl.load_config(None, overrides))
 

@@ -57,7 +57,7 @@ def assert_same_history(run, expected):
 @RUNS
 def test_a_new_run_gives_the_releases_sampled_ids_and_gradient_norms(project, name):
     expected = EXPECTED["runs"][name]
-    assert train.main([*expected["command"], "run.dir=new", "train.steps=4"]) == 0
+    assert train.main([*expected["command"], "algorithm.distill_when=rewarded", "run.dir=new", "train.steps=4"]) == 0
     assert_same_history(project / "new", expected)
 
 

@@ -97,7 +97,7 @@ def test_two_ranks_carry_outside_agents_and_after_a_kill_train_no_task_twice(set
     assert (killed.returncode != 0, list(before)) == (True, [1, 2, 3, 4, 5]), killed.stderr[-4000:]
     assert before[5][:2] == ["3.0", "3.1"]  # one of each rank
     assert max(step["sampler/mismatch"] for step in read_metrics(run)[1:]) < 1e-4
-    erl.train(erl.load_config(None, settings_for(*settings)))
+    erl.train(erl.load_config(None, settings_for(*settings, "run.callbacks=[]")))
     assert_every_task_once(run, 7, 3)
     assert [trained(run)[step] for step in range(1, 5)] == [before[step] for step in range(1, 5)]
 

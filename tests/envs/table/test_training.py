@@ -9,7 +9,7 @@ def tidy(reply, task):
     return len(reply) == 1
 
 
-@pytest.mark.parametrize(("when", "distilled_rewards"), [("succeeded", {1.0}), ("rewarded", {0.2, 1.0})])
+@pytest.mark.parametrize(("when", "distilled_rewards"), [("better", {1.0}), ("rewarded", {0.2, 1.0})])
 def test_a_wrong_but_tidy_answer_is_no_success_and_is_distilled_only_if_any_reward_will_do(
     settings_for, tmp_path, when, distilled_rewards
 ):

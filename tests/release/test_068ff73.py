@@ -1,0 +1,57 @@
+"""Runs that the second release began, before its defaults were corrected. tests/fixtures/068ff73 never changes."""
+
+import json
+import shutil
+
+import pytest
+
+import erl
+from erl.cli import evaluate, export, train
+from erl.config.load import read_stored_config
+from erl.runs.reading import read_metrics
+from tests import needs
+from tests.release.test_e5a289d import assert_same_history
+
+FIXTURES = needs.ROOT / "tests" / "fixtures"
+EXPECTED = json.loads((FIXTURES / "068ff73" / "expected.json").read_text())
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The user's folder, as the current one. It has moved since the runs began."""
+    without_runs = shutil.ignore_patterns("runs")
+    folder = shutil.copytree(FIXTURES / "e5a289d" / "project", tmp_path / "project", ignore=without_runs)
+    shutil.copytree(FIXTURES / "068ff73" / "runs", folder / "runs")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("ERL_CACHE", str(folder / "cache"))
+    return folder
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_run_resumes_by_its_own_command_and_ends_as_it_would_have(project, name):
+    run = project / "runs" / name
+    before = read_stored_config(run / "config.yaml")
+    assert train.main([*EXPECTED[name]["command"], "train.steps=3"]) == 0
+    assert_same_history(run, EXPECTED[name])
+    after = read_stored_config(run / "config.yaml")
+    assert (after.algorithm, after.rollout, after.eval) == (before.algorithm, before.rollout, before.eval)
+
+
+def test_the_command_that_once_got_the_demos_settings_keeps_them_only_in_its_own_run(project):
+    command = [*EXPECTED["demo-sft"]["command"], "train.steps=2"]
+    old = erl.train(erl.load_config(None, command))
+    assert old == project / "runs" / "demo-sft"
+    assert read_metrics(old)[-1]["learning_rate"] == 1e-3
+    assert export.main([str(old), "out"]) == evaluate.main([str(old)]) == 0
+    shutil.rmtree(old)
+    new = erl.train(erl.load_config(None, command))
+    assert new == project / "runs" / "run-sft"
+    assert [(step["learning_rate"], "eval/success" in step) for step in read_metrics(new)] == [(1e-6, False)] * 2
+
+
+def test_a_branch_is_a_new_run_with_todays_defaults_and_says_where_it_differs(project, capsys):
+    branching = ["run.start_from=runs/partial-rewards", "run.dir=runs/branch", "train.steps=2"]
+    assert train.main([*EXPECTED["partial-rewards"]["command"], *branching]) == 0
+    assert "algorithm.distill_when (was 'rewarded', now 'better')" in capsys.readouterr().err
+    norm = read_metrics(project / "runs" / "branch")[2]["grad_norm"]
+    assert norm != pytest.approx(EXPECTED["partial-rewards"]["grad_norms"][1], rel=1e-2)
