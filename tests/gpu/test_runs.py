@@ -55,7 +55,7 @@ def test_every_family_trains(family, way, tmp_path, caplog):
     start = tiny.save(tmp_path / "start", family.kind, **family.sizes)
     adapter = family_runs.adapter(family) if way == "lora" else []
     assert_trained(train(start, tmp_path / "run", "sampler.deterministic=false", *adapter))
-    assert [warning for warning in warnings_of(caplog) if "adapter" not in warning] == []
+    assert [warning for warning in warnings_of(caplog) if not warning.startswith("LoRA leaves")] == []
 
 
 @gpu
