@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.errors import InputError
 from erl.rollout.templates.call_formats import Tools
 from erl.rollout.templates.demonstrating import after_prompt, written_turn
@@ -17,12 +19,19 @@ from erl.rollout.templates.probing import THINKING, probe
 from erl.rollout.templates.template import ANSWER, QUESTION, REPLY, USER, uses_tools
 from erl.types import Completion, Ids, Message, Reply, Stop, ToolCall
 
-__all__ = ["Chat", "Demonstrated", "Tools", "reply_message"]
+__all__ = ["Chat", "Demonstrated", "TooLong", "Tools", "reply_message"]
 
 log = logging.getLogger(__name__)
 
 TOOLS_TEMPLATE = "tools_template.jinja"
 _SLACK = 16  # ids by which a prompt's opening of a reply may be longer than that of a plain chat
+_PIECE = 8192  # characters that are counted at a time; a tokenizer needs some 250 bytes for each token
+_SLACK_OF_A_PIECE = 64  # ids by which it may encode longer than it does within the whole
+_CHARACTERS_PER_TOKEN = 4  # of most text
+
+
+class TooLong(Exception):
+    """A text far past its `limit` of tokens, which is not encoded. Callers count the ids of any other."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +66,18 @@ class Chat:
                 "that was sampled, so serving the model through the template will show it another history."
             )
 
-    def render(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+    def render(self, messages: Sequence[Message], tools: Tools = (), limit: int | None = None) -> Ids:
         """A whole history, with the next reply opened. InputError if the template refuses it."""
         self._note_plain_tools(messages, tools)
-        return self._codec.encode(self._template.write(messages, tools))
+        return self._codec.encode(self._within(limit, self._template.write(messages, tools)))
 
-    def _prompt(self, system: str, user: str) -> Ids:
+    def _prompt(self, system: str, user: str, limit: int | None = None) -> Ids:
         """The ids that come before the first reply."""
-        return self.render([Message(role="system", content=system), Message(role="user", content=user)])
+        return self.render([Message(role="system", content=system), Message(role="user", content=user)], (), limit)
 
-    def continuation(self, reply_ids: Ids, reply: Reply, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+    def continuation(
+        self, reply_ids: Ids, reply: Reply, messages: Sequence[Message], tools: Tools = (), limit: int | None = None
+    ) -> Ids:
         """The ids between a reply and the next: whatever the reply lacks of its turn's end, and `messages`."""
         if reply.tool_calls and self._template.has_tools:
             calls = [ToolCall(call.name or "unknown", {}) for call in reply.tool_calls]
@@ -77,11 +88,11 @@ class Chat:
             following = self._ends.split(self._template.after(REPLY, [QUESTION, stand_in, *messages], tools))[1]
         else:
             following = self._template.after(REPLY, [QUESTION, ANSWER, *messages], tools)
-        return self._after_end(reply_ids, self._codec.encode(following))
+        return self._after_end(reply_ids, self._codec.encode(self._within(limit, following)))
 
-    def bridge(self, reply_ids: Ids, observation: str) -> Ids:
+    def bridge(self, reply_ids: Ids, observation: str, limit: int | None = None) -> Ids:
         """`continuation`, for a chat without tools and one message of the user's."""
-        return self._after_end(reply_ids, self._after_reply(observation))
+        return self._after_end(reply_ids, self._after_reply(observation, limit))
 
     def read(self, prompt_ids: Ids, completion: Completion, tools: Tools = ()) -> Reply:
         """What the model said after this prompt. It calls tools only if it was offered some."""
@@ -96,7 +107,7 @@ class Chat:
         return replace(reply, decoded=self._codec.text(ids))
 
     def demonstrated(
-        self, messages: Sequence[Message], indexes: Iterable[int], tools: Tools = ()
+        self, messages: Sequence[Message], indexes: Iterable[int], tools: Tools = (), limit: int | None = None
     ) -> Iterator[Demonstrated]:
         """The replies at `indexes`, each after the prompt that the template would serve for it."""
         self._note_plain_tools(messages, tools)
@@ -107,6 +118,7 @@ class Chat:
             message = messages[index]
             turn = self._turn(message, tools)
             prompt, body = after_prompt(self._template, self._template.write(messages[:index], tools), turn)
+            self._within(limit, prompt + body)
             if text and prompt.startswith(text):
                 prompt_ids = ids + self._codec.encode_after(text, prompt.removeprefix(text))
             else:
@@ -122,6 +134,16 @@ class Chat:
         self.tokenizer.save_pretrained(folder)
         if not self._template.has_tools:
             (folder / TOOLS_TEMPLATE).write_text(self._template.with_plain_tools, encoding="utf-8")
+
+    def _within(self, limit: int | None, marked: str) -> str:
+        """The text, or TooLong, which is found by encoding little more of it than would fit."""
+        if limit is None or len(marked) <= limit * _CHARACTERS_PER_TOKEN:
+            return marked
+        pieces = (marked[start : start + _PIECE] for start in range(0, len(marked), _PIECE))
+        counts = itertools.accumulate(len(self._codec.encode(piece)) - _SLACK_OF_A_PIECE for piece in pieces)
+        if len(marked) > limit * LONGEST_TOKEN or any(count > limit for count in counts):
+            raise TooLong
+        return marked
 
     def _turn(self, reply: Message, tools: Tools) -> str:
         if tools or reply.keys() != {"role", "content"}:
@@ -151,8 +173,8 @@ class Chat:
             return following[following.index(reply_ids[-1]) + 1 :]
         return following
 
-    def _encode_after_reply(self, observation: str) -> Ids:
-        return self.continuation((), Reply(""), [Message(role="user", content=observation)])
+    def _encode_after_reply(self, observation: str, limit: int | None) -> Ids:
+        return self.continuation((), Reply(""), [Message(role="user", content=observation)], (), limit)
 
     def _note_plain_tools(self, messages: Sequence[Message], tools: Tools) -> None:
         if not self._template.has_tools and uses_tools(messages, tools):

@@ -10,7 +10,7 @@ from erl.envs.runtime.expert import play_expert
 from erl.envs.runtime.turns import opening
 from erl.errors import InputError
 from erl.rollout.calls import CallLog
-from erl.rollout.chat import Chat, Tools, reply_message
+from erl.rollout.chat import Chat, TooLong, Tools, reply_message
 from erl.types import Attempt, Completion, End, Message, Stop, Task
 
 if TYPE_CHECKING:
@@ -63,12 +63,14 @@ def encode(demonstration: Demonstration, chat: Chat, context: int) -> Attempt:
     calls = CallLog()
     end = End.DONE
     try:
-        for each in chat.demonstrated(messages, demonstration.trained, demonstration.tools):
+        for each in chat.demonstrated(messages, demonstration.trained, demonstration.tools, context):
             if len(each.prompt_ids) + len(each.ids) > context:
                 end = End.CONTEXT
                 break
             number = calls.add(each.prompt_ids, Completion(each.ids, (), Stop.EOS, version=0), each.reply)
             calls.answer(number, "\n".join(demonstration.answers_to(each.index)))
+    except TooLong:
+        end = End.CONTEXT
     except InputError as error:
         raise InputError(f"{demonstration.where}: {error}") from error
     *history, question = messages[: demonstration.trained[0]] if demonstration.trained else messages

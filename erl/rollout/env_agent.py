@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart
+from erl.envs.runtime.checks import CheckedStart
 from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
 from erl.envs.runtime.turns import Answer, Outcome, opening
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Lesson, Replay, bounded
 from erl.rollout.calls import CallLog
-from erl.rollout.chat import Chat
-from erl.types import Attempt, End, Ids, Message, Reply, Task
-
-_FIRST_TRY = 8  # characters for each free token; most texts have about four
-_SLACK = 64  # tokens by which a text's beginning may encode longer than it does within the whole
+from erl.rollout.chat import Chat, TooLong
+from erl.types import Attempt, End, Ids, Reply, Task
 
 
 @dataclass(frozen=True)
@@ -79,13 +74,13 @@ async def _resume(actor: Actor, env: EnvHandle, max_turns: int, key: Key, replay
             return None
         replied_ids = lessonless_ids + call.completion.ids
         room = actor.context - len(replied_ids)
-        answer_ids = _answer_ids(actor.chat, call.completion.ids, call.reply, answer, start, room)
+        answer_ids = _answer_ids(actor, call.completion.ids, call.reply, answer, start, room)
         if answer_ids is None:
             return None
         lessonless_ids = replied_ids + answer_ids
     if text:  # inside the last answer, since some templates allow no user's turn after a tool's
         answer = replace(answer, texts=(*answer.texts[:-1], replay.placement(answer.texts[-1], text)))
-        answer_ids = _answer_ids(actor.chat, call.completion.ids, call.reply, answer, start, room)
+        answer_ids = _answer_ids(actor, call.completion.ids, call.reply, answer, start, room)
     if answer_ids is None:
         return None
     position = _Position(start, start.system, outcome, replied_ids + answer_ids, lessonless_ids)
@@ -108,7 +103,7 @@ async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, positi
         end = outcome.end(max_turns)
         if end is None:
             room = actor.context - len(prompt_ids) - len(completion.ids)
-            answer_ids = _answer_ids(chat, completion.ids, reply, answer, start, room)
+            answer_ids = _answer_ids(actor, completion.ids, reply, answer, start, room)
             if answer_ids is None:
                 end = End.CONTEXT
             else:
@@ -121,46 +116,31 @@ async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, positi
 
 def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> Ids | None:
     """None if it leaves no room for a reply."""
-    if _overflows(actor.chat, [system, *map(_message_text, start.messages), start.observation], actor.context):
+    try:
+        ids = _rendered(actor.chat, system, start, actor.context)
+    except TooLong:
         return None
-    ids = _rendered(actor.chat, system, start)
     return ids if len(ids) < actor.context else None
 
 
-def _rendered(chat: Chat, system: str, start: CheckedStart) -> Ids:
+def _rendered(chat: Chat, system: str, start: CheckedStart, limit: int | None = None) -> Ids:
     if not start.messages and not start.tools:
-        return chat.prompt(system, start.observation)  # which is cached
-    return chat.render(opening(system, start.messages, start.observation), start.tools)
+        return chat.prompt(system, start.observation, limit)  # which is cached
+    return chat.render(opening(system, start.messages, start.observation), start.tools, limit)
 
 
-def _answer_ids(chat: Chat, reply_ids: Ids, reply: Reply, answer: Answer, start: CheckedStart, room: int) -> Ids | None:
+def _answer_ids(
+    actor: Actor, reply_ids: Ids, reply: Reply, answer: Answer, start: CheckedStart, room: int
+) -> Ids | None:
     """The ids between a reply and the next. None if they fill `room`."""
-    if _overflows(chat, answer.texts, room):
+    try:
+        if start.tools:
+            ids = actor.chat.continuation(reply_ids, reply, answer.messages(reply), start.tools, room)
+        else:
+            ids = actor.chat.bridge(reply_ids, answer.observation, actor.context)  # cached, so not by the room
+    except TooLong:
         return None
-    if start.tools:
-        ids = chat.continuation(reply_ids, reply, answer.messages(reply), start.tools)
-    else:
-        ids = chat.bridge(reply_ids, answer.observation)
     return ids if len(ids) < room else None
-
-
-def _overflows(chat: Chat, texts: Sequence[str], room: int) -> bool:
-    """Whether the texts surely exceed `room` tokens, found by encoding little more of them than would fit."""
-    characters = sum(map(len, texts))
-    if characters > room * LONGEST_TOKEN:
-        return True
-    size = (room + _SLACK) * _FIRST_TRY
-    while size < characters:
-        beginning = "".join(text.strip() for text in texts)[:size].encode(errors="replace").decode()
-        if len(chat.tokenizer.encode(beginning, add_special_tokens=False, verbose=False)) > room + _SLACK:
-            return True
-        size *= 4
-    return False
-
-
-def _message_text(message: Message) -> str:
-    calls = message.get("tool_calls", ())
-    return message["content"] + "".join(json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
 
 
 def _never_begun(actor: Actor, system: str, start: CheckedStart) -> Attempt:

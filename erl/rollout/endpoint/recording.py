@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from erl.envs.protocol import Step, succeeded
-from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.rollout.actor import Actor, Key
 from erl.rollout.agent import Lesson, bounded
 from erl.rollout.calls import CallLog
-from erl.rollout.chat import reply_message
+from erl.rollout.chat import TooLong, reply_message
 from erl.rollout.endpoint.requests import ChatRequest, Refusal, read_arguments
 from erl.rollout.endpoint.responses import Answer, arguments_text
 from erl.rollout.endpoint.stops import cut_at_stop, without_ending
@@ -26,6 +24,7 @@ class Prompt:
     before: Sampled | None  # the reply that it continues
     added_ids: Ids
     lessonless_added_ids: Ids
+    news: str  # what it shows the model that no earlier request did
 
     def ids(self) -> tuple[Ids, Ids]:
         """As the model sees them, and with no lesson."""
@@ -43,27 +42,32 @@ class Recording:
         self._max_calls = max_calls
         self._tree = MessageTree()
         self._opening: Sequence[Message] = ()  # of the first request that was taken
+        self._seen: set[str] = set()  # every message that the model has read or written, as `_as_text` gives it
+        self._unread = ""  # the news of a request that was refused, until another is taken
         self._taken = 0
         self._tool_calls = 0
 
     def take(self, request: ChatRequest) -> Prompt:
         """The request's prompt, or a Refusal. The sampled part of its history is not encoded again."""
         before, new_messages = self._tree.latest_reply(request.tools, request.messages)
-        self._note_observation(request.messages, before)
         if not self._taken:
             self._opening = request.messages
+        news = self._news(request.messages, new_messages) if self._taken else ""
+        self._unread = bounded(self._actor, news)
         if self._taken == self._max_calls:
             self.end = End.TURNS
             raise Refusal(f"The attempt has made its {self._max_calls} model calls (env.max_turns).", code="max_turns")
-        if sum(len(message["content"]) for message in new_messages) > self._actor.context * LONGEST_TOKEN:
-            raise self._too_long()
         try:
-            prompt = self._prompt(request, before, new_messages)
+            prompt = Prompt(request, self._taken, before, *self._added_ids(request, before, new_messages), news)
+        except TooLong:
+            raise self._too_long() from None
         except Exception as error:  # a template is a program, and fails in its own ways on a history that it dislikes
             raise Refusal(f"The chat template cannot render this request: {error}", "messages") from error
         if len(prompt.ids()[0]) >= self._actor.context:
             raise self._too_long()
         self.end = End.DONE
+        self._seen.update(map(_as_text, new_messages))
+        self._unread = ""
         self._taken += 1
         return prompt
 
@@ -79,6 +83,8 @@ class Recording:
         if unseen:
             reply = replace(reply, text=without_ending(reply.text, unseen))
         index = self.calls.add(prompt_ids, completion, reply, lessonless_ids)
+        self._note_news(prompt, index)
+        self._seen.add(_as_text(_as_sent_back(reply)))
         if not unseen:  # or else the ids hold a stop string that the agent's history lacks
             sampled = Sampled(
                 prompt.before, prompt.added_ids, prompt.lessonless_added_ids, completion.ids, reply, index
@@ -92,31 +98,36 @@ class Recording:
     def finish(self, step: Step, gold: tuple[str, ...]) -> Attempt:
         """The attempt, with `step` as the answer to its last call."""
         if self.calls:
-            last = self.calls.calls[-1]
-            self.calls.answer(len(self.calls) - 1, step.observation or last.observation, step.reward)
+            observation = _joined(self.calls.calls[-1].observation, self._unread, step.observation)
+            self.calls.answer(len(self.calls) - 1, observation, step.reward)
         system, turns = _split_system(self._with_lesson(self._opening))
         return Attempt(
             system=bounded(self._actor, system),
-            observation=bounded(self._actor, turns[-1]["content"]) if turns else "",
+            observation=bounded(self._actor, _as_text(turns[-1])) if turns else "",
             calls=self.calls.calls,
             end=self.end,
             success=bool(self.calls) and succeeded(step, step.reward),
-            feedback=step.feedback,
+            feedback=bounded(self._actor, step.feedback),
             gold=gold,
             history=tuple(turns[:-1]) if self.calls else (),
             metrics=dict(step.metrics),
         )
 
-    def _prompt(self, request: ChatRequest, before: Sampled | None, new_messages: Sequence[Message]) -> Prompt:
+    def _added_ids(
+        self, request: ChatRequest, before: Sampled | None, new_messages: Sequence[Message]
+    ) -> tuple[Ids, Ids]:
+        """As the model sees them, and with no lesson."""
         chat = self._actor.chat
+        context = self._actor.context
+        if len(new_messages) > context:  # some templates take time by the square of their number
+            raise TooLong
         if before is not None:
-            added_ids = chat.continuation(before.reply_ids, before.reply, new_messages, request.tools)
-            return Prompt(request, self._taken, before, added_ids, added_ids)
-        lessonless_ids = chat.render(request.messages, request.tools)
+            added_ids = chat.continuation(before.reply_ids, before.reply, new_messages, request.tools, context)
+            return added_ids, added_ids
+        lessonless_ids = chat.render(request.messages, request.tools, context)
         if self._lesson is None:
-            return Prompt(request, self._taken, None, lessonless_ids, lessonless_ids)
-        added_ids = chat.render(self._with_lesson(request.messages), request.tools)
-        return Prompt(request, self._taken, None, added_ids, lessonless_ids)
+            return lessonless_ids, lessonless_ids
+        return chat.render(self._with_lesson(request.messages), request.tools, context), lessonless_ids
 
     def _with_lesson(self, messages: Sequence[Message]) -> Sequence[Message]:
         """A lesson is added to every system prompt. If it replaces the prompt, then only the first request's."""
@@ -129,15 +140,21 @@ class Recording:
             return messages
         return [Message(role="system", content=taught), *turns]
 
-    def _note_observation(self, messages: Sequence[Message], before: Sampled | None) -> None:
-        """What a request newly shows the model answers the reply that it continues, or else the latest reply."""
+    def _news(self, messages: Sequence[Message], new_messages: Sequence[Message]) -> str:
+        """The messages that the model has not met, and any after the last reply: an agent may well repeat itself."""
+        replies = [index for index, message in enumerate(new_messages) if message["role"] == "assistant"]
+        has_system_prompt = len(new_messages) == len(messages) and messages[0]["role"] == "system"
+        start = replies[-1] + 1 if replies else int(has_system_prompt)
+        texts = [_as_text(message) for message in new_messages]
+        return _joined(*(text for text in texts[:start] if text not in self._seen), *texts[start:])
+
+    def _note_news(self, prompt: Prompt, index: int) -> None:
+        """They answer the reply that they continue or, if that has its answer, the reply that came last."""
         calls = self.calls.calls
-        candidates = [len(calls) - 1] if before is None else [before.index, len(calls) - 1]
-        unanswered = [index for index in candidates if index >= 0 and not calls[index].observation]
-        if unanswered:
-            newest = itertools.takewhile(lambda message: message["role"] != "assistant", reversed(messages))
-            texts = [message["content"] for message in newest if message["role"] != "system"]
-            self.calls.answer(unanswered[0], bounded(self._actor, "\n".join(reversed(texts))))
+        answered = max(index - 1, 0)
+        if prompt.before is not None and not calls[prompt.before.index].observation:
+            answered = prompt.before.index
+        self.calls.answer(answered, _joined(calls[answered].observation, prompt.news))
 
     def _too_long(self) -> Refusal:
         self.end = End.CONTEXT
@@ -149,6 +166,20 @@ def _split_system(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
     if messages and messages[0]["role"] == "system":
         return messages[0]["content"], messages[1:]
     return "", messages
+
+
+def _as_text(message: Message) -> str:
+    """A reply is named as one, since the agent may have written or edited it."""
+    if message["role"] != "assistant":
+        return message["content"]
+    calls = (ToolCall(**call["function"]) for call in message.get("tool_calls", ()))
+    return "You: " + _joined(
+        message["content"].strip(), *(f"[call] {call.name}({arguments_text(call)})" for call in calls)
+    )
+
+
+def _joined(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def _as_sent_back(reply: Reply) -> Message:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import logging
 import resource
 import secrets
 import socket
@@ -13,13 +14,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from erl.envs.adapters.agent_program import HOST, Llm
 from erl.rollout.endpoint.inbox import Inbox, wrong_key
 from erl.rollout.endpoint.requests import Refusal, read_request
 from erl.rollout.endpoint.responses import MODEL, completion_body, error_body, event_stream, models_body
 
+log = logging.getLogger(__name__)
+
 MAX_BODY_BYTES = 16 * 2**20
+_MAX_HEADER_BYTES = 2**16  # tracing headers pass aiohttp's own 8 KiB
 _BACKLOG = 4096  # every attempt may connect at the same moment
 _OPEN_FILES = 65536  # an attempt holds both ends of its connections, and the usual limit is 1024
 
@@ -54,7 +59,14 @@ class Server:
     async def _serve(self) -> None:
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        runner = web.AppRunner(
+            application,
+            logger=log,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
         await runner.setup()
         try:
             await web.SockSite(runner, self._socket, backlog=_BACKLOG).start()
@@ -72,6 +84,14 @@ class Server:
         except Refusal as refusal:
             inbox.last_refusal = refusal
             return _refused(refusal)
+
+
+def _is_our_failure(record: logging.LogRecord) -> bool:
+    """A client that sends what is not HTTP is told so in its answer, and aiohttp would log a traceback as well."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log.addFilter(_is_our_failure)
 
 
 async def _route(request: web.Request, inbox: Inbox) -> web.Response:

@@ -198,6 +198,58 @@ def test_a_prompt_past_the_context_gets_400_and_ends_the_attempt_as_truncated(le
     assert play(lambda task, llm: ask(llm, "x" * length), context=64).end is End.CONTEXT
 
 
+HUGE = "1 2 " * 50_000
+HUGE_CALL = {"id": "1", "function": {"name": "look", "arguments": json.dumps({"at": HUGE})}}
+
+
+@pytest.mark.parametrize(
+    ("message", "description"),
+    [
+        (assistant(HUGE), ""),
+        (assistant("") | {"tool_calls": [HUGE_CALL]}, ""),
+        (assistant("") | {"reasoning": HUGE}, ""),
+        (assistant(""), HUGE),
+    ],
+    ids=["text", "arguments", "reasoning", "schema"],
+)
+def test_a_huge_request_is_refused_and_not_encoded_whole(message, description, monkeypatch):
+    encoded = []
+    encode = chat().tokenizer.encode
+    monkeypatch.setattr(chat().tokenizer, "encode", lambda text, **more: encoded.append(text) or encode(text, **more))
+    tool = {"type": "function", "function": {"name": "look", "description": description}}
+    assert play(lambda task, llm: ask(llm, "hi", message, "more", tools=[tool])).end is End.CONTEXT
+    assert sum(map(len, encoded)) < 10_000
+
+
+def test_every_message_that_the_model_reads_is_stored_once():
+    def agent(llm):
+        def system(content):
+            return {"role": "system", "content": content}
+
+        one = ask(llm, SYSTEM, "hi").message
+        two = ask(llm, SYSTEM, "hi", one, system("Call a tool.")).message
+        ask(llm, system("You check."), "2+2", assistant("4"), "3+3")
+        ask(llm, SYSTEM, "hi", one, "Or else?")
+        with pytest.raises(openai.BadRequestError):
+            ask(llm, SYSTEM, "x" * 1000)
+        ask(llm, system("Be long."), "hi", one, system("Call a tool."), two, "Or else?")
+
+    _, attempt = observe(agent, Scripted("one", "two", "three", "four", "five"))
+    observations = ["Call a tool.", "You check.\n2+2\nYou: 4\n3+3", "Or else?", "Be long.\nOr else?", ""]
+    assert [each.observation for each in attempt.calls] == observations
+
+
+def test_questions_that_open_an_attempt_side_by_side_are_all_stored():
+    both_asked = asyncio.Barrier(2)
+
+    def agent(llm):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda question: ask(llm, question), ["left", "right"]))
+
+    _, attempt = observe(agent, Scripted(before_reply=both_asked.wait))
+    assert {attempt.observation, attempt.calls[0].observation} == {"left", "right"}
+
+
 def test_an_agent_can_recover_from_a_full_context():
     def agent(llm):
         with pytest.raises(openai.BadRequestError) as refused:
@@ -216,3 +268,4 @@ def test_max_turns_bounds_the_model_calls():
 
     attempt = play(endless, max_turns=3)
     assert (attempt.end, len(attempt.calls), attempt.success) == (End.TURNS, 3, False)
+    assert [each.observation for each in attempt.calls] == ["hi"] * 3

@@ -139,6 +139,24 @@ def test_a_body_past_the_limit_gets_413():
     assert "16 MiB" in response.json()["error"]["message"]
 
 
+def test_what_is_not_http_gets_400_and_leaves_no_traceback(caplog):
+    def first_line(llm, sent):
+        with socket.create_connection(("127.0.0.1", urlsplit(llm.base_url).port)) as connection:
+            connection.sendall(sent)
+            return connection.makefile("rb").readline().split()[1]
+
+    def agent(llm):
+        garbled = [b"\x16\x03\x01\x02\x00\x01", b"POST / HTTP/1.1\r\nContent-Length: many\r\n\r\n"]
+        assert [first_line(llm, sent) for sent in garbled] == [b"400", b"400"]
+        assert post(llm, b"plain text", **{"Content-Encoding": "gzip"}).status_code == 400
+        return post(llm, {"messages": HI}, baggage="a" * 20_000)
+
+    with caplog.at_level(logging.DEBUG, logger="erl"):
+        response, _ = observe(agent)
+    assert said(response) == "hello"
+    assert [record for record in caplog.records if record.exc_info] == []
+
+
 def test_it_lists_its_model_and_points_other_routes_to_chat_completions():
     def agent(llm):
         assert [model.id for model in client(llm).models.list()] == [llm.model]
