@@ -13,7 +13,7 @@ from erl.tasks.downloads import default_folder
 
 SEEDS, TUNING_SEED = range(3), 10
 TUNING_STEPS = 24
-EVALUATED = 200  # held-out messages
+EVALUATED = 200  # test messages
 LAST_STEPS = 10  # over which the retries' success is averaged
 
 
@@ -110,7 +110,7 @@ def report(seeds_of, data):
         ]
         for method, seeds in seeds_of.items()
     ]
-    table(["method", "steps", "held-out success", "seconds", "retries that succeed at the end"], rows)
+    table(["method", "steps", "success", "seconds", "retries that succeed at the end"], rows)
     return runs
 
 

@@ -249,14 +249,15 @@ def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Ta
 
 
 def _count_trained_on(inputs: Inputs) -> int | None:
-    """Finding none says too little where another run made the weights, or a task has no prompt to seek in the chats."""
+    """None where finding none says too little."""
     config = inputs.config
     tasks = [task for members in inputs.eval_tasks.values() for task in members]
     count = sum(task.id in inputs.sources[task.source].trained_on for task in tasks)
     parent = check_run(Path(config.run.dir)).get("started_from") if is_run(config.run.dir) else None
     inherited = parent or config.run.start_from or is_run(str(Path(inputs.model).parent))
-    unchecked = inherited or (inputs.chats and not all(prompt_of(task.data) for task in tasks))
-    return None if unchecked and not count else count
+    # With no prompt, a task cannot be sought in the chats, and two seeds may well make the same task.
+    hidden = any((inputs.chats or "seed" in task.data) and not prompt_of(task.data) for task in tasks)
+    return None if (inherited or hidden) and not count else count
 
 
 def _chats(config: Config) -> list[Demonstration]:

@@ -58,7 +58,8 @@ def _folders_of_package(name: str) -> list[Path]:
         return []
     with contextlib.suppress(ValueError):  # a module that was made by hand has no spec
         if spec := importlib.util.find_spec(name):
-            return [Path(path).parent for path in spec.submodule_search_locations or [spec.origin] if path]
+            paths = spec.submodule_search_locations or ([spec.origin] if spec.origin else [])
+            return [Path(path).parent for path in paths]
     return []
 
 

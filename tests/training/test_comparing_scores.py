@@ -121,6 +121,13 @@ def test_sft_data_is_training_data(settings, settings_for, tmp_path, caplog):
     assert read_for_training(erl.load_config(None, boards)).trained_on is None
 
 
+def test_tasks_that_are_only_seeds_are_not_known_to_be_held_out(settings_for, tmp_path):
+    files = [
+        f"env.{split}={write_lines(tmp_path / f'{split}.jsonl', [{'seed': split}])}" for split in ("train", "eval")
+    ]
+    assert read_for_training(erl.load_config(None, settings_for(*files, "eval.every=1"))).trained_on is None
+
+
 def test_a_resume_runs_and_names_an_edited_helper_once(settings, tmp_path, caplog):
     helper = tmp_path / "levels_helper.py"
     (tmp_path / "levels.py").write_text("from levels_helper import PAY\ndef reward(reply, task): return PAY")
