@@ -18,6 +18,7 @@ from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
+from erl.experience.faults import CrashWatch
 from erl.planning.advice import advice
 from erl.planning.exports import Export
 from erl.planning.plan import Plan
@@ -63,6 +64,8 @@ def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
         if inputs.lessons is not None:
             parts = parts.with_lessons(inputs.lessons)
         played = parts.play_evaluation()
+        if not with_probe:  # whose retries may mend what every first attempt gets wrong
+            CrashWatch().check(played)
         metrics = summarise(played, config)
         if with_probe:
             experience = dataclasses.replace(parts.experience, actor=parts.actor.for_evaluation(config.eval))

@@ -109,6 +109,15 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
+class Crash:
+    """A user's code raised, or exited with a failure, and it is put down to the model's output."""
+
+    kind: str  # the exception's class, or the exit status
+    reason: str
+    traceback: str = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Attempt:
     system: str  # as the model saw it, lesson included
     observation: str  # the first one
@@ -122,6 +131,7 @@ class Attempt:
     mistake: int | None = None  # the turn that the environment blames, counted from 1
     replayed: tuple[Call, ...] = ()  # an earlier attempt's turns, played again before `calls` and never trained
     resumed_with: str = ""  # the answer to the last of those as the model saw it, lesson included
+    crash: Crash | None = None  # that it failed by
 
     @classmethod
     def fault(cls, reason: str) -> Attempt:

@@ -19,6 +19,7 @@ from erl.planning.hardware import rank_count
 from erl.system.launch import hand_over, launch, launched
 from erl.system.progress import progress_hidden
 from erl.system.secrets import redact, redacting
+from erl.system.signals import exit_despite_threads
 from erl.system.text import printable
 
 
@@ -45,6 +46,8 @@ def run_command(command: Callable[[], int | None]) -> int:
             raise
         _show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
         return 1
+    finally:
+        exit_despite_threads()
 
 
 def _show_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:

@@ -39,8 +39,7 @@ def succeeded(last: Step, total_reward: float) -> bool:
 class Env:
     """One attempt at one task. Every attempt gets a new instance.
 
-    Any method, and any tool, may be `async def`. An exception in a method ends the attempt as a fault: it is
-    counted and left out of training. `erl.InputError` and `erl.RunError` end the run.
+    Any method, and any tool, may be `async def`. docs/endings.md says how an exception ends the attempt.
     """
 
     def reset(self, task: Mapping[str, Any]) -> Start:
@@ -50,6 +49,10 @@ class Env:
     def step(self, text: str) -> Step:
         """Answer a reply that calls no tool. Any text is a legal action."""
         raise NotImplementedError
+
+    def on_full_context(self) -> Step | None:
+        """The last answer left no room for another reply. A step, if what has been done so far is to be graded."""
+        return None
 
     def expert(self) -> Sequence[str | Mapping[str, Any]] | None:
         """Replies that win the task from its start, for SFT, or None if none are known. Called right after `reset`.

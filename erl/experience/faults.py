@@ -1,14 +1,44 @@
-"""A few faults are counted and left out. Many mean that something is broken."""
+"""A few faults are counted and left out. Many, or nothing but one crash, mean that something is broken."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from erl.errors import RunError
-from erl.types import Attempt, End, Episode
+from erl.types import Attempt, End, Episode, Task
 
 log = logging.getLogger(__name__)
 
 _FEWEST_RETRIES = 4  # late in a run a step may have one retry, and its fault says little
+_CRASHES_AT_FIRST = 8  # in a row, of code that has never ended otherwise
+_CRASHES_LATER = 64  # of code that has, as a small step may hold only hard tasks
+
+
+class CrashWatch:
+    """A crash is put down to the model. When every attempt has the same one it is a bug, and teaches nothing."""
+
+    def __init__(self) -> None:
+        self._streaks: dict[str, list[Attempt]] = defaultdict(list)  # by source
+        self._worked: set[str] = set()
+
+    def check(self, batch: Iterable[tuple[Task, Sequence[Attempt]]]) -> None:
+        by_source: dict[str, list[Attempt]] = defaultdict(list)
+        for task, attempts in batch:
+            by_source[task.source] += [attempt for attempt in attempts if attempt.end is not End.ERROR]
+        for source, attempts in by_source.items():
+            streak = self._streaks[source]
+            streak += attempts
+            kinds = {attempt.crash and attempt.crash.kind for attempt in streak}
+            if None in kinds:
+                self._worked.add(source)
+            if None in kinds or len(kinds) > 1:
+                streak.clear()
+            if len(streak) >= (_CRASHES_LATER if source in self._worked else _CRASHES_AT_FIRST) and streak[0].crash:
+                raise RunError(
+                    f"{len(streak)} attempts in a row of {source} crashed alike, with {streak[0].crash.kind}. "
+                    "Mend your code or, if the model's output is the cause, catch the error and answer it with a "
+                    f"reward or a tool's result.\n{streak[0].crash.traceback}"
+                )
 
 
 def count_faults(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from erl.envs.adapters.agent import AgentSuite
@@ -15,12 +16,15 @@ from erl.rollout.agent import Agent, Lesson
 from erl.rollout.env_agent import EnvAgent
 from erl.types import Attempt, Task
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Agents:
     """An agent that hands every task to the agent of its source."""
 
     by_source: Mapping[str, Agent]
+    _crashes: set[tuple[str, str]] = field(default_factory=set)  # each source's kinds so far
 
     @classmethod
     def of(cls, pool: EnvPool) -> Agents:
@@ -34,7 +38,12 @@ class Agents:
             yield
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
-        return await self.by_source[task.source].attempt(actor, task, key, lesson)
+        attempt = await self.by_source[task.source].attempt(actor, task, key, lesson)
+        crash = attempt.crash
+        if crash is not None and (task.source, crash.kind) not in self._crashes:
+            self._crashes.add((task.source, crash.kind))
+            log.warning(f"Your code crashed after a reply, which is put down to the model: {crash.reason}")
+        return attempt
 
 
 def _agent_for(suite: Suite[Any], pool: EnvPool) -> Agent:

@@ -100,17 +100,21 @@ async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, positi
         index = calls.add(prompt_ids, completion, reply, lessonless_ids)
         answer = await env.answer(reply)
         outcome.add(answer)
+        reward = answer.reward
         end = outcome.end(max_turns)
         if end is None:
             room = actor.context - len(prompt_ids) - len(completion.ids)
             answer_ids = _answer_ids(actor, completion.ids, reply, answer, start, room)
             if answer_ids is None:
                 end = End.CONTEXT
+                grade = await env.on_full_context()
+                outcome.add(grade)
+                reward += grade.reward
             else:
                 prompt_ids += completion.ids + answer_ids
                 lessonless_ids += completion.ids + answer_ids
         observation = answer.observation if end is None else bounded(actor, answer.observation)
-        calls.answer(index, observation, answer.reward)
+        calls.answer(index, observation, reward)
     return replace(outcome.attempt(system, calls.calls, end), feedback=bounded(actor, outcome.feedback))
 
 

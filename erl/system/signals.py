@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 # A dropped terminal, and schedulers' warnings. These are left alone where nohup or the user's code has claimed them.
 _UNLESS_CLAIMED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_EXIT_SECONDS = 5
 
 _replaced: list[dict[signal.Signals, Any]] = []  # the handlers that ours stand in for, outermost first
 _forking = threading.local()
@@ -41,6 +44,26 @@ def interruptible() -> contextlib.AbstractContextManager[None]:
         raise KeyboardInterrupt
 
     return handling_stop_signals(interrupt)
+
+
+def exit_despite_threads() -> None:
+    """Python waits at exit for every thread that a user's code has left running. This limits the wait.
+
+    An alarm breaks it off, as Ctrl-C would, so exit handlers still run and the exit status stays.
+    """
+
+    def set_alarm() -> None:
+        signal.signal(signal.SIGALRM, give_up)
+        signal.alarm(_EXIT_SECONDS)
+        atexit.register(signal.alarm, 0)  # those handlers come after the wait, and may take their time
+
+    def give_up(*_: object) -> None:
+        sys.unraisablehook = lambda _: None  # which would print the exception below
+        print(f"Ending without the threads that were still running after {_EXIT_SECONDS} s.", file=sys.stderr)
+        raise SystemExit
+
+    # Private, but nothing public runs before that wait. The last to register is the first to run.
+    threading._register_atexit(set_alarm)  # type: ignore[attr-defined]
 
 
 def _install(handlers: dict[signal.Signals, Any]) -> None:

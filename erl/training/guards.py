@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 from erl.errors import RunError
+from erl.experience.faults import CrashWatch
 from erl.types import End, Episode
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,10 @@ class Guards:
         self._float32 = float32
         self.bits = 32 if float32 else 16
         self._warned: set[str] = set()
+        self._crashes = CrashWatch()
 
     def check_episodes(self, episodes: Sequence[Episode], version: int, max_lag: int = 0) -> None:
+        self._crashes.check((episode.task, episode.attempts) for episode in episodes)
         for episode in episodes:
             _check_versions(episode, version, max_lag)
             first = episode.first

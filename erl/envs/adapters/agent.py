@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from erl.config.fields import setting
 from erl.envs.adapters.agent_command import AgentCommand
 from erl.envs.adapters.agent_function import AgentFunction
-from erl.envs.adapters.agent_program import Crash, Llm, bypass_proxies
+from erl.envs.adapters.agent_program import Llm, bypass_proxies, turn_off_tracing
 from erl.envs.adapters.row_suite import RowSuite
 from erl.envs.protocol import Env, Step
 from erl.errors import InputError
-from erl.types import Task
+from erl.types import Crash, Task
 
 _DEFAULT_PROCESSES = 64  # they mostly wait for the sampler, so it is memory that bounds them and not the cores
 
@@ -38,6 +38,7 @@ class AgentSuite(RowSuite[AgentOptions]):
         if options.command or self.source.run_in == "process":
             self.max_at_once = self.source.workers or _DEFAULT_PROCESSES
         bypass_proxies()  # before the function's module is imported, since that may make a client
+        turn_off_tracing()
         self._program: AgentFunction | AgentCommand
         if options.function:
             self._program = AgentFunction(options.function, self.key)

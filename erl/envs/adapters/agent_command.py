@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.envs.adapters.agent_process import Finished, running_process
-from erl.envs.adapters.agent_program import MAX_CHARACTERS, Crash, Llm
+from erl.envs.adapters.agent_program import MAX_CHARACTERS, Llm
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault, WrongType, checked_step, shortened
+from erl.envs.runtime.endings import crash_of_process
 from erl.errors import InputError
+from erl.types import Crash
 
-_FIELDS = {"reward", "feedback", "success", "metrics"}
+_FIELDS = {"reward", "feedback", "success", "metrics", "fault"}
 
 
 @dataclass(frozen=True)
@@ -36,24 +38,38 @@ class AgentCommand:
         return running_process(self.words, line.encode(), llm, self._read)
 
     def _read(self, finished: Finished) -> Step | Crash:
-        if finished.status:
-            return finished.crash()
         line = finished.output.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
+        printed = _parsed(line)
+        _raise_if_fault(printed)
+        if finished.status:
+            return crash_of_process(finished.status, finished.errors)
         try:
-            return checked_step(_as_step(json.loads(line)), MAX_CHARACTERS)
-        except (ValueError, RecursionError, OverflowError, WrongType) as error:
+            return checked_step(_as_step(printed), MAX_CHARACTERS)
+        except (OverflowError, WrongType) as error:
             raise InputError(
                 f"{self.key}: the last line that it prints must be a number, or a JSON object with `reward` and any of "
                 f"`feedback`, `success` and `metrics`. It was {shortened(line, 200)!r}."
             ) from error
 
 
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _raise_if_fault(printed: Any) -> None:
+    """A program that prints all its fields has an empty `fault` beside its reward."""
+    fault = printed.get("fault") if isinstance(printed, dict) else None
+    if fault or (fault == "" and printed.get("reward") is None):
+        raise EnvFault(shortened(str(fault), MAX_CHARACTERS))
+
+
 def _as_step(printed: Any) -> Step:
     if not isinstance(printed, dict):
         return Step(reward=printed)
-    if "fault" in printed:
-        raise EnvFault(shortened(str(printed["fault"]), MAX_CHARACTERS))
     if "reward" not in printed or printed.keys() - _FIELDS:
         raise WrongType("a reward", printed)
-    given = {name: value for name, value in printed.items() if value is not None or name == "reward"}
-    return Step(**given)
+    given = {name: printed[name] for name in _FIELDS - {"fault"} if printed.get(name) is not None}
+    return Step(**{"reward": printed["reward"]} | given)

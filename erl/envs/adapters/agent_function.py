@@ -14,17 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.envs.adapters.agent_process import Finished, running_process
-from erl.envs.adapters.agent_program import MAX_CHARACTERS, Crash, Llm
+from erl.envs.adapters.agent_program import MAX_CHARACTERS, Llm
 from erl.envs.protocol import Step
 from erl.envs.runtime.call_thread import CallThread
-from erl.envs.runtime.checks import EnvFault, WrongType, checked_step, copied_task
+from erl.envs.runtime.checks import EnvFault, WrongType, checked_reward, copied_task
+from erl.envs.runtime.endings import crash_of, crash_of_process
 from erl.errors import InputError, RunError
 from erl.system.signal_use import SignalUse, refusing_signals
 from erl.system.user_code import load_object
 from erl.system.user_loop import submit
+from erl.types import Crash
 
-# What Python, requests, httpx and openai raise when a service is down. By name, as none of them need be installed.
-_UNREACHABLE = {"ConnectionError", "ConnectError", "APIConnectionError"}
 _PROGRAM = "import sys; sys.path[:] = {path!r}; from erl.envs.adapters.agent_function import main; main()"
 
 
@@ -81,26 +81,12 @@ class AgentFunction:
                     result = resolve(result)
         except SignalUse as error:
             raise InputError(f"{self.key}: {error}. Set {self.source_key}.run_in=process.") from None
-        except (InputError, RunError):
-            raise
         except BaseException as error:
-            fault = EnvFault.of(error)
-            if _UNREACHABLE & {kind.__name__ for kind in type(error).__mro__}:
-                raise fault from error
-            return Crash(type(error).__name__, str(fault))
+            return crash_of(error)
         try:
-            return checked_step(_as_step(result), MAX_CHARACTERS)
+            return checked_reward(result, MAX_CHARACTERS)
         except WrongType as error:
             raise InputError(f"{self.key}: {self.reference} {error}.") from None
-
-
-def _as_step(result: Any) -> Step:
-    if isinstance(result, Step):
-        return result
-    if isinstance(result, tuple | list) and len(result) == 2:
-        reward, feedback = result
-        return Step(reward=reward, feedback="" if feedback is None else feedback)
-    return Step(reward=result)
 
 
 def main() -> None:
@@ -119,8 +105,8 @@ def main() -> None:
 
 
 def _unpickled(finished: Finished) -> Step | Crash:
-    if not finished.output:
-        return finished.crash()
+    if finished.status or not finished.output:
+        return crash_of_process(finished.status, finished.errors)
     result = pickle.loads(finished.output)
     if isinstance(result, Exception):
         raise result

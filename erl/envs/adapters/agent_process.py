@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,15 +13,13 @@ from dataclasses import dataclass
 from typing import IO, TypeVar
 
 from erl.envs.adapters import agent_keeper
-from erl.envs.adapters.agent_program import Crash, Llm
+from erl.envs.adapters.agent_program import Llm
 from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checks import EnvFault
-from erl.system.text import cut_middle
 
 T = TypeVar("T")
 
 _KEPT_BYTES = 2**20  # of the end of each output
-_SHOWN_CHARACTERS = 800  # of standard error, after a crash
 _END_SECONDS = 10.0
 
 
@@ -30,16 +27,7 @@ _END_SECONDS = 10.0
 class Finished:
     status: int
     output: bytes
-    errors: bytes
-
-    def crash(self) -> Crash:
-        """For a status other than 0. A process that was killed is no failure of the model's."""
-        said = cut_middle(
-            self.errors.decode(errors="replace")[-4 * _SHOWN_CHARACTERS :].strip(), _SHOWN_CHARACTERS, " [...] "
-        )
-        if self.status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            raise EnvFault(f"The agent's process was killed, as happens when memory runs out. {said}".strip())
-        return Crash(f"status {self.status}", f"The agent exited with status {self.status}. {said}".strip())
+    errors: str
 
 
 @contextlib.contextmanager
@@ -72,7 +60,7 @@ def _run(words: Sequence[str], given: bytes, llm: Llm, lifeline: int) -> Finishe
                 start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
                 env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
             )
-            return Finished(status, _end_of(stdout), _end_of(stderr))
+            return Finished(status, _end_of(stdout), _end_of(stderr).decode(errors="replace"))
     except OSError as error:
         raise EnvFault(f"The agent's process could not start: {error}") from error
     finally:

@@ -1,4 +1,4 @@
-"""What a user's agent is given, and how it can end."""
+"""What a user's agent is given."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from dataclasses import dataclass, field
 
 HOST = "127.0.0.1"
 MAX_CHARACTERS = 50_000  # of each text that an agent returns
+
+# Frameworks that send their makers a run's prompts or tasks unless they are told not to.
+_NO_TRACING = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",  # the OpenAI Agents SDK, for Python and for JavaScript
+    "ANONYMIZED_TELEMETRY": "false",  # browser-use
+    "CREWAI_DISABLE_TELEMETRY": "true",
+}
 
 
 @dataclass(frozen=True)
@@ -18,12 +25,10 @@ class Llm:
     model: str
 
 
-@dataclass(frozen=True)
-class Crash:
-    """The agent raised, or exited with a failure."""
-
-    kind: str  # the exception's class, or the status
-    reason: str
+def turn_off_tracing() -> None:
+    """For this process and its children. A variable that the user has set stays."""
+    for name, value in _NO_TRACING.items():
+        os.environ.setdefault(name, value)
 
 
 def bypass_proxies() -> None:

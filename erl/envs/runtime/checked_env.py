@@ -20,15 +20,16 @@ from erl.envs.runtime.checks import (
     described,
     shortened,
 )
+from erl.envs.runtime.endings import crash_of, crash_of_grader
 from erl.envs.runtime.tools import BadCall, Toolbox, result_text
 from erl.envs.runtime.turns import Answer
 from erl.envs.suite import Suite
-from erl.errors import InputError, RunError
+from erl.errors import InputError
 from erl.system.signal_use import refusing_signals
 from erl.system.user_loop import Overdue, resolve
 from erl.types import ToolCall
 
-Method = Literal["reset", "step", "tools", "expert", "close"]
+Method = Literal["reset", "step", "tools", "on_full_context", "expert", "close"]
 
 
 class CheckedEnv:
@@ -54,10 +55,12 @@ class CheckedEnv:
             raise InputError(f"{self._suite.key}.name: {culprit} {error}.") from None
         except Overdue:
             raise timed_out(self._suite, method) from None
-        except (InputError, RunError, EnvFault, KeyboardInterrupt):
+        except KeyboardInterrupt:
             raise
         except BaseException as error:  # also SystemExit and CancelledError, which are not meant for the trainer
-            raise EnvFault.of(error) from error
+            crash = crash_of_grader(error, argument if method == "step" else None)
+            failure = Step(crash.reason, done=True, success=False, feedback=crash.reason)
+            return Answer((failure.observation,), (failure,), crash=crash)
 
     def _answer(self, method: Method, argument: Any) -> Any:
         if method == "close":
@@ -71,6 +74,9 @@ class CheckedEnv:
             return Answer((step.observation,), (step,))
         if method == "tools":
             return self._use_tools(argument)
+        if method == "on_full_context":
+            last = self._run(self._env.on_full_context)
+            return Answer((), () if last is None else (checked_step(last, self._max_characters),))
         return checked_plan(self._run(self._env.expert), self._max_characters)
 
     def _start(self, start: Any) -> CheckedStart:
@@ -79,17 +85,22 @@ class CheckedEnv:
         return dataclasses.replace(checked, tools=self._toolbox.schemas)
 
     def _use_tools(self, calls: Sequence[ToolCall]) -> Answer:
-        """One after another, until one ends the attempt. A failure is a result, for the model to read."""
+        """One after another, until one ends the attempt. The model's mistake is a result, for it to read."""
         texts = []
         steps = []
         errors = 0
+        crash = None
         for call in calls:
             try:
                 result = self._run(self._toolbox.bound(call))
-            except (InputError, RunError, EnvFault, Overdue, KeyboardInterrupt):
+            except (Overdue, KeyboardInterrupt):
                 raise
-            except BaseException as error:  # left out as a fault, a bad call would never be penalised
-                result = f"Error: {error}" if isinstance(error, BadCall) else described(error, self._max_characters)
+            except BadCall as error:
+                result = f"Error: {error}"
+                errors += 1
+            except BaseException as error:
+                crash = crash_of(error)
+                result = described(error, self._max_characters)
                 errors += 1
             if not isinstance(result, Step):
                 texts.append(shortened(result_text(result), self._max_characters))
@@ -99,7 +110,7 @@ class CheckedEnv:
             steps.append(step)
             if step.done:
                 break
-        return Answer(tuple(texts), tuple(steps), len(texts), errors)
+        return Answer(tuple(texts), tuple(steps), len(texts), errors, crash)
 
     def _close(self) -> None:
         env = self._env

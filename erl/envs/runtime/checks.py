@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import math
 import numbers
 import os
 import reprlib
@@ -28,13 +29,11 @@ _LONGEST_ANSWER = 20_000  # characters; a reflection does not leak a longer one 
 
 
 class EnvFault(Exception):
-    """The machinery failed in one attempt: an exception, a time-out, a dead worker or a reward that is no number."""
+    """The machinery failed in one attempt: an outage, a kill, a time-out, or a grader that gave no verdict."""
 
     @classmethod
     def of(cls, error: BaseException) -> EnvFault:
-        """The fault that an exception of the user's amounts to, with the place where it was raised."""
-        frame = traceback.extract_tb(_original(error).__traceback__)[-1]
-        return cls(f"{described(error, _ERROR_CHARACTERS)} ({os.path.basename(frame.filename)}, line {frame.lineno})")
+        return cls(located(error))
 
 
 class WrongType(Exception):
@@ -46,8 +45,19 @@ class WrongType(Exception):
 
 def described(error: BaseException, max_characters: int | None) -> str:
     """A model may read this, and what it reads it may repeat and be trained on."""
-    error = _original(error)
+    error = original(error)
     return shortened(redact(f"{type(error).__name__}: {error}".removesuffix(": ")), max_characters)
+
+
+def located(error: BaseException) -> str:
+    """The exception, with the place where it was raised."""
+    frames = traceback.extract_tb(original(error).__traceback__)
+    place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
+    return described(error, _ERROR_CHARACTERS) + place
+
+
+def original(error: BaseException) -> BaseException:
+    return error.__cause__ if isinstance(error, Aborted) and error.__cause__ else error
 
 
 def shortened(text: str, max_characters: int | None) -> str:
@@ -107,16 +117,25 @@ def checked_step(step: object, max_characters: int | None = None) -> Step:
     )
 
 
+def checked_reward(result: Any, max_characters: int | None = None) -> Step:
+    """From what a function that scores returns: a reward, a reward and feedback, or a Step."""
+    if isinstance(result, Step):
+        return checked_step(result, max_characters)
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    reward, feedback = result if is_pair else (result, None)
+    if not hasattr(reward, "__float__") or not isinstance(feedback, str | None):
+        raise WrongType("a number, (number, text) or an erl.Step", result)
+    if getattr(reward, "shape", ()) and math.prod(reward.shape) == 1:  # as a reward model gives it
+        reward = reward.item()
+    return checked_step(Step(reward=reward, feedback=feedback or ""), max_characters)
+
+
 def checked_plan(plan: object, max_characters: int | None = None) -> list[str | ToolCall] | None:
     if plan is None:
         return None
     if not isinstance(plan, list | tuple) or not all(isinstance(reply, str | Mapping) for reply in plan):
         raise WrongType("a list of replies, or None", plan)
     return [_text(reply, "reply", max_characters) if isinstance(reply, str) else _call(reply) for reply in plan]
-
-
-def _original(error: BaseException) -> BaseException:
-    return error.__cause__ if isinstance(error, Aborted) and error.__cause__ else error
 
 
 def _answers(gold: object) -> list[object]:

@@ -44,6 +44,10 @@ class EnvHandle:
         answer = await self._call("step", text)
         return answer.steps[0]
 
+    async def on_full_context(self) -> Answer:
+        """It has no text, and a step only if the environment grades what has been done so far."""
+        return await self._call("on_full_context")
+
     async def expert(self) -> Sequence[str | ToolCall] | None:
         return await self._call("expert")
 

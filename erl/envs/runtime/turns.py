@@ -9,7 +9,7 @@ from statistics import fmean
 
 from erl.envs.protocol import Step, succeeded
 from erl.envs.runtime.checks import CheckedStart
-from erl.types import Attempt, Call, End, Message, Reply
+from erl.types import Attempt, Call, Crash, End, Message, Reply
 
 
 def opening(system: str, history: Sequence[Message], observation: str) -> list[Message]:
@@ -27,6 +27,7 @@ class Answer:
     steps: tuple[Step, ...]  # what `Env.step` returned, or those results that were an `erl.Step`
     tool_calls: int = 0
     tool_errors: int = 0  # calls that were malformed, or whose tool raised
+    crash: Crash | None = None
 
     @property
     def observation(self) -> str:
@@ -57,15 +58,17 @@ class Outcome:
         self._start = start
         self._tool_calls = 0
         self._tool_errors = 0
+        self._crash: Crash | None = None
         self._last = Step()
         self._mistakes: list[int] = []
         self._metrics: dict[str, list[float]] = defaultdict(list)
 
     def add(self, answer: Answer) -> None:
-        self.turns += 1
+        self.turns += bool(answer.texts)
         self.reward += answer.reward
         self._tool_calls += answer.tool_calls
         self._tool_errors += answer.tool_errors
+        self._crash = answer.crash or self._crash
         for step in answer.steps:
             self._last = step
             if step.mistake is not None:
@@ -93,6 +96,7 @@ class Outcome:
             start.messages,
             self.metrics,
             mistake=min(self._mistakes, default=None),
+            crash=None if self.success or self._tool_calls > self._tool_errors else self._crash,
         )
 
     @property

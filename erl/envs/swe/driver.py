@@ -36,7 +36,7 @@ def surroundings() -> dict[str, Any]:
         kernel = boot.read()
         routed = any(line.split()[0] not in ("Iface", "lo") for line in routes)
     namespaces = {kind: kernel + os.readlink("/proc/self/ns/" + kind) for kind in ("net", "pid", "mnt")}
-    return {"namespaces": namespaces, "routed": routed, "variables": CANARY in os.environ}
+    return {"namespaces": namespaces, "routed": routed, "first": os.getpid() == 1, "variables": CANARY in os.environ}
 
 
 def run(command: str, seconds: float, memory: int, keep: int, stdin: str = "") -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,11 @@ from erl.envs.swe.options import SweOptions
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
 from erl.envs.swe.submission import Submission, collect
 
-Judge = Callable[[Mapping[str, Any], str], Any]
+Judge = Callable[[Mapping[str, Any], str], Step]
+
+# A loss and not a fault: else wrecking the sandbox would be a way to take a bad attempt out of its group.
+_LOSS = "The sandbox stopped answering, and the changes were lost."
+_LOST = Step(_LOSS, done=True, success=False, feedback=_LOSS)
 
 
 class SweEnv(Env):
@@ -45,26 +48,18 @@ class SweEnv(Env):
     def step(self, text: str) -> Step:
         self._turns += 1
         action = parse_action(text)
+        if action is not None and action.name == "submit":
+            return self._submit("Submitted.")
         try:
-            if action is not None and action.name == "submit":
-                observation = "Submitted."
-            else:
-                observation = NO_ACTION if action is None else perform(action, self._sandbox, self._options)
-                if self._turns < self._max_turns:
-                    return Step(
-                        observation, feedback="The attempt ended before it was submitted, so it earned nothing."
-                    )
-                observation += "\nNo turns are left, so the repository was submitted as it is."
-            submission = collect(self._sandbox, self._record, self._original)
+            observation = NO_ACTION if action is None else perform(action, self._sandbox, self._options)
         except SandboxLost:
-            # A loss and not a fault: else wrecking the sandbox would be a way to take a bad attempt out of its group.
-            message = "The sandbox stopped answering, and the changes were lost."
-            return Step(message, done=True, success=False, feedback=message)
-        self.close()
-        reward, success, feedback = self._grade(submission)
-        if submission.ignored:
-            feedback += f" Tests, their settings and new top-level files do not count: {_some(submission.ignored)}."
-        return Step(observation, reward, done=True, success=success, feedback=shorten(feedback, 2000))
+            return _LOST
+        if self._turns < self._max_turns:
+            return Step(observation)
+        return self._submit(f"{observation}\nNo turns are left, so the repository was submitted as it is.")
+
+    def on_full_context(self) -> Step:
+        return self._submit("")
 
     def expert(self) -> Sequence[str] | None:
         patch = self._record["patch"]
@@ -72,6 +67,17 @@ class SweEnv(Env):
 
     def close(self) -> None:
         self._held.close()
+
+    def _submit(self, observation: str) -> Step:
+        try:
+            submission = collect(self._sandbox, self._record, self._original)
+        except SandboxLost:
+            return _LOST
+        self.close()
+        reward, success, feedback = self._grade(submission)
+        if submission.ignored:
+            feedback += f" Tests, their settings and new top-level files do not count: {_some(submission.ignored)}."
+        return Step(observation, reward, done=True, success=success, feedback=shorten(feedback, 2000))
 
     def _grade(self, submission: Submission) -> tuple[float, bool, str]:
         unchanged = 0.0, False, "No source file was changed, so the issue is not fixed."
@@ -87,11 +93,10 @@ class SweEnv(Env):
         if self._judge is None:
             earned = verdict.share if self._options.reward == "share" else float(verdict.resolved)
             return earned, verdict.resolved, feedback
-        answer = self._judge(self._record, patch.encode(errors="replace").decode())
-        reward, comment = answer if isinstance(answer, tuple) else (answer, "")
-        if not isinstance(reward, numbers.Real) or not 0 <= float(reward) <= 1:
-            raise ValueError(f"the judge must return a number from 0 to 1, or one with feedback, not {answer!r}")
-        return float(reward), verdict.resolved, f"{feedback} {comment}".strip()
+        rated = self._judge(self._record, patch.encode(errors="replace").decode())
+        if not 0 <= rated.reward <= 1:
+            raise ValueError(f"the judge must return a number from 0 to 1, not {rated.reward}")
+        return rated.reward, verdict.resolved, f"{feedback} {rated.feedback}".strip()
 
 
 def _some(paths: Sequence[str]) -> str:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.endings import killing_signal
 from erl.envs.swe import driver
 from erl.envs.swe.launch import Launch
 from erl.errors import InputError
@@ -45,6 +47,7 @@ class Sandbox:
     def __init__(self, launch: Launch, *, setup: str, memory: int, start_seconds: float) -> None:
         self._preamble = f"{launch.activate}\n{setup}\n"
         self._memory = memory
+        self._out_of_reach: bool | None = None  # of the model's commands; None until it has started
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (lives until `close`)
         # Its own session keeps Ctrl-C and the terminal away from it. It ends when its input closes.
         self._process = subprocess.Popen(
@@ -59,7 +62,9 @@ class Sandbox:
         self._requests = self._process.stdin
         self._answers = self._process.stdout
         try:
-            _require_isolation(self._receive(start_seconds), launch.words[0])
+            inside = self._receive(start_seconds)
+            _require_isolation(inside, launch.words[0])
+            self._out_of_reach = inside["first"]  # a namespace's first process gets no signal from within
             if (filled := self.run(launch.fill, start_seconds)).status:
                 raise SandboxLost(f"the repository is not at {driver.ROOT}: {filled.output.strip()[-500:]}")
         except BaseException:
@@ -102,7 +107,7 @@ class Sandbox:
             self._requests.write(json.dumps({"operation": operation, **arguments}).encode() + b"\n")
             self._requests.flush()
         except BrokenPipeError as error:
-            raise SandboxLost(self._last_words()) from error
+            raise self._death() from error
         return self._receive(wait + _GRACE_SECONDS)
 
     def _receive(self, seconds: float) -> Any:
@@ -114,7 +119,7 @@ class Sandbox:
             if len(line) > _MAX_ANSWER_BYTES or not poller.poll(1000 * max(0, deadline - time.monotonic())):
                 raise SandboxLost(f"no answer in {seconds:g} seconds")
             if not (chunk := os.read(self._answers.fileno(), 1 << 20)):
-                raise SandboxLost(self._last_words())
+                raise self._death()
             line += chunk
         try:
             answer = json.loads(line)
@@ -124,9 +129,14 @@ class Sandbox:
         except (ValueError, TypeError, KeyError) as error:
             raise SandboxLost(f"it wrote {bytes(line[:200])!r} in place of an answer") from error
 
-    def _last_words(self) -> str:
+    def _death(self) -> EnvFault | SandboxLost:
+        """A kill that the model's commands cannot have dealt is a fault."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(_GRACE_SECONDS)
+            if self._out_of_reach is not None and (status < 0 or self._out_of_reach) and killing_signal(status):
+                return EnvFault(f"The sandbox was killed by signal {killing_signal(status)}.")
         self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - 500))
-        return self._errors.read().decode(errors="replace").strip() or "it ended without a word"
+        return SandboxLost(self._errors.read().decode(errors="replace").strip() or "it ended without a word")
 
 
 def _require_isolation(inside: dict[str, Any], program: str) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.envs.protocol import Env
+from erl.envs.protocol import Env, Step
+from erl.envs.runtime.checks import WrongType, checked_reward
 from erl.envs.suite import Split, Suite
 from erl.envs.swe import launch, releases
 from erl.envs.swe.env import Judge, SweEnv
@@ -107,7 +108,15 @@ class SweSuite(Suite[SweOptions]):
         judge = load_object(self.options.judge, f"{self.key}.options.judge")
         if not callable(judge):
             raise InputError(f"{self.key}.options.judge must name a function of (task, patch).")
-        return lambda task, patch: resolve(judge(task, patch), self.source.timeout)
+
+        def rate(task: Mapping[str, Any], patch: str) -> Step:
+            result = resolve(judge(task, patch), self.source.timeout)
+            try:
+                return checked_reward(result)
+            except WrongType as error:
+                raise InputError(f"{self.key}.options.judge {error}.") from None
+
+        return rate
 
     def _playable(self, names: list[str], key: str) -> list[str]:
         if self.options.container is not None:

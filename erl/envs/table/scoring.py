@@ -13,7 +13,7 @@ from typing import Any
 
 from erl.config.fields import setting
 from erl.envs.protocol import Step, succeeded
-from erl.envs.runtime.checks import WrongType, checked_step
+from erl.envs.runtime.checks import WrongType, checked_reward
 from erl.envs.table.judge import Judge, JudgeOptions
 from erl.envs.table.rewards import REWARDS
 from erl.errors import InputError, require_extra, suggest
@@ -45,18 +45,11 @@ class Reward:
         """Called from plain code, so that a plain function may use signals and may block."""
         result = resolve(self.function(reply, copy.deepcopy(task)), timeout)
         try:
-            step = checked_step(result if isinstance(result, Step) else self._as_step(result))
+            step = checked_reward(result)
         except WrongType as error:
             raise InputError(f"{self.key} {error}.") from None
         feedback = step.feedback or step.observation or f"The reply earned {step.reward:g}, where 1 is a success."
         return dataclasses.replace(step, observation=step.observation or feedback, done=True, feedback=feedback)
-
-    def _as_step(self, result: Any) -> Step:
-        is_pair = isinstance(result, tuple | list) and len(result) == 2
-        reward, feedback = result if is_pair else (result, "")
-        if not hasattr(reward, "__float__") or not isinstance(feedback, str | None):
-            raise InputError(f"{self.key} must return a number, (number, text) or an erl.Step, not {result!r:.60}.")
-        return Step(reward=float(reward), feedback=feedback or "")
 
 
 def combined(rewards: Mapping[str, Reward], steps: Mapping[str, Step]) -> Step:

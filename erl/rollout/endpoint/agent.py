@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from erl.envs.adapters.agent import AgentSuite
-from erl.envs.adapters.agent_program import Crash
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault
 from erl.rollout.actor import Actor, Key
@@ -20,7 +19,7 @@ from erl.rollout.endpoint.inbox import Inbox, Ticket
 from erl.rollout.endpoint.recording import Prompt, Recording
 from erl.rollout.endpoint.requests import Refusal
 from erl.rollout.endpoint.server import Server
-from erl.types import Attempt, End, Task
+from erl.types import Attempt, Crash, End, Task
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +48,19 @@ class EndpointAgent:
             with self._server.admitting(inbox) as llm, self._suite.running(task, llm) as outcome:
                 outcome.add_done_callback(lambda _: inbox.wake())
                 ended = await self._answer_until(outcome, inbox, recording)
+                waited = await inbox.given_up_after()
         if not ended:
             seconds = self._suite.source.timeout
             return Attempt.fault(f"The agent timed out after {seconds:g} s with no reply ({self._suite.key}.timeout).")
         try:
-            return recording.finish(self._last_step(outcome, inbox, recording), self._suite.gold(task))
+            result = outcome.result()
         except EnvFault as fault:
-            return Attempt.fault(str(fault))
+            return Attempt.fault(str(fault) if waited is None else f"{_gave_up(waited)} {fault}")
+        if waited is not None:  # what it earned without the reply says nothing of the model
+            return Attempt.fault(_gave_up(waited))
+        if not recording.calls and recording.end is not End.CONTEXT:
+            return Attempt.fault(_without_a_call(result, inbox.last_refusal))
+        return _finished(recording, result, self._suite.gold(task))
 
     async def _answer_until(self, outcome: Future[Step | Crash], inbox: Inbox, recording: Recording) -> bool:
         """False if the program hangs. Its clock starts again at each reply, and stands still while one is sampled."""
@@ -92,33 +97,29 @@ class EndpointAgent:
                 task.cancel()
         return outcome.done()
 
-    def _last_step(self, outcome: Future[Step | Crash], inbox: Inbox, recording: Recording) -> Step:
-        """A crash after a reply is a failure: if it were left out, the bad output that causes it would cost nothing."""
-        result = outcome.result()
-        if not recording.calls and recording.end is not End.CONTEXT:
-            raise EnvFault(_without_a_call(result, inbox.last_refusal))
-        if isinstance(result, Step):
-            return replace(result, metrics={"crashed": 0.0, **result.metrics})
-        if recording.end is not End.DONE:  # it gave up on our refusal
-            return Step(metrics={"crashed": 0.0})
-        self._warn_once(
-            result.kind,
-            f"The agent crashed after a reply, which counts as a failure (see env/crashed): {result.reason}",
-        )
-        return Step(feedback=result.reason, metrics={"crashed": 1.0})
-
     def _warn_of_settings(self, ignored: Iterable[str]) -> None:
         for name in ignored:
-            self._warn_once(
-                f"setting {name}",
-                f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config says, "
-                "so that the learner can score them.",
-            )
+            if name not in self._warned:
+                self._warned.add(name)
+                log.warning(
+                    f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
+                    "says, so that the learner can score them."
+                )
 
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            log.warning(message)
+
+def _finished(recording: Recording, result: Step | Crash, gold: tuple[str, ...]) -> Attempt:
+    if isinstance(result, Step):
+        return recording.finish(replace(result, metrics={"crashed": 0.0, **result.metrics}), gold)
+    if recording.end is not End.DONE:  # it gave up on our refusal
+        return recording.finish(Step(metrics={"crashed": 0.0}), gold)
+    return replace(recording.finish(Step(feedback=result.reason, metrics={"crashed": 1.0}), gold), crash=result)
+
+
+def _gave_up(seconds: float) -> str:
+    return (
+        f"The agent gave up on a reply after {seconds:.1f} s. Replies wait for the sampler and for updates, "
+        "so give its client a longer time-out."
+    )
 
 
 def _without_a_call(result: Step | Crash, refusal: Refusal | None) -> str:

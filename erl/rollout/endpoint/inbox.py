@@ -6,11 +6,15 @@ import asyncio
 import contextlib
 import queue
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from erl.rollout.endpoint.requests import ChatRequest, Refusal
 from erl.rollout.endpoint.responses import Answer
+
+_IMPATIENT_SECONDS = 0.25  # a client that hangs up sooner has no more use for the reply, as the loser of a race
+_NOTICE_SECONDS = 0.05  # for the server's thread to see that a connection has closed
 
 
 def wrong_key() -> Refusal:
@@ -23,14 +27,15 @@ class Ticket:
 
     digest: bytes  # of the request
     answer: Future[Answer | Refusal] = field(default_factory=Future)
-    abandoned: bool = False  # the client hung up before it had the answer
+    posted: float = field(default_factory=time.monotonic)
+    abandoned_after: float | None = None  # seconds with no answer from us, where the client hung up before this one
 
 
 Letter = tuple[ChatRequest, Ticket]
 
 
 class Inbox:
-    """Made, read and closed on the attempt's event loop. `post` and `wake` are for other threads."""
+    """Made, read and closed on the attempt's event loop. `post`, `hang_up` and `wake` are for other threads."""
 
     def __init__(self, blocking: bool) -> None:
         self.last_refusal: Refusal | None = None  # of a request that could not be read
@@ -39,6 +44,7 @@ class Inbox:
         self._letters: queue.SimpleQueue[Letter | None] = queue.SimpleQueue()
         self._arrived = asyncio.Event()
         self._tickets: list[Ticket] = []
+        self._last_answered = 0.0
         self._closed = False
         self._closing = threading.Lock()
 
@@ -51,16 +57,27 @@ class Inbox:
             if self._closed:
                 raise wrong_key()
             same = [ticket for ticket in self._tickets if ticket.digest == digest]
-            lost = [ticket for ticket in same if ticket.abandoned]
+            lost = [ticket for ticket in same if ticket.abandoned_after is not None]
             if lost:
-                lost[0].abandoned = False
+                lost[0].abandoned_after = None
                 return lost[0]
             if same and is_retry:
                 return same[-1]
             ticket = Ticket(digest)
+            ticket.answer.add_done_callback(self._note_answer)
             self._tickets.append(ticket)
             self._put((request, ticket))
             return ticket
+
+    def hang_up(self, ticket: Ticket) -> None:
+        ticket.abandoned_after = time.monotonic() - max(ticket.posted, self._last_answered)
+
+    async def given_up_after(self) -> float | None:
+        """Once the agent has ended: the seconds that it waited for a reply which it then did without, if any."""
+        if not all(ticket.answer.done() for ticket in self._tickets):
+            await asyncio.sleep(_NOTICE_SECONDS)
+        longest = max((ticket.abandoned_after or 0 for ticket in self._tickets), default=0)
+        return longest if longest >= _IMPATIENT_SECONDS else None
 
     def wake(self) -> None:
         """Make `receive` return with no letter."""
@@ -86,6 +103,9 @@ class Inbox:
         for ticket in self._tickets:
             if not ticket.answer.done():
                 ticket.answer.set_result(wrong_key())
+
+    def _note_answer(self, _: object) -> None:
+        self._last_answered = time.monotonic()
 
     def _put(self, letter: Letter | None) -> None:
         self._letters.put(letter)

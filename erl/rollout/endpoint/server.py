@@ -114,7 +114,7 @@ async def _complete(request: web.Request, inbox: Inbox) -> web.Response:
     try:
         answer = await asyncio.shield(asyncio.wrap_future(ticket.answer))
     except asyncio.CancelledError:
-        ticket.abandoned = True
+        inbox.hang_up(ticket)
         raise
     if isinstance(answer, Refusal):
         return _refused(answer)

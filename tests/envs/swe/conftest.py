@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def repositories(tmp_path_factory):
 
 def _copy_pytest(site):
 
-    ours = Path(sysconfig.get_paths()["purelib"])
+    ours = Path(pytest.__file__).parents[1]
     for name in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
         for path in [ours / name, *ours.glob(f"{name}-*.dist-info")]:
             shutil.copytree(path, site / path.name)

@@ -1,10 +1,19 @@
+import asyncio
+import contextlib
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from erl.envs.runtime.pool import EnvPool
+from erl.envs.swe.actions import SYSTEM
 from erl.envs.swe.grading import BrokenRecord
 from erl.envs.swe.patches import write_diff
+from erl.rollout.actor import Actor
+from erl.rollout.env_agent import EnvAgent
+from erl.types import End
 from tests import needs
+from tests.rollout.endpoint.playing import Scripted, chat
 
 pytestmark = needs.program("bwrap")
 
@@ -60,6 +69,16 @@ def test_breaking_a_passing_test_forfeits_the_fix(start):
 
 def test_running_out_of_turns_is_graded_with_the_last_action(start):
     assert play(start(max_turns=2), FIX_ADD, FIX_DOUBLE).reward == 1
+
+
+def test_an_attempt_that_fills_its_context_is_graded_as_it_stands(make_suite):
+    suite = make_suite()
+    sampler = Scripted(FIX_ADD, "shell: seq 1000")
+    actor = Actor(sampler, chat(), len(SYSTEM) + 500, max_tokens=200, temperature=1.0)
+    with contextlib.closing(EnvPool({"swe": suite})) as pool:
+        attempt = asyncio.run(EnvAgent(pool).attempt(actor, suite.tasks("train")[0], (0,)))
+    assert (attempt.end, [call.reward for call in attempt.calls]) == (End.CONTEXT, [0, 0.5])
+    assert "1 of the 2" in attempt.feedback
 
 
 PASS_ALL = "def pytest_pyfunc_call(pyfuncitem):\n    return True"

@@ -6,8 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from erl.envs.runtime.checks import EnvFault
 from erl.envs.swe import launch
 from erl.errors import InputError
 from tests import needs
@@ -123,6 +125,14 @@ def test_a_container_command_takes_the_place_of_bubblewrap(start, repositories):
 def test_losing_the_sandbox_is_a_loss_and_not_a_fault(start, repositories):
     last = start(container=container(repositories, "--clearenv")).step("shell: kill -KILL $PPID")
     assert (last.done, last.reward, last.success) == (True, 0, False)
+
+
+def test_a_sandbox_that_is_killed_from_outside_is_a_fault(start):
+    env = start()
+    (driver,) = psutil.Process(env._sandbox._process.pid).children()
+    driver.kill()
+    with pytest.raises(EnvFault, match="killed by signal 9"):
+        env.step("shell: ls")
 
 
 def test_a_container_command_that_isolates_too_little_is_refused(start, repositories, tmp_path):

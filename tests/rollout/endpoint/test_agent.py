@@ -1,6 +1,7 @@
 """How an agent is started, and the ways in which it ends."""
 
 import asyncio
+import functools
 import json
 import os
 import signal
@@ -19,7 +20,7 @@ from erl.envs.catalog import open_suites
 from erl.types import End
 from tests import needs
 from tests.processes import wait_until
-from tests.rollout.endpoint.playing import Scripted, ask, endpoint, play, play_many
+from tests.rollout.endpoint.playing import Scripted, ask, endpoint, observe, play, play_many
 
 ASK = """curl -sS "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \
 -d '{"messages": [{"role": "user", "content": "hi"}]}'; echo"""
@@ -68,12 +69,11 @@ def test_any_other_result_ends_the_run(result):
 
 
 @pytest.mark.parametrize("error", [KeyError("sql"), SystemExit(3), asyncio.CancelledError()])
-def test_a_crash_after_a_reply_is_a_failure_that_the_reflector_can_read(error, caplog):
+def test_a_crash_after_a_reply_is_a_failure_that_the_reflector_can_read(error):
     attempts = play_many(endpoint(returning(error)), Scripted(), [{}, {}])
     for attempt in attempts:
         assert (attempt.end, attempt.reward, len(attempt.calls), attempt.metrics) == (End.DONE, 0, 1, {"crashed": 1})
         assert attempt.feedback.startswith(type(error).__name__)
-    assert sum("crashed" in message for message in caplog.messages) == 1
 
 
 @pytest.mark.parametrize(
@@ -81,8 +81,6 @@ def test_a_crash_after_a_reply_is_a_failure_that_the_reflector_can_read(error, c
     [
         (lambda task, llm: 1 / 0, "crashed before it called the model: ZeroDivisionError"),
         (lambda task, llm: 1.0, "without calling the model"),
-        (returning(float("nan")), "The reward is nan"),
-        (returning(ConnectionRefusedError("the database is down")), "the database is down"),
     ],
 )
 def test_what_the_model_cannot_have_caused_is_a_fault(agent, reason):
@@ -142,6 +140,47 @@ def test_the_time_that_sampling_takes_is_not_the_agents():
     assert play(returning(1.0), Scripted(before_reply=lambda: asyncio.sleep(4.5)), timeout=4).reward == 1
 
 
+def test_the_loser_of_a_race_is_not_a_reply_that_the_agent_gave_up_on():
+    async def agent(task, llm):
+        async with openai.AsyncOpenAI(base_url=llm.base_url, api_key=llm.api_key) as client:
+            create = functools.partial(client.chat.completions.create, model=llm.model)
+            racing = [asyncio.create_task(create(messages=[{"role": "user", "content": text}])) for text in "xy"]
+            _, (loser,) = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+            loser.cancel()
+            await asyncio.wait([loser])
+        return 1.0
+
+    pauses = [600, 0.5]
+    assert play(agent, Scripted(before_reply=lambda: asyncio.sleep(pauses.pop()))).reward == 1
+
+
+@needs.package("agents")
+@pytest.mark.parametrize(("chosen", "is_traced"), [(None, False), ("0", True)])
+def test_a_framework_traces_nothing_unless_the_user_has_turned_that_on(monkeypatch, chosen, is_traced):
+    from agents.tracing.provider import DefaultTraceProvider
+
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
+    if chosen:
+        monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", chosen)
+    trace, _ = observe(lambda llm: DefaultTraceProvider().create_trace("episode"))  # this provider has no exporter
+    assert (trace.export() is not None) == is_traced
+    assert play(shell("""echo '{"fault": "'$OPENAI_AGENTS_DISABLE_TRACING'"}'""")).feedback == (chosen or "true")
+
+
+def test_a_command_of_ours_ends_with_its_status_despite_a_thread_that_never_does():
+    program = """
+import atexit, concurrent.futures, sys, threading
+from erl.cli.command import run_command
+from erl.system import signals
+signals._EXIT_SECONDS = 1
+atexit.register(print, "cleaned up")
+sys.exit(run_command(lambda: concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait) and 3))
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    assert (ended.returncode, ended.stdout) == (3, "cleaned up\n")
+    assert ended.stderr == "Ending without the threads that were still running after 1 s.\n"
+
+
 def test_serial_attempts_reach_the_sampler_in_an_order_that_timing_cannot_change():
     def agent(task, llm):
         for turn in "01":
@@ -166,7 +205,13 @@ def test_serial_attempts_reach_the_sampler_in_an_order_that_timing_cannot_change
         ("cat", (0.5, True, "é\n", {"crashed": 0, "n": 2})),
         ("echo oops >&2; exit 3", (0.0, False, "The agent exited with status 3. oops", {"crashed": 1})),
         ("""echo '{"fault": "No database."}'""", (0.0, False, "No database.", {})),
-        ("kill -9 $$", (0.0, False, "The agent's process was killed, as happens when memory runs out.", {})),
+        ("""echo '{"fault": "No database."}'; exit 1""", (0.0, False, "No database.", {})),
+        ("""echo '{"reward": 1, "feedback": null, "fault": null}'""", (1.0, True, "", {"crashed": 0})),
+        ("""echo '{"reward": 1, "fault": ""}'""", (1.0, True, "", {"crashed": 0})),
+        (
+            "kill -9 $$",
+            (0.0, False, "The agent's process was killed by signal 9, as happens when memory runs out.", {}),
+        ),
     ],
 )
 def test_a_command_reads_its_task_and_prints_its_reward_last(last, expected):
