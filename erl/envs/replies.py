@@ -73,17 +73,19 @@ def is_mention(marker: re.Match[str], unquoted: str) -> bool:
 
 def split_thought(reply: str, opening: str = "<think>", closing: str = "</think>") -> Thought:
     """The thought with which a reply begins, and the rest, in which the same markers are text. Both are patterns."""
+    openings = re.compile(rf"(?:\s*(?:{opening}))+", _FLAGS)
+    closings = re.compile(closing, _FLAGS)
+    # A stray quotation mark may hide the end, and then only a pair of them right around a marker quotes it.
+    not_wrapped = re.compile(rf"(?<![`'\"])(?:{closing})|(?:{closing})(?![`'\"])", _FLAGS)
+    unquoted = without_quotations(reply) if openings.match(reply) else reply
     thoughts = []
     start = 0
-    while opened := re.compile(rf"(?:\s*(?:{opening}))+", _FLAGS).match(reply, start):
-        rest = reply[opened.end() :]
-        # A stray quotation mark may hide the end, and then only a pair of them right around a marker quotes it.
-        not_wrapped = rf"(?<![`'\"])(?:{closing})|(?:{closing})(?![`'\"])"
-        closed = re.search(closing, without_quotations(rest), _FLAGS) or re.search(not_wrapped, rest, _FLAGS)
+    while opened := openings.match(reply, start):
+        closed = closings.search(unquoted, opened.end()) or not_wrapped.search(reply, opened.end())
+        thoughts.append(reply[opened.end() : closed.start() if closed else None].strip())
         if closed is None:
-            return Thought("\n".join(filter(None, [*thoughts, rest.strip()])), "", unfinished=True)
-        thoughts.append(rest[: closed.start()].strip())
-        start = opened.end() + closed.end()
+            return Thought("\n".join(filter(None, thoughts)), "", unfinished=True)
+        start = closed.end()
     return Thought("\n".join(filter(None, thoughts)), reply[start:].strip(), unfinished=False)
 
 

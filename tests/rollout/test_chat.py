@@ -128,6 +128,11 @@ def test_a_reply_stops_at_the_end_of_a_turn_or_of_a_call_and_not_at_that_of_a_th
     assert set(chat.tokenizer.convert_ids_to_tokens(list(chat.stop_ids))) == {"</s>", *ends}
 
 
+def test_a_demonstration_that_the_model_would_stop_in_is_refused_and_not_cut_short():
+    with pytest.raises(InputError, match="holds </assistant>"):
+        next(published.chat("laguna").demonstrated([ASK, {"role": "assistant", "content": "a</assistant>b"}], [1]))
+
+
 def test_a_history_that_the_template_refuses_gives_its_reason():
     with pytest.raises(InputError, match="must alternate"):
         published.chat("gemma3").render([ASK, ASK])

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 
 from erl.envs.replies import with_thought_opened
+from erl.errors import InputError
 from erl.rollout.templates.call_formats import Tools
+from erl.rollout.templates.codec import any_of
 from erl.rollout.templates.messages import with_reasoning_apart
 from erl.rollout.templates.probing import Ends
 from erl.rollout.templates.template import Template
@@ -14,6 +16,8 @@ from erl.types import Message
 
 def written_turn(template: Template, ends: Ends, reply: Message, tools: Tools) -> str:
     """The reply between its header and its end, with its reasoning even if the template keeps none."""
+    if spelled := any_of(ends.spellings).search(repr(template.codec.escaped(reply))):  # an end that is no special token
+        raise InputError(f"A reply holds {spelled.group()}, at which this model stops. Take it out of the reply.")
     turn, rest = ends.split(template.turn(reply, tools))
     if not rest:
         turn = turn.rstrip()
