@@ -26,7 +26,7 @@ class ToolType:
 
         keywords.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         keywords.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        self._adapter: Any = pydantic.TypeAdapter(keywords)
+        self._adapter: Any = pydantic.TypeAdapter(keywords)  # type: ignore[arg-type]
         schema = self._adapter.json_schema(schema_generator=_ForTemplates, union_format="primitive_type_array")
         del schema["additionalProperties"]
         self.parameters = schema | {"required": schema.get("required", [])}
