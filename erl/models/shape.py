@@ -40,6 +40,10 @@ class Shape:
         return len(self.blocks)
 
     @property
+    def has_experts(self) -> bool:
+        return any(block.experts for layer in self.blocks for block in layer)
+
+    @property
     def embedding(self) -> int:
         return self.vocabulary * self.hidden
 

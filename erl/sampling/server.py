@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -24,8 +23,6 @@ from erl.system.ranks import Ranks
 from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
 
-log = logging.getLogger(__name__)
-
 _CONNECTIONS = 256
 _ASK_EVERY = 0.5  # seconds, while the server gets its weights back
 
@@ -43,11 +40,6 @@ class ServerSampler:
         self._weights = ServerWeights(config, folder, ranks)
         self._version = 0
         self._session: _Session
-        if model_type == "gpt_oss":
-            log.warning(
-                "A vLLM server does not reload gpt-oss's attention sinks, so it samples with those that it started "
-                "with. LoRA leaves them as they are, and an engine in this process (no sampler.url) gets them."
-            )
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:

@@ -14,6 +14,7 @@ from erl.models.starting_weights import starting_weights
 from erl.planning.plan import Plan
 from erl.sampling.protocol import Sampler
 from erl.system.ranks import Ranks
+from erl.system.waiting import run_to_end
 
 
 @contextlib.contextmanager
@@ -53,10 +54,13 @@ def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -
 
 def _server(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
     from erl.sampling.server import ServerSampler
+    from erl.sampling.server_limits import check_reloads
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     weights_dir = Path(config.sampler.weights_dir or config.run.dir)
     model_type = read_model_config(path).get("model_type", "")
+    origins = [] if training and not config.model.lora_rank else [path, config.model.name]
+    run_to_end(check_reloads(config.sampler, model_type, plan.job.shape.has_experts, origins))
     return ServerSampler(config.sampler, weights_dir, ranks, dtype, plan.context, model_type)
 
 

@@ -14,6 +14,8 @@ import erl
 from erl.config.schema import SamplerConfig
 from erl.runs.reading import read_metrics
 from erl.sampling.server import ServerSampler
+from erl.sampling.server_limits import check_reloads
+from erl.system.waiting import run_to_end
 from erl.training import trainer
 from tests import made, needs, tiny
 from tests.processes import free_port, wait_until
@@ -75,6 +77,7 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
         assert [step["sampler/mismatch"] < 1e-4 for step in read_metrics(run)[1:]] == [True] * 3
         untrained = erl.evaluate(config("eval.samples=2"))  # the server had the trained weights until now
         assert untrained["eval/reward"] == read_metrics(run)[0]["eval/reward"]
+        assert_what_it_would_sample_wrongly_is_refused(config, model, tmp_path)
         assert_a_restart_while_idle_is_seen(model, f"http://127.0.0.1:{port}", tmp_path)
         assert_sampling_goes_on_during_the_update(config, tmp_path / "carrying", monkeypatch)
         assert_it_learns_at_a_lag(config, tmp_path / "lagging")
@@ -88,6 +91,18 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
     erl.train(config(f"train.steps={reached + 1}", "sampler={backend: transformers, url: null}"))
     assert [step["step"] for step in read_metrics(run)] == list(range(reached + 2))
     assert not list(run.glob("weights-*"))
+
+
+def assert_what_it_would_sample_wrongly_is_refused(config, model, folder):
+    for kind, rank, reason in [
+        ("gpt_oss", 0, "attention sinks, which this run trains"),
+        ("gpt_oss", 2, "on a CPU, a vLLM server corrupts"),
+        ("phi", 2, "output bias, and this one began with"),
+    ]:
+        other = tiny.save(folder / kind, kind)
+        with pytest.raises(erl.InputError, match=reason):
+            erl.train(config(f"model={{name: {other}, lora_rank: {rank}}}", f"run.dir={folder}/refused"))
+    run_to_end(check_reloads(config().sampler, "phi", False, [model]))
 
 
 def assert_a_restart_while_idle_is_seen(model, url, folder):
