@@ -46,11 +46,10 @@ settings=("env.train=$train" "env.eval=$held_out" "run.dir=runs/$(basename "${RE
 for setting in "${settings[@]}"; do
     [[ $setting != run.dir=* ]] || run=${setting#run.dir=}
 done
-recipe=${RECIPE:-household}
 
-erl-train "$recipe" "${settings[@]}"
+erl-train "${RECIPE:-household}" "${settings[@]}"
 echo "Untrained:"
-erl-eval "$recipe" "${settings[@]}"
+erl-eval "$run/config.yaml" "${settings[@]}" # the model that the run began from, with its settings
 if [[ -d $run/sft ]]; then
     echo "After SFT:"
     erl-eval "$run/sft"

@@ -58,7 +58,8 @@ class Monitor:
         stack.callback(self._trackers.close)
         stack.callback(self._report)
         earlier = read_metrics(self._path)
-        title = f"{config.algorithm.name} on {', '.join(config.env.sources)}"
+        chats = config.sft.data if config.algorithm.supervised else None
+        title = f"{config.algorithm.name} on {Path(chats).name if chats else ', '.join(config.env.sources)}"
         self._display = stack.enter_context(Display(config.train.steps, first_step, title, _goal(config), earlier))
         self._alerts = Alerts(self._path, shareable_settings(settings), earlier)
         stack.callback(self._alerts.finish)
