@@ -13,7 +13,7 @@ from tests import made, naive, needs, tiny
 
 PAGE = (needs.ROOT / "docs" / "extending.md").read_text()
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-COMMANDS = [shlex.split(line) for line in re.findall(r"^erl-train demo (.*)$", PAGE, re.MULTILINE)]
+COMMANDS = [shlex.split(line) for line in re.findall(r"^erl-train (?:demo|sokoban) (.*)$", PAGE, re.MULTILINE)]
 BUSY = ["env.options.dense=true", "rollout.group_size=8", "sampler.deterministic=true"]
 
 

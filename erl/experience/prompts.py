@@ -47,8 +47,14 @@ class Shown(NamedTuple):
     observation: str
 
 
+class _Template(NamedTuple):
+    jinja: jinja2.Template
+    variables: set[str]  # those that it uses
+
+
 class Prompts:
     def __init__(self, config: AlgorithmConfig) -> None:
+        self._config = config
         self._replace = config.lesson == "replace"
         self._resumes = config.retry_from == "mistake"
         self._templates = _compile(Path(__file__).with_suffix(".yaml"))
@@ -56,6 +62,33 @@ class Prompts:
             named = Path(__file__).with_name(f"{Path(config.prompts).name}_prompts.yaml")
             self._templates |= _compile(Path(config.prompts_file or named))
         self.system = self._render("system", replace=self._replace)
+
+    def why_memory_is_unseen(self) -> str | None:
+        """A warning, if training fills a memory that its prompts leave out."""
+        config = self._config
+        if not config.memory or config.supervised or config.lessons_only:  # the last shows it in evaluation
+            return None
+        reflects = config.name == "erl" and config.reflection == "model"
+        if config.memory == "bank":
+            variable = "lesson"
+            templates = ["lesson"] if config.name == "erl" else []
+        elif reflects:
+            variable = "memory"
+            templates = ["reflection", "follow_up"] if config.reflect_in == "attempt" else ["reflection"]
+        elif config.memory is True:  # it takes only reflections, and so stays empty
+            return None
+        else:
+            return (
+                "algorithm.memory is filled, but only a reflector is shown it, and this run has none. "
+                "That takes algorithm.name=erl and algorithm.reflection=model."
+            )
+        lacking = [name for name in templates if variable not in self._templates[name].variables]
+        if not lacking:
+            return None
+        return (
+            f"algorithm.memory is filled, but the template `{lacking[0]}` of algorithm.prompts={config.prompts} never "
+            f"shows it. Use prompts that have {{{{ {variable} }}}} there, or start a run with algorithm.memory=false."
+        )
 
     def reflection(self, attempt: Attempt, memory: str, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         """The reflector's message, with about `keep` characters of the turns. The task is never shortened."""
@@ -135,7 +168,7 @@ class Prompts:
 
     def _render(self, name: str, **variables: Any) -> str:
         try:
-            return self._templates[name].render(variables).strip()
+            return self._templates[name].jinja.render(variables).strip()
         except jinja2.TemplateError as error:
             raise InputError(f"algorithm.prompts: the template `{name}` failed: {error}") from error
 
@@ -155,7 +188,7 @@ def _distinct_lines(texts: Iterable[str | None]) -> str:
     return "\n".join(dict.fromkeys(text for text in texts if text))
 
 
-def _compile(path: Path) -> dict[str, jinja2.Template]:
+def _compile(path: Path) -> dict[str, _Template]:
     several = path.suffix.lower() in (".yaml", ".yml")
     sources = read_yaml(path) if several else {"reflection": read_text(path).rstrip()}
     jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
@@ -166,14 +199,15 @@ def _compile(path: Path) -> dict[str, jinja2.Template]:
         source = str(source or "")
         try:
             used = jinja2.meta.find_undeclared_variables(jinja.parse(source))
-            templates[name] = jinja.from_string(source)
-            templates[name].globals = dict(jinja.globals)  # Jinja's chained ones are slow to copy for every render
+            template = jinja.from_string(source)
+            template.globals = dict(jinja.globals)  # Jinja's chained ones are slow to copy for every render
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{path}, line {error.lineno} of `{name}`: {error.message}") from error
         for variable in sorted(used - set(_VARIABLES[name])):
             raise InputError(f"{path}: `{name}` has no variable {variable}. {suggest(variable, _VARIABLES[name])}")
         if name == "reflection" and not used:
             raise InputError(f"{path}: the reflector would see nothing of the attempt. Put {{{{ transcript }}}} in it.")
+        templates[name] = _Template(template, used)
     return templates
 
 

@@ -112,6 +112,8 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     branch = find_branch(config, plan.critic, eval_digest) if resuming else None
     if hardware is None:
         _require_extras(config, plan, training=True)
+    if unseen := prompts.why_memory_is_unseen():
+        log.warning(unseen)
     inputs = Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, digests, branch)
     return dataclasses.replace(inputs, code=code, eval_digest=eval_digest, trained_on=_count_trained_on(inputs))
 

@@ -1,13 +1,18 @@
 import collections
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import erl
 from erl.config.schema import AlgorithmConfig
 from erl.credit.leaks import holds_answer
 from erl.experience.memory import open_memory
+from erl.experience.prompts import Prompts
 from erl.experience.schedule import Schedule
+from erl.planning.preflight import read_for_training
 from erl.types import Remembered
+from tests import made
 from tests.made import episode, reflection
 
 
@@ -59,3 +64,32 @@ def test_a_mixture_follows_its_weights_and_fills_every_step(weights, per_step):
     assert {len(step) for step in steps} == {per_step}
     counts = collections.Counter(name for step in steps for name in step)
     assert all(abs(counts[name] - 100 * per_step * weight / sum(weights)) <= 2 for name, weight in named.items())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "templates", "reason"),
+    [
+        ("{}", "reflection: '{{ transcript }}'", "`reflection`"),
+        ("{memory: 'mine.py:Mine'}", "reflection: '{{ transcript }}'", "`reflection`"),
+        ("{reflect_in: attempt}", "follow_up: Why?", "`follow_up`"),
+        ("{memory: bank, retries: 2}", "lesson: '{{ system }}'", "`lesson`"),
+        ("{memory: 'mine.py:Mine', reflection: feedback}", "{}", "only a reflector"),
+        ("{memory: 'mine.py:Mine', name: rl}", "{}", "only a reflector"),
+        ("{}", "reflection: '{{ transcript }} {{ memory }}'", None),
+        ("{}", "follow_up: Why?", None),
+        ("{memory: false}", "reflection: '{{ transcript }}'", None),
+        ("{memory: bank, retries: 2}", "reflection: '{{ transcript }}'", None),
+        ("{lessons_only: true}", "reflection: '{{ transcript }}'", None),
+        ("{reflection: feedback}", "reflection: '{{ transcript }}'", None),
+    ],
+)
+def test_a_memory_that_is_filled_and_never_shown_is_told_of(algorithm, templates, reason, tmp_path):
+    (tmp_path / "mine.yaml").write_text(templates)
+    config = made.config(f"algorithm={algorithm}", f"algorithm.prompts={tmp_path}/mine.yaml")
+    warning = Prompts(config.algorithm).why_memory_is_unseen()
+    assert reason in warning if reason else warning is None
+
+
+def test_that_is_said_before_training(settings_for, caplog):
+    read_for_training(erl.load_config(None, settings_for("algorithm={prompts: bare, memory: true}")))
+    assert "algorithm.memory is filled" in caplog.text
