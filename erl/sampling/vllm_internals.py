@@ -104,7 +104,19 @@ def _reload_in_worker(worker: Any, weights: Tensors) -> set[str]:
         _forget_expert_kernels(model)
     with _names_not_loaded() as left_out:
         worker.reload_weights(weights_iterator=others())
-    return left_out - model.load_weights(late) if late else left_out
+    if late:
+        left_out -= model.load_weights(late)
+        _copy_sinks_again(model, worker.model_config.dtype)
+    return left_out
+
+
+def _copy_sinks_again(model: Any, dtype: torch.dtype) -> None:
+    """FlashInfer reads a float32 copy of the sinks, which the reload made before they were written."""
+    from vllm.model_executor.layers.attention import Attention
+
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            layer.impl.process_weights_after_loading(dtype)
 
 
 def _forget_expert_kernels(model: Any) -> None:
