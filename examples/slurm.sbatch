@@ -27,10 +27,11 @@ trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # At preemption the step gets its own SIGTERM. This script stays, or Slurm would end the step in mid-save.
 trap : TERM
 
-# Without --shutdown-timeout, torchrun kills its ranks 30 seconds after SIGTERM.
+# Or torchrun kills its ranks 30 seconds after SIGTERM. That of torch 2.11 does so in any case.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=840
 srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
-    --shutdown-timeout=840 --no-python erl-train "$@" &
+    --no-python erl-train "$@" &
 step=$!
 
 # A trapped signal ends `wait` early.
