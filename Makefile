@@ -14,7 +14,7 @@ test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: $(GPU_VENV)/.ready-for-gpu
-	ERL_GPU_TESTS=$(if $(REHEARSE),rehearse,require) $(GPU_VENV)/bin/python -m pytest tests/gpu $(ARGS)
+	ERL_GPU_TESTS=1 $(if $(REHEARSE),tests/gpu/stand_in/run.sh) $(GPU_VENV)/bin/python -m pytest tests/gpu $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

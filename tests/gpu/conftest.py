@@ -1,4 +1,4 @@
-"""With no GPU, what can run on a CPU does, as a rehearsal. `make test-gpu` refuses that unless REHEARSE=1."""
+"""With no GPU, what can run on a CPU does. `make test-gpu` refuses that, and with REHEARSE=1 has a stand-in card."""
 
 import os
 
@@ -7,8 +7,8 @@ import torch
 
 
 def pytest_collection_finish(session):
-    if os.environ.get("ERL_GPU_TESTS") == "require" and not torch.cuda.is_available():
-        raise pytest.UsageError("torch sees no GPU. To rehearse on the CPU: make test-gpu REHEARSE=1")
+    if os.environ.get("ERL_GPU_TESTS") and not torch.cuda.is_available():
+        raise pytest.UsageError("torch sees no GPU. To rehearse on a stand-in card: make test-gpu REHEARSE=1")
 
 
 def pytest_terminal_summary(terminalreporter):

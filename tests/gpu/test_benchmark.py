@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 from tests import needs
+from tests.gpu.card import not_on_the_stand_in
 
 
+@not_on_the_stand_in
 @needs.package("trl")
 def test_the_gpu_benchmark_runs_at_its_tiny_size():
     command = [sys.executable, needs.ROOT / "benchmarks" / "gpu.py", "--tiny", "--sampler", "transformers"]

@@ -6,18 +6,19 @@ import pytest
 import torch
 
 from erl.config.schema import ModelConfig
+from erl.learning.batch import Batch
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import load_model
 from erl.runs.reading import read_metrics
 from erl.system.cuda import deterministic_kernels, peak_memory
 from erl.system.ranks import Ranks
 from tests import made, naive, needs, tiny
-from tests.gpu.card import HAS_GPU, gpu, warnings_of
+from tests.gpu.card import HAS_GPU, IS_STAND_IN, gpu, not_on_the_stand_in, warnings_of
 
 DEVICE = Ranks(0, 1, torch.device("cuda" if HAS_GPU else "cpu"))
-BACKENDS = ["transformers", pytest.param("vllm", marks=[needs.package("vllm"), gpu])]
+BACKENDS = ["transformers", pytest.param("vllm", marks=[needs.package("vllm"), gpu, not_on_the_stand_in])]
 # With DeepSpeed, one rank on each visible GPU.
-ZERO = "train.zero_stage=3" if importlib.util.find_spec("deepspeed") else "train.zero_stage=none"
+ZERO = "train.zero_stage=3" if importlib.util.find_spec("deepspeed") and not IS_STAND_IN else "train.zero_stage=none"
 WIDE = {
     "hidden_size": 256,
     "head_dim": 128,
@@ -74,6 +75,14 @@ def test_deterministic_kernels_repeat_a_gradient_bit_for_bit(tmp_path):
 
 
 @gpu
+def test_a_tensor_that_is_left_on_the_host_fails_an_update(model, monkeypatch):
+    column = Batch.column
+    monkeypatch.setattr(Batch, "column", lambda *arguments: column(*arguments).cpu())
+    with pytest.raises(RuntimeError, match="same device"):
+        learner_for(model).update(made.varied_samples(), 11, 1e-3)
+
+
+@gpu
 def test_the_reference_is_on_the_card_only_while_it_scores(model):
     learner = learner_for(model, reference=True)
     expected = learner.logprobs(made.varied_samples())
@@ -107,6 +116,7 @@ def test_the_check_passes_with_groups_carried_over_an_update(backend, tmp_path):
 
 
 @gpu
+@not_on_the_stand_in
 @needs.package("vllm")
 def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
     from erl.sampling.vllm import VllmSampler, start_engine

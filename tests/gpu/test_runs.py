@@ -8,7 +8,7 @@ import erl
 from erl.runs.reading import read_metrics
 from tests import family_runs, needs, tiny
 from tests.families import FAMILIES
-from tests.gpu.card import gpu, warnings_of
+from tests.gpu.card import gpu, not_on_the_stand_in, warnings_of
 
 VARIANTS = {
     "chain and bank": ["algorithm={name: erl, retries: 2, memory: bank}"],
@@ -59,6 +59,7 @@ def test_every_family_trains(family, way, tmp_path, caplog):
 
 
 @gpu
+@not_on_the_stand_in
 @needs.package("deepspeed")
 @pytest.mark.parametrize("zero", ["zero_stage: 0", "zero_stage: 1", "zero_stage: 2", "zero_stage: 3", "offload: true"])
 def test_deepspeed_gives_the_gradient_of_the_plain_optimiser(zero, model, tmp_path):
