@@ -13,6 +13,7 @@ from workload import SMALL, hardware, workload
 
 EPISODES, TURNS, REPLY_TOKENS, REFLECTION_TOKENS = 4, 3, 8, 24
 ERL = ["algorithm={name: erl, kl: 0.001}", f"rollout.max_reflection_tokens={REFLECTION_TOKENS}"]
+EVERY_RETRY = "algorithm.distill_when=rewarded"  # as in the first release, so that both train the same rows
 
 
 def main():
@@ -30,8 +31,8 @@ def main():
         settings = [*workload(folder, arguments.model, shape, arguments.tasks, arguments.steps + 1), *ERL]
         variants = {
             RELEASE: (release, []),
-            "defaults": (ROOT, []),
-            "reflect_in": (ROOT, ["algorithm.reflect_in=attempt"]),
+            "defaults": (ROOT, [EVERY_RETRY]),
+            "reflect_in": (ROOT, [EVERY_RETRY, "algorithm.reflect_in=attempt"]),
         }
         steps = {}
         for name, (tree, more) in variants.items():

@@ -104,6 +104,7 @@ def erl_loss(model, reference, episodes, weights, beta, temperature):
         if second:
             value = advantage(second.reward, [e.second.reward for e in group if e.second])
             total += sum(rl(weights["second"], value, *call) for call in calls_of(second))
-            for ids, positions, _ in calls_of(second, first.calls[0].added_ids) if second.reward > 0 else ():
+            better = second.success or all(second.reward > e.first.reward for e in group)
+            for ids, positions, _ in calls_of(second, first.calls[0].added_ids) if better else ():
                 total += -weights["distill"] * second.reward * logprobs(model, ids, positions, temperature).sum()
     return total / count

@@ -49,6 +49,16 @@ def test_the_command_that_once_got_the_demos_settings_keeps_them_only_in_its_own
     assert [(step["learning_rate"], "eval/success" in step) for step in read_metrics(new)] == [(1e-6, False)] * 2
 
 
+def test_a_runs_config_file_scores_the_model_that_it_began_from(project, capsys):
+    """As examples/alfworld.sh does."""
+    run = project / "runs" / "in-sft-stage"
+    assert train.main([*EXPECTED["in-sft-stage"]["command"], "train.steps=1"]) == 0
+    capsys.readouterr()
+    assert evaluate.main([str(run / "config.yaml"), "--json"]) == 0
+    untrained = read_metrics(project / "runs" / "partial-rewards")[0]
+    assert json.loads(capsys.readouterr().out)["eval/reward"] == untrained["eval/reward"]
+
+
 def test_a_branch_is_a_new_run_with_todays_defaults_and_says_where_it_differs(project, capsys):
     branching = ["run.start_from=runs/partial-rewards", "run.dir=runs/branch", "train.steps=2"]
     assert train.main([*EXPECTED["partial-rewards"]["command"], *branching]) == 0
