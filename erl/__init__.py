@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from erl.runs.callbacks import FinishedStep
     from erl.types import Episode, Task, Tokens
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Env",
     "Episode",

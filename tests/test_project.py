@@ -16,7 +16,7 @@ from erl.runs.reading import read_metrics
 from tests import needs
 
 BIN = Path(sys.executable).parent
-PAGES = [needs.ROOT / "README.md", *sorted((needs.ROOT / "docs").glob("*.md"))]
+PAGES = [needs.ROOT / "README.md", needs.ROOT / "CHANGELOG.md", *sorted((needs.ROOT / "docs").glob("*.md"))]
 SHORT = [
     "train={steps: 1, tasks_per_step: 1}",
     "rollout={group_size: 2, max_turn_tokens: 2, max_reflection_tokens: 2}",
