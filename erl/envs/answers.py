@@ -96,7 +96,7 @@ def _texts(value: Any) -> list[str]:
 
 def _text(value: Any) -> list[str]:
     if isinstance(value, float) and value.is_integer():  # pandas turns whole numbers into floats
-        return [str(int(value))]
+        return [str(int(decimal.Decimal(str(value))))]
     if isinstance(value, str | int | float | decimal.Decimal | datetime.date) and str(value).strip():
         return [str(value).strip()]
     return []

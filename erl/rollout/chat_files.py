@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from erl.rollout.chat_flags import is_wanted
 from erl.rollout.demonstrations import Demonstration
 from erl.system.text import NamedEncoding, warn_once
 from erl.tasks.files import Row, stream_rows
+from erl.tasks.tool_results import in_call_order
 from erl.types import Message
 
 _COLUMNS = ("messages", "conversations", "conversation")
@@ -102,36 +102,11 @@ def _chat(row: Row) -> Demonstration:
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         raise InputError(f"{row.where}: the chat has no assistant message to train on.")
-    for index in replies:
-        results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages[index + 1 :]))
-        messages[index + 1 : index + 1 + len(results)] = _in_call_order(results, messages[index], row.where)
+    messages = in_call_order(messages, row.where)
     trained = [index for index in replies if index not in switched_off] if is_wanted(row) else []
     tools = _functions(row.find("tools", "functions"), f"{row.where}: `tools`")
     schemas = tuple({"type": "function", "function": function} for function in tools)
     return Demonstration(tuple(messages), tuple(trained), schemas, row.where)
-
-
-def _in_call_order(results: list[Message], reply: Message, where: str) -> list[Message]:
-    """Most templates write no ids, so only its place pairs a result with its call."""
-    calls = reply.get("tool_calls", [])
-    asked = [call["id"] for call in calls]
-    answered = [result.get("tool_call_id") for result in results]
-    if not all(asked) or not all(answered):
-        asked = [call["function"]["name"] for call in calls]
-        answered = [result.get("name") for result in results]
-    if len(calls) < 2 or not all(answered) or not set(asked) & set(answered):
-        return results
-    unpaired = list(zip(answered, results, strict=True))
-    ordered = []
-    for key in asked[: len(results)]:
-        found = next((pair for pair in unpaired if pair[0] == key), None)
-        if found is None:
-            raise InputError(
-                f"{where}: the call {key!r:.60} has no result among {answered!r:.200}. Give each call one."
-            )
-        unpaired.remove(found)
-        ordered.append(found[1])
-    return ordered + [result for _, result in unpaired]
 
 
 def _system_column(row: Row, given: Sequence[Mapping[str, Any]]) -> list[Message]:

@@ -22,7 +22,8 @@ from erl.config.fields import UnknownKey, setting
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.suite import Split, Suite
-from erl.envs.table.marks import marked_answer
+from erl.envs.table.marks import Marked, marked_answer
+from erl.envs.table.numbers import gold_value, only_number
 from erl.errors import InputError, require_extra, suggest
 from erl.system.progress import report_progress
 from erl.system.seeds import stable_seed
@@ -50,6 +51,9 @@ REFUSED = {
     "composite": "it may hold any other task, so list the tasks or use env.mix",
 }
 _FOOLED_BY_NAN = ("complex_arithmetic", "number_sorting")
+# Their scorers pass a number that is near the answer, or take the answer out of a longer one.
+_LAX_ON_ONE_NUMBER = ("fraction_simplification", "gsm_symbolic", "number_format")
+_LAX_ON_NUMBERS = ("number_sorting", "time_intervals")
 _SYSTEM = "Solve the task. Put your final answer, and nothing else, between <answer> and </answer>."
 _SPLIT_SEEDS = 1 << 20  # each split's own range
 _generating = threading.Lock()
@@ -96,9 +100,10 @@ class ReasoningGymEnv(Env):
         if self._name in _FOOLED_BY_NAN and "nan" in answer.lower().replace(" ", ""):
             return 0.0
         try:
-            return float(self._dataset.score_answer(answer, copy.deepcopy(self._entry)))
+            score = float(self._dataset.score_answer(answer, copy.deepcopy(self._entry)))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
             return 0.0  # some scorers raise on a malformed answer, which as a fault would never be penalised
+        return 0.0 if score == 1 and _has_other_value(self._name, answer, str(self._entry["answer"])) else score
 
 
 class ReasoningGymSuite(Suite[ReasoningGymOptions]):
@@ -197,6 +202,16 @@ def _global_seed(seed: int) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _has_other_value(name: str, answer: str, gold: str) -> bool:
+    if name in _LAX_ON_ONE_NUMBER:
+        return only_number(Marked(answer, boxed=False)) != gold_value(gold)
+    return name in _LAX_ON_NUMBERS and _numbers(answer) != _numbers(gold)
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(number) for number in re.findall(r"-?\d*\.?\d+", text)]
 
 
 def _answer(reply: str) -> str:

@@ -19,7 +19,8 @@ _UNIT = re.compile(
 )
 _WHOLE = r"(?<![\d_^.])\d+"
 # The parser adds whatever numbers stand side by side, as in a mixed number: it takes 2(3) for 5.
-_PRODUCT = re.compile(rf"({_WHOLE}|\))(?:\s|\\[,;])*(?=\(|\{{\d)|(\))\s*(?=\d|\\frac)")
+_CLOSED = r"\)|\\frac\{\d+\}\{\d+\}"
+_PRODUCT = re.compile(rf"({_WHOLE}|{_CLOSED})(?:\s|\\[,;])*(?=[(\[]|\{{\d|\\[dt]?binom)|({_CLOSED})\s*(?=\d|\\frac)")
 _MIXED = re.compile(rf"({_WHOLE})\s*(\\frac\{{(\d{{1,9}})\}}\{{(\d{{1,9}})\}})")
 _SIDE_BY_SIDE = re.compile(rf"{_WHOLE}(?:\s|\\[,;:]|\\q?quad)+\d")
 
@@ -30,7 +31,11 @@ def same_formula(gold: str, given: str) -> bool:
 
     gold, gold_unit = _split_unit(gold)
     given, given_unit = _split_unit(given)
-    if gold_unit and given_unit and gold_unit != given_unit:
+    if given_unit != gold_unit and given_unit and (gold_unit or given_unit.isdigit()):
+        return False
+    if gold.isalpha() and given.isalpha() and len(gold) > 1:  # as products, "no" and "on" are equal
+        return gold.casefold() == given.casefold()
+    if {_opening(gold), _opening(given)} == {"(", "{"}:  # math-verify takes a set for a pair
         return False
     if "=" not in gold and is_equation_to_solve(given):
         return False
@@ -38,8 +43,12 @@ def same_formula(gold: str, given: str) -> bool:
     return bool(math_verify.verify(_readings(gold), _readings(given), numeric_precision=_DECIMAL_PLACES))
 
 
+def _opening(formula: str) -> str:
+    return formula.removeprefix("\\left").replace("\\{", "{", 1)[:1] if "," in formula else ""
+
+
 def _split_unit(formula: str) -> tuple[str, str]:
-    unit = _UNIT.search(formula)
+    unit = _UNIT.search(formula, max(0, len(formula) - 100))
     if not unit or not unit.start():
         return formula, ""
     if not unit[0].startswith("_") and only_number(Marked(f"1 {unit[0]}", boxed=True)) != 1:
@@ -53,6 +62,7 @@ def _readings(formula: str) -> list[Any]:
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
 
+    formula = re.sub(r"(?<=\d)\\,(?=\d{3}(?!\d))", "", formula)  # 1\,000
     text = normalize_latex(formula, NormalizationConfig(malformed_operators=True, nits=True, boxed="none"))
     if _SIDE_BY_SIDE.search(text):
         return [text]

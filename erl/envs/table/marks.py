@@ -11,7 +11,7 @@ _MAX_CHARACTERS = 20_000  # of a reply's end; it bounds the time that the patter
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 # GSM8K's mark. Before words, or a number that counts a section, it is a Markdown heading.
 _HASHES = re.compile(r"(?<!#)####[ \t]*(?=[-\u2212+$\\]{0,3}\.?\d)(?!\d+(?:[.):][ \t]+\S|st|nd|rd|th))")
-_LISTING = re.compile(r"[\s$]*(?:,|,?[\s$]*(?:\\text\s*\{)?\s*(?:and|or)\s*\}?)[\s$]*")
+_LISTING = re.compile(r"[\s$]{0,9}(?:,|,? ?(?:\\text\{ ?)?(?:and|or)(?: ?\})?)[\s$]{0,9}")
 _BOX_NUMBER = re.compile("\ue000(\\d+)")
 
 

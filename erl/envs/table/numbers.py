@@ -44,6 +44,9 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=\d) *(?:[\u767e\u5343\u4e07\u842c\u4ebf\u5104]|\u5206\u4e4b)", "^"),  # Chinese scales and fractions
+        (r"(?<!\w)\u2014(?=\d)", "-"),
+        (r"(?<=\d)~(?!\d)", " "),
+        (r"(?<=[(\[])(-?\d+),(?=\d+[)\]])", r"\1, "),  # a pair, and not thousands
         (r"</?[a-zA-Z]+>|[`\"\u201c\u201d\u2014\u3000-\ud7af\uff01-\uff0c\uff1a-\uff1f]|(?<=[a-zA-Z]):", " "),
         (r"[$\u00a3\u00a5\u20ac\u20b9]|(?<!\S)[*_]+(?=[^\s*_])|(?<=[^\s*_])[*_]+(?![\w(*])", ""),  # currency, emphasis
         (r"(?m)^[ \t]*(?:[*+] |> (?!-?\d))", ""),  # a bullet, or a quotation
@@ -68,7 +71,9 @@ _REWRITES = [
 _REMARK = re.compile(r"(?<=[\w%.]) +\((?=[^()]*[a-zA-Z]{2})[^()]*\)")
 _ASIDE = re.compile(r"[.;]\s|\n| \(|,? (?:which|because|since|as|so|but|not|leaving)\b| (?=[A-Z][a-z])")
 _RESULT = re.compile(r" (?:=|is|are|makes?|equals?|gives?) ")
-_ALTERNATIVE = re.compile(r"\d\S*(?: \w+)?,? or(?: \w+)? \(?$|(?:^|\d, )[-\d.]+, $")
+_SEVERAL_RESULTS = re.compile(rf"{_RESULT.pattern}\S*\d\S*(?: \w+)?(?:[,;]| or| and) (?:\w+ )?\S+{_RESULT.pattern}")
+_SECOND_GUESS = re.compile(r"\W*(?:but )?(?:or|maybe|perhaps|possibly)\b|; -?[\d.]+$", re.IGNORECASE)
+_ALTERNATIVE = re.compile(r"\d\S*(?: \w+)?,? or(?: \w+)?(?: =| is)? \(?$|(?:^|\d, )[-\d.]+, $")
 _EXPRESSION = re.compile(r"\S*(?:\d|\\[a-zA-Z]|\u03c0)\S*")
 
 
@@ -111,7 +116,7 @@ def only_number(marked: Marked) -> Fraction | None:
     if marked.boxed:
         text = re.sub(r"^- +", "-", text)
     claim = text if marked.boxed else _without_aside(text)
-    if is_equation_to_solve(claim):
+    if is_equation_to_solve(claim) or _SEVERAL_RESULTS.search(claim):
         return None
     start = max((result.end() for result in _RESULT.finditer(claim)), default=0)
     expressions = list(_EXPRESSION.finditer(claim, start))
@@ -123,7 +128,7 @@ def only_number(marked: Marked) -> Fraction | None:
 def _without_aside(text: str) -> str:
     first = _EXPRESSION.search(text)
     aside = _ASIDE.search(text, first.start()) if first else None
-    if aside is None or re.match(r"\W*or\b", text[aside.start() :], re.IGNORECASE):
+    if aside is None or _SECOND_GUESS.match(text, aside.start()):
         return text
     return text[: aside.start()]
 

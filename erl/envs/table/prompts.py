@@ -9,6 +9,7 @@ from erl.envs.protocol import Start
 from erl.envs.runtime.checks import WrongType, checked_start
 from erl.errors import InputError
 from erl.tasks.files import Row
+from erl.tasks.tool_results import in_call_order
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "input")
 
@@ -49,7 +50,7 @@ def _joined(content: Any) -> Any:
 
 def _checked(turns: list[dict[str, Any]], where: str) -> list[Any]:
     try:
-        return list(checked_start(Start(messages=turns)).messages)
+        return in_call_order(list(checked_start(Start(messages=turns)).messages), where)
     except WrongType as error:
         wanted = str(error).removeprefix("must return ")
         raise InputError(f"{where}: the earlier turns of a chat must have {wanted}.") from None

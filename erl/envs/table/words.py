@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 
 SCALES = {
     "dozen": 12,
@@ -37,7 +38,7 @@ _CHANGES_WHAT_FOLLOWS = re.compile(
     r"|than(?: or equal to)?|at (?:least|most)|over|under|above|below|up to|exceed\w*|nearly|almost|except|anything but"
     rf"|(?:{_PARTS}|square|cube|power|reciprocal|inverse|opposite|negative|factorial|multiple|factor|log\w*|sine) of"
     r"|between \S+ and)|(?:\bnot|\bnever|n['\u2019]t)(?: (?:be|equal|to|quite))*|(?:%|percent) of|\d (?:to|and)"
-    r"|[-\u2013<>!]=?|\b[b-z])(?: (?:about|around|exactly))? \(?$",
+    r"|[-\u2013<>!]=?|(?<![\w'\u2019])[b-z])(?: (?:about|around|exactly))? \(?$",
     re.IGNORECASE,
 )
 _CHANGES_WHAT_PRECEDES = re.compile(
@@ -47,6 +48,7 @@ _CHANGES_WHAT_PRECEDES = re.compile(
     r"|(?: \w+){0,2}(?:[+*^<>\u00b1\u00b7\u00d7\u00f7\u2260\u2264\u2265]|\\[a-z])",
     re.IGNORECASE,
 )
+_MATHEMATICS = re.compile("(?:arc)?(?:sin|cos|tan|log|exp).?|sqrt.?|alpha|beta|gamma|delta|theta|lambda|sigma|omega")
 _LETTERS = re.compile(r"[^\W\d_]+")
 _TERM = re.compile(
     r"\d[a-z](?![a-zA-Z]| ?\d)|\d [xyz] ?$|(?<![a-zA-Z\d\\])[a-z] ?(?:\^|[-+*/] ?\d)|\d ?[-+*/] ?[xyzn]\b"
@@ -65,7 +67,8 @@ def leave_alone(before: str, after: str, *, formula: bool) -> bool:
         return True
     following = re.match(rf"([ /\u2013-]*)({_LETTERS.pattern})(.*)", after)
     if following is None:
-        return False
+        mark = after.lstrip()[0]
+        return mark == "|" or unicodedata.category(mark) == "So"  # a table's rule, or an emoji
     gap, word, rest = following.groups()
     if gap == " " and not formula and (word in ("m", "g", "s", "h", "l", "L") or (word == "I" and rest)):
         return True
@@ -80,6 +83,10 @@ def is_equation_to_solve(text: str) -> bool:
 def _is_word(letters: str, rest: str) -> bool:
     if not letters.isascii():
         return len(letters) > 1
+    if _MATHEMATICS.fullmatch(letters):
+        return False
+    if re.fullmatch("[A-Z]{2,}s", letters):  # DVDs
+        return True
     if len(letters) > 3:
         return re.search("[aeiou]", letters, re.IGNORECASE) is not None and not set(letters) <= set("abcdxyz")
     goes_on = re.match(r"(?:'\w+)?,? \w", rest)

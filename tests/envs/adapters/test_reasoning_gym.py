@@ -41,6 +41,23 @@ def test_only_a_score_of_1_is_rewarded_unless_partial_credit_is_asked_for():
     assert credited.success is False
 
 
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("gsm_symbolic", "-{}"),
+        ("gsm_symbolic", "{} or 3"),
+        ("fraction_simplification", "{} million"),
+        ("number_format", "{}1"),
+        ("time_intervals", "{} or 3"),
+    ],
+)
+def test_another_value_earns_0_where_the_librarys_scorer_is_lax(name, wrong):
+    for seed in range(4):
+        env, start = started(name, seed)
+        (gold,) = start.gold
+        assert [env.step(f"<answer>{answer}</answer>").reward for answer in (gold, wrong.format(gold))] == [1, 0]
+
+
 def test_the_splits_share_no_seed_and_take_the_tasks_in_turn():
     source = gym(["gcd", "lcm"], train_tasks=4, eval_tasks=2)
     assert [task.kind for task in source.train] == ["gcd", "lcm", "gcd", "lcm"]

@@ -80,6 +80,8 @@ NUMBERS = {
     "Sum:\n- 31": 31,
     "She pays 2 x $15.5 = $31 for it.": 31,
     "answer: 31 kgs": 31,
+    "It's 31 DVDs": 31,
+    "answer: 31 \u2705": 31,
     r"\boxed{31\,\mathrm{N}}": 31,
     r"\boxed{31 \text{ m/s}^2}": 31,
     r"\boxed{31 \text{ miles per hour}}": 31,
@@ -143,6 +145,11 @@ NOT_NUMBERS = [
     "It is 50% of 6.",
     "It is 2 million 600 thousand.",
     "So 2x = 6.",
+    "So x = 5 or x = 6.",
+    r"\boxed{x=5, y=6}",
+    r"\boxed{(6,500)}",
+    "answer: 6, but maybe 5",
+    "answer: 6 theta",
 ]
 
 
@@ -242,6 +249,11 @@ def test_exact_reads_latex_and_worked_solutions(gold, reply, reward):
         ("2^3", r"\boxed{2(4)}", 1),
         ("6", r"\boxed{2(4)}", 0),
         ("6", r"\boxed{2\ 4}", 0),
+        ("5", r"\boxed{\frac{4}{2}[3]}", 0),
+        ("5", r"\boxed{2\binom{3}{1}}", 0),
+        ("11", r"\boxed{11_2}", 0),
+        ("no", "answer: on", 0),
+        ("(1, 2)", r"\boxed{\{1, 2\}}", 0),
         ("3", r"\boxed{\log_2(8)}", 1),
         ("2R + r", r"\boxed{2r + R}", 0),
         (r"\frac{1}{3}", r"\boxed{0.3333334}", 0),

@@ -131,6 +131,14 @@ def test_earlier_turns_are_shown_and_tell_tasks_apart(table):
     assert source.fingerprint != table({"messages": [question], "answer": "Ada"}).fingerprint
 
 
+def test_results_among_the_earlier_turns_are_put_in_the_order_of_their_calls(table):
+    ask = {"role": "user", "content": "?"}
+    calls = {"role": "assistant", "tool_calls": [{"id": key, "name": "look", "arguments": {}} for key in "ab"]}
+    results = [{"role": "tool", "tool_call_id": key, "content": key} for key in "ba"]
+    (start,) = play(table({"messages": [ask, calls, *results, ask], "answer": 1}))
+    assert [message["content"] for message in start.messages[2:]] == ["a", "b"]
+
+
 def test_a_run_may_name_its_encoding_when_it_resumes(tmp_path):
     (tmp_path / "a.csv").write_bytes("prompt,answer\nTown?,Tromsø\n".encode("cp1252"))
     settings = {"name": "table", "train": str(tmp_path / "a.csv")}
