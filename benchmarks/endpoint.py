@@ -93,7 +93,7 @@ def collect(parts, name, tasks):
 def main():
     from erl.planning.preflight import read_for_evaluation
     from erl.system.hardware import keep_freed_memory
-    from erl.system.ranks import join_ranks
+    from erl.system.processes.ranks import join_ranks
     from erl.training.parts import open_parts
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

@@ -15,7 +15,7 @@ import transformers
 from workload import SMALL, hardware, measure
 
 import erl
-from erl.models.shards import write_tensors
+from erl.models.weights.shards import write_tensors
 from erl.planning.preflight import read_for_training
 
 SIZES = {

@@ -9,7 +9,7 @@ from typing import Any
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.planning.preflight import read_for_evaluation, read_for_training
-from erl.system.launch import launched
+from erl.system.processes.launch import launched
 from erl.system.progress import report_progress
 from erl.system.secrets import redacting
 

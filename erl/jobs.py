@@ -13,25 +13,25 @@ from typing import Any
 
 import torch
 
+from erl.collection.faults import CrashWatch
 from erl.config.schema import DEMO_MODEL
 from erl.demo.warm_start import demo_model
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
-from erl.experience.faults import CrashWatch
-from erl.planning.advice import advice
-from erl.planning.exports import Export
-from erl.planning.plan import Plan
+from erl.planning.checkpoint_export import Export
+from erl.planning.memory.plan import Plan
+from erl.planning.memory.remedies import advice
 from erl.planning.preflight import Inputs
 from erl.system.cache import cache_folder
 from erl.system.cuda import tuned_for_gpu
 from erl.system.files import require_utf8
 from erl.system.hardware import keep_freed_memory, return_freed_memory
+from erl.system.processes.ranks import Ranks, joined_ranks
 from erl.system.progress import report_progress
-from erl.system.ranks import Ranks, joined_ranks
-from erl.training.exporting import export_checkpoint, temporary_export
 from erl.training.parts import open_parts
 from erl.training.run import run
+from erl.training.saving.exporting import export_checkpoint, temporary_export
 from erl.training.trial import trial
 
 log = logging.getLogger(__name__)

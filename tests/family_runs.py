@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import erl
-from erl.system.ranks import join_ranks
+from erl.system.processes.ranks import join_ranks
 from tests import made, tiny
 from tests.echo import Echo
 from tests.families import FAMILIES
@@ -51,8 +51,8 @@ def on_two_ranks(folder, family):
 
 def through_vllm(folder, family):
     """Also notes what an engine samples that has read the export from disk, as `vllm serve` does."""
-    from erl.sampling.vllm import VllmSampler, start_engine
-    from tests.sampling.test_transformers import converse, prompts
+    from erl.sampling.vllm.engine import VllmSampler, start_engine
+    from tests.sampling.local.test_sampler import converse, prompts
 
     run = train(folder, family, "vllm", "sampler={backend: vllm, cache_gb: 0.05}", f"model.dtype={family.vllm_dtype}")
     config = made.config("sampler.cache_gb=0.05")

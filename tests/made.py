@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 import erl
+from erl.agents.calls import CallLog
 from erl.learning.learner import Learner, Setup
-from erl.rollout.calls import CallLog
-from erl.system.ranks import Ranks
-from erl.training.scoring import score
+from erl.system.processes.ranks import Ranks
+from erl.training.step.scoring import score
 from erl.types import Attempt, Completion, End, Episode, Reflection, Reply, Round, Sample, Stop, Task, Term
 
 ALONE = Ranks(0, 1, torch.device("cpu"))

@@ -13,7 +13,7 @@ import transformers
 from pytest import approx
 
 from erl.runs.reading import read_metrics
-from erl.system.launch import launch
+from erl.system.processes.launch import launch
 from tests import family_runs, made, naive, needs, tiny
 from tests.families import FAMILIES
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from erl.models.shards import StoredTensors, write_tensors
+from erl.models.weights.shards import StoredTensors, write_tensors
 from tests import needs
 
 SPECIAL = ["<unk>", "<start>", "<end>"]

@@ -13,7 +13,7 @@ from erl.demo.tiny_model import save_tiny_model
 from erl.envs.catalog import open_suites
 from erl.envs.grids.boards import MOVES
 from erl.planning.demo_architecture import ARCHITECTURE
-from erl.rollout.demonstrations import Demonstration, Exchange
+from erl.sft.demonstrations import Demonstration, Exchange
 from erl.system.cache import build_once
 
 SEEDS, TUNING_SEED, RATES = range(3), 3, (5e-4, 1.5e-3)

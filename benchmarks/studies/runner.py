@@ -45,7 +45,7 @@ def curve(job):
         )
         logging.getLogger("erl").setLevel(logging.ERROR)
         # Steps are timed in CPU seconds, so that other work on the machine counts against no method.
-        clock = mock.patch("erl.training.metrics.time", SimpleNamespace(perf_counter=time.process_time))
+        clock = mock.patch("erl.training.step.metrics.time", SimpleNamespace(perf_counter=time.process_time))
         with clock, open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             erl.train(config)
         for weights in ("checkpoints", "model"):

@@ -15,11 +15,11 @@ from erl import __version__
 from erl.cli.terminal import terminal
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
-from erl.planning.hardware import rank_count
-from erl.system.launch import hand_over, launch, launched
+from erl.planning.memory.hardware import rank_count
+from erl.system.processes.launch import hand_over, launch, launched
+from erl.system.processes.signals import exit_despite_threads
 from erl.system.progress import progress_hidden
 from erl.system.secrets import redact, redacting
-from erl.system.signals import exit_despite_threads
 from erl.system.text import printable
 
 

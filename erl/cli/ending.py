@@ -7,12 +7,12 @@ import shlex
 from pathlib import Path
 
 from erl.config.schema import DEMO_MODEL, Config
-from erl.report.transcript import show_episode
-from erl.report.wording import plural
+from erl.report.analysis.wording import plural
 from erl.runs.exports import BEST
 from erl.runs.reading import check_run, episode_steps, read_episodes, read_memory, read_metrics
 from erl.runs.scores import TRAINED_ON, best_is_comparable, comparable
 from erl.system.text import printable
+from erl.terminal.transcript import show_episode
 
 _NEXT = """
 With a real model:

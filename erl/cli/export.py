@@ -15,8 +15,8 @@ from erl import __version__
 from erl.cli.command import add_step_option, run_command
 from erl.errors import InputError
 from erl.system.files import PARTIAL, begin_folder, publish_folder, require_utf8
+from erl.system.processes.signals import interruptible
 from erl.system.progress import report_progress
-from erl.system.signals import interruptible
 from erl.system.text import printable
 
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from erl.planning.exports import plan_export
+    from erl.planning.checkpoint_export import plan_export
     from erl.runs.exports import copy_export
     from erl.runs.reading import check_run
     from erl.runs.weights import choose_weights

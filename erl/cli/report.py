@@ -36,11 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(folders: list[Path], output: Path | None, goal: float | None, csv: Path | None) -> None:
     report_progress("writing the report")
-    from erl.report.goals import default_goal
-    from erl.report.groups import group_runs
-    from erl.report.page import page_of
-    from erl.report.runs import load_runs
-    from erl.report.spreadsheet import csv_of
+    from erl.report.analysis.experiments import group_runs
+    from erl.report.analysis.goals import default_goal
+    from erl.report.analysis.runs import load_runs
+    from erl.report.analysis.spreadsheet import csv_of
+    from erl.report.page.writing import page_of
 
     if goal is not None and not 0 < goal <= 1:
         raise InputError(f"--success is a share above 0 and at most 1, such as 0.8, not {goal:g}.")

@@ -23,7 +23,7 @@ def terminal() -> Iterator[None]:
 
     A closed pipe interrupts nothing. It is raised once the work has ended in good order.
     """
-    from erl.report.screen import open_screen
+    from erl.terminal.screen import open_screen
 
     first = os.environ.get("RANK", "0") == "0"
     logger = logging.getLogger("erl")

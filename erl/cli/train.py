@@ -64,9 +64,9 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
 
 def _dry_run(config: Config, gpus: str | None) -> None:
     from erl.config.load import to_yaml
-    from erl.planning.advice import advice
-    from erl.planning.hardware import Hardware
-    from erl.planning.plan import GB
+    from erl.planning.memory.hardware import Hardware
+    from erl.planning.memory.plan import GB
+    from erl.planning.memory.remedies import advice
     from erl.planning.preflight import read_for_training
 
     if gpus and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", gpus):

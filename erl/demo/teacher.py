@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping
 
 from erl.envs.games.paint import BRUSHES, COLOURS, Paint, draw_rule, stroke
-from erl.rollout.demonstrations import Demonstration, Exchange
+from erl.sft.demonstrations import Demonstration, Exchange
 
 _SLIPS = 0.15  # share of moves made at random, and not trained, so that the student also sees imperfect histories
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from erl.chat.loading import load_chat
 from erl.config.schema import AlgorithmConfig, Config, ModelConfig, TrainConfig
 from erl.credit.rows import make_rows
 from erl.demo.word_feed import WordFeed
 from erl.experience.memory import NoMemory
 from erl.learning.learner import Learner, Setup
-from erl.rollout.demonstrations import Demonstration
-from erl.rollout.loading import load_chat
-from erl.system.ranks import Ranks
-from erl.training.guards import Guards
-from erl.training.trainer import Trainer
+from erl.sft.demonstrations import Demonstration
+from erl.system.processes.ranks import Ranks
+from erl.training.step.guards import Guards
+from erl.training.step.trainer import Trainer
 
 _CONTEXT = 1024
 

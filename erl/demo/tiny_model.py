@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from erl.models.shards import write_tensors
+from erl.models.weights.shards import write_tensors
 
 END = "<end>"
 UNKNOWN = "<unknown>"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+from erl.agents.calls import CallLog
+from erl.chat.chat import Chat
 from erl.experience.memory import Memory
-from erl.rollout.calls import CallLog
-from erl.rollout.chat import Chat
-from erl.rollout.demonstrations import Demonstration
+from erl.sft.demonstrations import Demonstration
 from erl.types import Attempt, Completion, End, Episode, Ids, Reply, Stop, Task
 
 

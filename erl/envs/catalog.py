@@ -21,7 +21,7 @@ from erl.types import Task
 log = logging.getLogger(__name__)
 
 BUILT_IN = {
-    "agent": "erl.envs.adapters.agent:AgentSuite",
+    "agent": "erl.envs.programs.suite:AgentSuite",
     "alfworld": "erl.envs.games.alfworld:AlfworldSuite",
     "frozenlake": "erl.envs.grids.frozenlake:FrozenLakeSuite",
     "gymnasium": "erl.envs.adapters.gymnasium:GymnasiumSuite",

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from erl.agents.actor import Key
+from erl.collection.collector import Collector
 from erl.evaluation.advice import Estimate, advise
 from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key, interval
 from erl.evaluation.statistics import difference, rate
-from erl.experience.collect import Collector
+from erl.experience.episode import Experience, deserves_retry
 from erl.experience.lessons import Failure, Writing
-from erl.experience.loop import Experience, deserves_retry
-from erl.rollout.actor import Key
 from erl.types import Attempt, End, Round, Task
 
 KINDS = {"reflection": "model", "feedback": "feedback", "transcript": "transcript", "plain": "none"}

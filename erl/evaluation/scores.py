@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from erl.agents.actor import Actor, Key
+from erl.agents.agent import Agent, Lesson
+from erl.collection.collector import JobRunner
+from erl.collection.faults import count_faults
 from erl.config.schema import Config
 from erl.evaluation.statistics import pass_at, rate
-from erl.experience.collect import JobRunner
-from erl.experience.faults import count_faults
-from erl.rollout.actor import Actor, Key
-from erl.rollout.agent import Agent, Lesson
 from erl.types import Attempt, End, Task
 
 Played = list[tuple[Task, list[Attempt]]]

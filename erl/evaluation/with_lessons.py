@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
+from erl.agents.actor import Actor, Key
+from erl.agents.agent import Agent, Lesson
 from erl.experience.prompts import Prompts
-from erl.rollout.actor import Actor, Key
-from erl.rollout.agent import Agent, Lesson
 from erl.types import Attempt, Task
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from erl.chat.chat import Chat
 from erl.credit.leaks import holds_answer
 from erl.credit.terms import group_of
-from erl.experience.loop import Experience, deserves_retry
+from erl.experience.episode import Experience, deserves_retry
 from erl.experience.prompts import characters_that_fit
-from erl.rollout.chat import Chat
 from erl.types import Attempt, Briefing, Episode, Ids
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from erl.agents.actor import Actor, Key
 from erl.credit.leaks import holds_answer
 from erl.experience.prompts import Prompts, characters_that_fit
 from erl.experience.reflectors import ModelReflector, Reflector
-from erl.rollout.actor import Actor, Key
 from erl.system.secrets import redact
 from erl.types import Attempt, Ids, Reflection
 

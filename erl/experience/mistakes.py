@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from erl.agents.agent import Replay
 from erl.experience.prompts import Prompts
-from erl.rollout.agent import Replay
 from erl.types import Attempt
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from erl.agents.actor import Actor, Key
 from erl.experience.prompts import characters_that_fit
-from erl.rollout.actor import Actor, Key
 from erl.types import Attempt, Ids, Reflection
 
 

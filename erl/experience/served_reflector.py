@@ -7,11 +7,11 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from erl.agents.actor import Actor, Key
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.envs.replies import split_thought, with_thought_opened
 from erl.errors import RunError
 from erl.experience.reflectors import characters_for_reflector
-from erl.rollout.actor import Actor, Key
 from erl.system.chat_server import ServerReply, ask, completions_url, inert, require_key
 from erl.system.http import Client, Server, ServerFailed
 from erl.types import Completion, Cut, Reflection, Reply, Stop

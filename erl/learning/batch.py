@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from erl.learning.packing import Packing, Row, sorted_rows
-from erl.models.attention import TreeLayout
-from erl.models.chains import Chain
+from erl.models.tree.attention import TreeLayout
+from erl.models.tree.chains import Chain
 from erl.types import Sample, Term
 
 # Trained with no weight in an empty pass, so that a rank with less work still joins every collective.

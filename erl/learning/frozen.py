@@ -17,8 +17,8 @@ from erl.learning.passes import Passes
 from erl.learning.zero_leaves import outermost_blocks
 from erl.models.fast_path import FastPath
 from erl.models.loading import freeze
-from erl.models.starting_weights import StartingWeights
-from erl.system.ranks import Ranks
+from erl.models.weights.starting_weights import StartingWeights
+from erl.system.processes.ranks import Ranks
 from erl.types import Sample
 
 

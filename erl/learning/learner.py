@@ -26,15 +26,15 @@ from erl.learning.passes import Passes, Update
 from erl.learning.teachers import AnotherModel, MovingAverage, StartingModel, Teacher, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
 from erl.models.blocks import Sizes
-from erl.models.casts import cast_once
-from erl.models.export import Exporter, ServedChat, distinct_state
 from erl.models.fast_path import enable_fast_path
+from erl.models.kernels.casts import cast_once
 from erl.models.loading import arithmetic_dtype, freeze_towers
 from erl.models.locate import check_trainable
-from erl.models.shards import Shard, StoredTensors, write_together
-from erl.models.starting_weights import StartingWeights, starting_weights
-from erl.models.varlen_trial import checked_varlen_width
-from erl.system.ranks import Ranks
+from erl.models.tree.varlen_trial import checked_varlen_width
+from erl.models.weights.export import Exporter, ServedChat, distinct_state
+from erl.models.weights.shards import Shard, StoredTensors, write_together
+from erl.models.weights.starting_weights import StartingWeights, starting_weights
+from erl.system.processes.ranks import Ranks
 from erl.types import Sample
 
 

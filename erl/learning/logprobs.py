@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from erl.learning.batch import Batch
-from erl.models.casts import cast
 from erl.models.fast_path import LogitRule
-from erl.models.fusion import Fusable
+from erl.models.kernels.casts import cast
+from erl.models.kernels.fusion import Fusable
 
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
 _KEPT_CHUNKS = 4  # whose logits the backward pass need not compute again

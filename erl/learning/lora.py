@@ -15,7 +15,7 @@ from torch import Tensor
 
 from erl.config.schema import ModelConfig
 from erl.learning.lora_targets import say_what_is_left_out, stacked_experts, target_settings
-from erl.models.shards import Tensors
+from erl.models.weights.shards import Tensors
 
 _ADAPTER = "default"
 

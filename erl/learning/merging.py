@@ -13,10 +13,10 @@ from torch import Tensor
 from erl.config.schema import ModelConfig
 from erl.learning import lora
 from erl.learning.optimizer import Values
-from erl.models.export import Exporter, distinct_state
 from erl.models.loading import freeze_towers
-from erl.models.shards import StoredTensors
-from erl.models.starting_weights import starting_weights
+from erl.models.weights.export import Exporter, distinct_state
+from erl.models.weights.shards import StoredTensors
+from erl.models.weights.starting_weights import starting_weights
 
 
 class CheckpointModel:

@@ -10,10 +10,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from erl.learning.batch import Batch
 from erl.learning.logprobs import likeliest_tokens, target_logprobs
-from erl.models.attention import run_tree
 from erl.models.fast_path import FastPath, LogitRule
 from erl.models.loading import autocast, language_modules
-from erl.models.rotary import mark_long
+from erl.models.tree.attention import run_tree
+from erl.models.tree.rotary import mark_long
 
 
 class Policy(nn.Module):

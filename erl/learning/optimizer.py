@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from erl.config.schema import TrainConfig
-from erl.models.shards import Shard, StoredTensors
-from erl.models.starting_weights import StartingWeights
+from erl.models.weights.shards import Shard, StoredTensors
+from erl.models.weights.starting_weights import StartingWeights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from erl.models.shards import Shard
-from erl.system.ranks import Ranks
+from erl.models.weights.shards import Shard
+from erl.system.processes.ranks import Ranks
 
 
 def run_length(elements: int, ranks: Ranks) -> int:

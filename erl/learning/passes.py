@@ -14,9 +14,9 @@ from erl.learning.batch import Batch, make_batch
 from erl.learning.losses import Loss
 from erl.learning.optimizer import Optimizer
 from erl.learning.packing import Assignment, Packing, Row, assign_passes
-from erl.models.fusion import fusing
+from erl.models.kernels.fusion import fusing
+from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.system.ranks import Ranks
 from erl.types import Sample
 
 

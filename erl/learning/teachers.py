@@ -20,9 +20,9 @@ from erl.learning.partition import own_part
 from erl.learning.passes import Passes
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, load_tokenizer
-from erl.models.shards import Shard, StoredTensors, Tensors
-from erl.models.starting_weights import starting_weights
 from erl.models.teachers import blaming_the_teacher, locate_teacher
+from erl.models.weights.shards import Shard, StoredTensors, Tensors
+from erl.models.weights.starting_weights import starting_weights
 from erl.types import Sample
 
 PACE = 0.05  # of the way to the policy, at each step

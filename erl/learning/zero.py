@@ -23,8 +23,8 @@ from erl.config.schema import TrainConfig
 from erl.learning.optimizer import Optimizer, Values
 from erl.learning.partition import own_part, own_range
 from erl.learning.zero_leaves import prepare_leaves
-from erl.models.shards import Shard
-from erl.system.ranks import Ranks
+from erl.models.weights.shards import Shard
+from erl.system.processes.ranks import Ranks
 
 
 def import_deepspeed(device: torch.device) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from erl.models.attention import IMPLEMENTATION, TreeLayout, run_tree
-from erl.models.chains import Chain
-from erl.models.efficient_layers import use_efficient_layers
 from erl.models.internals import attention_implementation, plain_kernels
-from erl.models.recurrent import follow_trees, recurrent_layers
-from erl.models.rotary import choose_frequencies_by_token, short_limit
+from erl.models.kernels.efficient_layers import use_efficient_layers
+from erl.models.tree.attention import IMPLEMENTATION, TreeLayout, run_tree
+from erl.models.tree.chains import Chain
+from erl.models.tree.recurrent import follow_trees, recurrent_layers
+from erl.models.tree.rotary import choose_frequencies_by_token, short_limit
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 
 from erl.config.schema import ModelConfig
 from erl.errors import InputError
-from erl.models.adapters import merge_adapter
 from erl.models.locate import base_model, lineage, model_file
-from erl.models.stored_names import check_loaded
+from erl.models.weights.adapters import merge_adapter
+from erl.models.weights.stored_names import check_loaded
 from erl.system.hardware import cpu_has_bfloat16
 
 

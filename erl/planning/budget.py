@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from erl.collection.schedule import shuffled
 from erl.config.schema import Config
 from erl.envs.catalog import Source
 from erl.errors import InputError
-from erl.experience.schedule import shuffled
 from erl.types import Task
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from erl.config.schema import Config, EnvConfig
 from erl.envs.catalog import Source
-from erl.rollout.chat_files import fingerprint, whole_fingerprint
-from erl.rollout.demonstrations import Demonstration
+from erl.sft.chat_files import fingerprint, whole_fingerprint
+from erl.sft.demonstrations import Demonstration
 from erl.system.imports import import_graph
 from erl.system.text import read_text
 from erl.system.user_code import file_digest

@@ -8,6 +8,7 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from erl.collection.schedule import shuffled
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, Config, ModelConfig, command_of
@@ -15,21 +16,18 @@ from erl.envs.catalog import Source, load_sources
 from erl.envs.overlap import prompt_of
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
-from erl.experience.schedule import shuffled
 from erl.models.locate import check_trainable, locate_model, read_model_config
 from erl.models.shape import Shape
 from erl.models.teachers import locate_teacher
 from erl.planning.budget import split_tasks
+from erl.planning.checkpoint_export import Export, plan_temporary_export
 from erl.planning.demo_architecture import ARCHITECTURE
-from erl.planning.exports import Export, plan_temporary_export
 from erl.planning.extensions import check_extensions
 from erl.planning.fingerprints import code_digests, code_places, evaluation_digest, fingerprints
-from erl.planning.hardware import Hardware, rank_count
-from erl.planning.job import Job
-from erl.planning.lessons import Lessons, read_lessons
-from erl.planning.plan import Plan, plan_of
-from erl.rollout.chat_files import read_chats
-from erl.rollout.demonstrations import Demonstration
+from erl.planning.memory.hardware import Hardware, rank_count
+from erl.planning.memory.job import Job
+from erl.planning.memory.plan import Plan, plan_of
+from erl.planning.remembered_lessons import Lessons, read_lessons
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
 from erl.runs.exports import MODEL
@@ -37,6 +35,8 @@ from erl.runs.reading import SFT_STAGE, check_run, flattened, read_metrics
 from erl.runs.resumable import check_resumable
 from erl.runs.settings import config_to_train, kept_settings
 from erl.runs.weights import Wanted, Weights, choose_weights, is_run
+from erl.sft.chat_files import read_chats
+from erl.sft.demonstrations import Demonstration
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
 from erl.system.secrets import refuse_hidden

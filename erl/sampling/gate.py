@@ -11,7 +11,7 @@ from erl.sampling.protocol import Request, Sampler
 from erl.types import Completion
 
 if TYPE_CHECKING:
-    from erl.models.shards import Tensors
+    from erl.models.weights.shards import Tensors
 
 
 class Gate:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from erl.types import Completion, Ids
 
 if TYPE_CHECKING:
-    from erl.models.shards import Tensors
+    from erl.models.weights.shards import Tensors
 
 
 @dataclass(frozen=True, slots=True)

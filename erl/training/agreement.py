@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from erl.errors import InputError, RunError
-from erl.system.ranks import Ranks
+from erl.system.processes.ranks import Ranks
 
 _PATIENCE = timedelta(seconds=20)
 _SHARED = (InputError, RunError, OSError)  # any other may have left a rank in the middle of a pass

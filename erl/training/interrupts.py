@@ -7,9 +7,9 @@ import signal
 import time
 from collections.abc import Iterator
 
-from erl.experience.collect import Stopped
-from erl.report.screen import open_screen, reader_gone
-from erl.system.signals import handling_stop_signals
+from erl.collection.collector import Stopped
+from erl.system.processes.signals import handling_stop_signals
+from erl.terminal.screen import open_screen, reader_gone
 
 _SAME_PRESS = 1.0  # seconds; a launcher may pass on a signal that the terminal has also sent
 

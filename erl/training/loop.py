@@ -6,22 +6,22 @@ import logging
 import traceback
 from dataclasses import dataclass, field
 
+from erl.collection.collector import Stopped
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.evaluation.scores import summarise
-from erl.experience.collect import Stopped
-from erl.planning.lessons import lessons_for
+from erl.planning.remembered_lessons import lessons_for
 from erl.runs.callbacks import FinishedStep, call_back
 from erl.runs.scores import DIGEST, TRAINED_ON
 from erl.system.secrets import redact
 from erl.training.agreement import Agreement
-from erl.training.metrics import Metrics, Stopwatch
 from erl.training.monitor import Monitor
 from erl.training.parts import Parts
-from erl.training.recorder import Recorder
-from erl.training.saving import Saver
-from erl.training.store import Reason, Store
-from erl.training.trainer import StepResult, Trainer
+from erl.training.saving.recorder import Recorder
+from erl.training.saving.saver import Saver
+from erl.training.saving.store import Reason, Store
+from erl.training.step.metrics import Metrics, Stopwatch
+from erl.training.step.trainer import StepResult, Trainer
 
 log = logging.getLogger(__name__)
 

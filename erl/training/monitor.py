@@ -11,18 +11,18 @@ from pathlib import Path
 
 from erl.config.schema import Config
 from erl.errors import InputError
-from erl.report.alerts import Alerts
-from erl.report.display import Display
-from erl.report.pace import Goal
-from erl.report.page import write_report
-from erl.report.screen import open_screen
+from erl.report.page.writing import write_report
 from erl.runs.reading import read_metrics, shareable_settings
 from erl.runs.trackers import Trackers
+from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.system.ranks import Ranks
 from erl.system.secrets import without_secrets
-from erl.training.metrics import Metrics
-from erl.training.trainer import StepResult
+from erl.terminal.alerts import Alerts
+from erl.terminal.display import Display
+from erl.terminal.pace import Goal
+from erl.terminal.screen import open_screen
+from erl.training.step.metrics import Metrics
+from erl.training.step.trainer import StepResult
 
 log = logging.getLogger(__name__)
 

@@ -9,36 +9,36 @@ from dataclasses import dataclass
 
 import torch
 
+from erl.agents.actor import Actor
+from erl.agents.agent import Agent
+from erl.agents.catalog import Agents
+from erl.chat.chat import Chat
+from erl.chat.loading import load_chat
+from erl.collection.carrier import Carrier
+from erl.collection.carrying_feed import CarryingFeed
+from erl.collection.collector import DEFAULT_CONCURRENCY, Collector
+from erl.collection.draws import FeedState, untrained_in
+from erl.collection.feed import ExperienceFeed
+from erl.collection.feeds import DemonstrationFeed, Feed, check_lengths, gather_demonstrations
+from erl.collection.schedule import Schedule
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
 from erl.evaluation.with_lessons import AgentWithLessons
-from erl.experience.carrier import Carrier
-from erl.experience.carrying_feed import CarryingFeed
-from erl.experience.collect import DEFAULT_CONCURRENCY, Collector
-from erl.experience.draws import FeedState, untrained_in
-from erl.experience.feed import ExperienceFeed
-from erl.experience.loop import Experience
+from erl.experience.episode import Experience
 from erl.experience.memory import open_memory
 from erl.experience.reflectors import ModelReflector, Reflector
-from erl.experience.schedule import Schedule
 from erl.experience.served_reflector import ServedReflector
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
-from erl.planning.lessons import Lessons
 from erl.planning.preflight import Inputs
-from erl.rollout.actor import Actor
-from erl.rollout.agent import Agent
-from erl.rollout.agents import Agents
-from erl.rollout.chat import Chat
-from erl.rollout.loading import load_chat
+from erl.planning.remembered_lessons import Lessons
 from erl.runs.checkpoints import Checkpoint
 from erl.sampling.protocol import Sampler
+from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.system.ranks import Ranks
-from erl.training.feeds import DemonstrationFeed, Feed, check_lengths, gather_demonstrations
-from erl.training.guards import Guards
 from erl.training.samplers import open_sampler
-from erl.training.trainer import Trainer
+from erl.training.step.guards import Guards
+from erl.training.step.trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import functools
 import logging
 from pathlib import Path
 
+from erl.collection.collector import Stopped
 from erl.errors import RunError
-from erl.experience.collect import Stopped
 from erl.planning.preflight import Inputs, sft_stage
 from erl.runs.branching import Branch, adopt, adopt_sft_stage
 from erl.runs.checkpoints import Checkpoint, Checkpoints
@@ -17,16 +17,16 @@ from erl.runs.exports import MODEL, whole_export
 from erl.runs.reading import SFT_STAGE, check_run
 from erl.runs.weights import is_run
 from erl.sampling.protocol import Sampler
+from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.system.ranks import Ranks
-from erl.training.checkpointing import CheckpointWriter
 from erl.training.interrupts import StopRequest, stop_requests
 from erl.training.loop import Loop, reason_to_end
 from erl.training.monitor import Monitor
 from erl.training.parts import open_parts, open_trainer
-from erl.training.recorder import Recorder
-from erl.training.saving import Saver
-from erl.training.store import Store
+from erl.training.saving.checkpointing import CheckpointWriter
+from erl.training.saving.recorder import Recorder
+from erl.training.saving.saver import Saver
+from erl.training.saving.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from erl.config.schema import Config
-from erl.models.export import Exporter
 from erl.models.loading import arithmetic_dtype, load_model
 from erl.models.locate import check_trainable, lineage, read_model_config
-from erl.models.starting_weights import starting_weights
-from erl.planning.plan import Plan
+from erl.models.weights.export import Exporter
+from erl.models.weights.starting_weights import starting_weights
+from erl.planning.memory.plan import Plan
 from erl.sampling.protocol import Sampler
-from erl.system.ranks import Ranks
+from erl.system.processes.ranks import Ranks
 from erl.system.waiting import run_to_end
 
 
@@ -37,7 +37,7 @@ def _needs_weights(path: str, plan: Plan) -> bool:
 
 
 def _transformers(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
-    from erl.sampling.transformers import TransformersSampler
+    from erl.sampling.local.sampler import TransformersSampler
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     model = load_model(path, config.model)
@@ -45,7 +45,7 @@ def _transformers(path: str, config: Config, plan: Plan, ranks: Ranks, training:
 
 
 def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
-    from erl.sampling.vllm import VllmSampler, start_engine
+    from erl.sampling.vllm.engine import VllmSampler, start_engine
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     engine = start_engine(path, config, ranks, dtype, plan.context, training=training, share=plan.sampler_share)
@@ -53,8 +53,8 @@ def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -
 
 
 def _server(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
-    from erl.sampling.server import ServerSampler
     from erl.sampling.server_limits import check_reloads
+    from erl.sampling.vllm.server import ServerSampler
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     weights_dir = Path(config.sampler.weights_dir or config.run.dir)

@@ -14,11 +14,11 @@ import torch
 from erl.config.schema import Config
 from erl.planning.preflight import Inputs
 from erl.runs.reading import read_metrics
-from erl.system.ranks import Ranks
-from erl.training.export_check import check_export
-from erl.training.metrics import peak_memory_gb
+from erl.system.processes.ranks import Ranks
 from erl.training.run import run
 from erl.training.samplers import open_sampler
+from erl.training.saving.export_check import check_export
+from erl.training.step.metrics import peak_memory_gb
 
 _BONUS = 1e-3  # on entropy, so that there is an update to try even where nothing succeeds
 _PACKAGES = ("erl", "torch", "transformers", "accelerate", "vllm", "deepspeed", "peft")

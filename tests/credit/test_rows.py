@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from erl.agents.calls import CallLog
 from erl.credit.repairs import repair
 from erl.credit.rows import first_attempt_tokens, make_rows
 from erl.credit.terms import assign_credit
-from erl.rollout.calls import CallLog
 from erl.runs.records import episode_records
-from erl.training.scoring import score
+from erl.training.step.scoring import score
 from erl.types import Attempt, Completion, End, Reply, Stop, Term
 from tests import made, naive
 

@@ -2,12 +2,12 @@ import random
 
 import transformers
 
+from erl.chat.chat import Chat
 from erl.demo.teacher import reflecting, retrying
 from erl.demo.tiny_model import save_tiny_model
 from erl.demo.word_feed import WordFeed
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
-from erl.rollout.chat import Chat
-from erl.rollout.demonstrations import encode
+from erl.sft.demonstrations import encode
 
 
 def test_the_demo_is_taught_the_ids_that_its_template_gives(tmp_path):

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
+from erl.collection.collector import Collector
 from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import play, summarise
-from erl.experience.collect import Collector
+from erl.experience.episode import Experience
 from erl.experience.lessons import Writing
-from erl.experience.loop import Experience
 from erl.experience.prompts import Prompts
 from erl.types import Attempt, Task
 from tests import made

@@ -6,14 +6,14 @@ import dataclasses
 import pytest
 import transformers
 
+from erl.chat.chat import Chat
 from erl.credit.rows import make_rows
 from erl.experience.briefings import with_briefings
 from erl.experience.memory import NoMemory
-from erl.rollout.chat import Chat
 from erl.types import Term
 from tests import made
 from tests.experience.test_chains import WIN, experience_of
-from tests.experience.test_loop import TASK
+from tests.experience.test_episode import TASK
 
 RL = "algorithm.name=rl"
 

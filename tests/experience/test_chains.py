@@ -9,29 +9,29 @@ import transformers
 from pytest import approx
 
 import erl
+from erl.agents.actor import Actor
+from erl.agents.env_agent import EnvAgent
+from erl.chat.chat import Chat
+from erl.collection.collector import Collector
+from erl.collection.feed import ExperienceFeed
+from erl.collection.schedule import Schedule
 from erl.config.schema import AlgorithmConfig, SourceConfig
 from erl.credit.rows import first_attempt_tokens, make_rows
 from erl.credit.terms import assign_credit, has_gradient
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.probe import probe
 from erl.experience import bank
-from erl.experience.collect import Collector
-from erl.experience.feed import ExperienceFeed
-from erl.experience.loop import Experience
+from erl.experience.episode import Experience
 from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts
-from erl.experience.schedule import Schedule
 from erl.learning.batch import make_batch
 from erl.learning.losses import LossSettings, policy_loss
 from erl.learning.packing import Packing, assign_passes
-from erl.rollout.actor import Actor
-from erl.rollout.chat import Chat
-from erl.rollout.env_agent import EnvAgent
 from erl.runs.reading import read_episodes, read_memory, read_metrics
-from erl.training.trainer import Trainer
+from erl.training.step.trainer import Trainer
 from erl.types import Remembered, Round, Task, Term
 from tests import made, naive, tiny
-from tests.experience.test_loop import TASK, LockSuite, Scripted
+from tests.experience.test_episode import TASK, LockSuite, Scripted
 
 WIN = "open sesame"
 PER_TASK = ["algorithm={retries: 3, retry_per: task}", "rollout.group_size=2"]

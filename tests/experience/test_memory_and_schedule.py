@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import erl
+from erl.collection.schedule import Schedule
 from erl.config.schema import AlgorithmConfig
 from erl.credit.leaks import holds_answer
 from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts
-from erl.experience.schedule import Schedule
 from erl.planning.preflight import read_for_training
 from erl.types import Remembered
 from tests import made

@@ -7,6 +7,9 @@ import pytest
 import transformers
 
 import erl
+from erl.agents.actor import Actor
+from erl.agents.env_agent import EnvAgent
+from erl.chat.chat import Chat
 from erl.cli.play_prompts import what_follows
 from erl.config.schema import SourceConfig
 from erl.credit.rows import make_rows
@@ -14,20 +17,17 @@ from erl.credit.terms import assign_credit
 from erl.envs.runtime.checks import WrongType, checked_step
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
-from erl.experience.loop import Experience
+from erl.experience.episode import Experience
 from erl.experience.memory import NoMemory
 from erl.experience.prompts import Prompts
-from erl.report.excerpts import excerpt_of
-from erl.rollout.actor import Actor
-from erl.rollout.chat import Chat
-from erl.rollout.env_agent import EnvAgent
+from erl.report.page.excerpts import excerpt_of
 from erl.runs.reading import read_metrics
 from erl.runs.records import episode_records
-from erl.training.metrics import replay_metrics
+from erl.training.step.metrics import replay_metrics
 from erl.types import Task, Term
 from tests import made
 from tests.echo import Echo
-from tests.experience.test_loop import Scripted
+from tests.experience.test_episode import Scripted
 
 MISTAKE = "algorithm.retry_from=mistake"
 FEEDBACK = "algorithm.reflection=feedback"

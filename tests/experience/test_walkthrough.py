@@ -2,21 +2,21 @@ import re
 
 import transformers
 
+from erl.agents.actor import Actor
+from erl.agents.env_agent import EnvAgent
+from erl.chat.chat import Chat
+from erl.collection.collector import Collector
+from erl.collection.feed import ExperienceFeed
+from erl.collection.schedule import Schedule
 from erl.config.schema import SourceConfig
 from erl.credit.rows import first_attempt_tokens, make_rows
 from erl.credit.terms import assign_credit
 from erl.envs.runtime.pool import EnvPool
-from erl.experience.collect import Collector
-from erl.experience.feed import ExperienceFeed
-from erl.experience.loop import Experience
+from erl.experience.episode import Experience
 from erl.experience.memory import NoMemory
 from erl.experience.prompts import Prompts
-from erl.experience.schedule import Schedule
-from erl.rollout.actor import Actor
-from erl.rollout.chat import Chat
-from erl.rollout.env_agent import EnvAgent
 from tests import made, needs
-from tests.experience.test_loop import TASK, LockSuite, Scripted
+from tests.experience.test_episode import TASK, LockSuite, Scripted
 
 
 def test_the_worked_episodes_ids_and_weights_are_what_the_code_gives():

@@ -11,7 +11,7 @@ from erl.learning.learner import Learner, Setup
 from erl.models.loading import load_model
 from erl.runs.reading import read_metrics
 from erl.system.cuda import deterministic_kernels, peak_memory
-from erl.system.ranks import Ranks
+from erl.system.processes.ranks import Ranks
 from tests import made, naive, needs, tiny
 from tests.gpu.card import HAS_GPU, IS_STAND_IN, gpu, not_on_the_stand_in, warnings_of
 
@@ -119,9 +119,9 @@ def test_the_check_passes_with_groups_carried_over_an_update(backend, tmp_path):
 @not_on_the_stand_in
 @needs.package("vllm")
 def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
-    from erl.sampling.vllm import VllmSampler, start_engine
-    from erl.system.ranks import join_ranks
-    from tests.sampling.test_transformers import converse, prompts
+    from erl.sampling.vllm.engine import VllmSampler, start_engine
+    from erl.system.processes.ranks import join_ranks
+    from tests.sampling.local.test_sampler import converse, prompts
 
     sampler = VllmSampler(
         start_engine(model, made.config("sampler.cache_gb=2"), join_ranks(), torch.bfloat16, 256, training=True)

@@ -11,8 +11,8 @@ import erl
 from erl.learning import logprobs
 from erl.learning.optimizer import Values
 from erl.learning.zero import ZeroOptimizer
-from erl.models.starting_weights import StartingWeights
-from erl.system.ranks import join_ranks
+from erl.models.weights.starting_weights import StartingWeights
+from erl.system.processes.ranks import join_ranks
 from tests import made, tiny
 
 SPLIT = "train.micro_batch_tokens=24"

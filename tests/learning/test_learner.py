@@ -11,7 +11,7 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from erl.learning import logprobs
-from erl.models import attention, chains, segments
+from erl.models.tree import attention, chains, segments
 from tests import made, naive, tiny
 
 HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"]

@@ -3,9 +3,9 @@ import pytest
 import torch
 from pytest import approx
 
+from erl.chat.chat import Chat
 from erl.errors import InputError
 from erl.learning import lora
-from erl.rollout.chat import Chat
 from tests import made, naive, tiny
 
 

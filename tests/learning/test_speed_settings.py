@@ -11,10 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from erl.learning.frozen import Parked
 from erl.learning.learner import Learner
 from erl.learning.packing import Packing, assign_passes
-from erl.models import varlen
 from erl.models.blocks import Sizes
-from erl.models.fusion import Fusable, fusing
-from erl.models.varlen_trial import checked_varlen_width
+from erl.models.kernels.fusion import Fusable, fusing
+from erl.models.tree import varlen
+from erl.models.tree.varlen_trial import checked_varlen_width
 from tests import made, naive, needs, tiny
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ import erl
 from erl.learning import logprobs
 from erl.learning.divergence import bucketed_kl
 from erl.planning.preflight import read_for_training
-from erl.report.excerpts import excerpt_of
+from erl.report.page.excerpts import excerpt_of
 from erl.runs.reading import read_episodes, read_metrics
 from tests import made, naive, tiny
 

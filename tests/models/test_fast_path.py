@@ -10,8 +10,8 @@ from erl.learning.batch import make_batch
 from erl.learning.networks import Policy
 from erl.learning.packing import Packing, sorted_rows
 from erl.learning.passes import Passes
-from erl.models import recurrent
 from erl.models.fast_path import enable_fast_path
+from erl.models.tree import recurrent
 from tests import made, naive, tiny
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import erl
-from erl.models import shards
+from erl.models.weights import shards
 from erl.runs.checkpoints import Checkpoints
-from erl.system.launch import RENDEZVOUS
+from erl.system.processes.launch import RENDEZVOUS
 from tests import tiny
 
 LEGS = [(3, 3), (2, 1), (3, 2), (2, 3)]  # ranks, and the ZeRO stage

@@ -9,7 +9,7 @@ import contextlib, datetime, os, sys
 import torch
 import torch.distributed as dist
 from erl.errors import RunError
-from erl.system.ranks import Ranks
+from erl.system.processes.ranks import Ranks
 from erl.training import agreement
 
 agreement._PATIENCE = datetime.timedelta(seconds=8)

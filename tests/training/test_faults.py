@@ -102,7 +102,7 @@ def test_weights_between_two_updates_of_a_step_are_not_saved(settings_for, tmp_p
 
 
 def test_a_signal_in_the_last_update_of_the_sft_stage_stops_the_run(settings_for, tmp_path, monkeypatch):
-    from erl.training.trainer import Trainer
+    from erl.training.step.trainer import Trainer
 
     step = Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda self: (self.done and signal.raise_signal(signal.SIGTERM)) or step(self))
@@ -124,7 +124,7 @@ def test_a_signal_breaks_off_the_loading(settings_for, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(number, settings_for, tmp_path, monkeypatch):
-    from erl.experience.feed import ExperienceFeed
+    from erl.collection.feed import ExperienceFeed
 
     collect = ExperienceFeed.episodes
     with monkeypatch.context() as patch:
@@ -142,7 +142,7 @@ def test_a_signal_saves_and_stops(number, settings_for, tmp_path, monkeypatch):
 
 
 def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(settings_for, monkeypatch):
-    from erl.training.trainer import Trainer
+    from erl.training.step.trainer import Trainer
 
     settings, step = [*STEADY, "eval={every: 2, samples: 1}"], Trainer.step
     with monkeypatch.context() as patch:

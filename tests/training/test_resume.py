@@ -74,7 +74,7 @@ def test_a_full_disk_leaves_the_only_checkpoint_resumable(train, monkeypatch):
 
     run = train("run.keep_checkpoints=1")
     with monkeypatch.context() as patch:
-        patch.setattr("erl.models.shards.save_file", fill)
+        patch.setattr("erl.models.weights.shards.save_file", fill)
         with pytest.raises(erl.RunError, match=r"checkpoint of step 4.*No space left"):
             train("run.keep_checkpoints=1", "train.steps=4")
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"]

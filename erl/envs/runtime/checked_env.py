@@ -25,7 +25,7 @@ from erl.envs.runtime.tools import BadCall, Toolbox, result_text
 from erl.envs.runtime.turns import Answer
 from erl.envs.suite import Suite
 from erl.errors import InputError
-from erl.system.signal_use import refusing_signals
+from erl.system.processes.signal_use import refusing_signals
 from erl.system.user_loop import Overdue, resolve
 from erl.types import ToolCall
 

@@ -21,7 +21,7 @@ from erl.envs.runtime.checked_env import Method, timed_out
 from erl.envs.runtime.checks import EnvFault, copied_task
 from erl.envs.suite import Suite
 from erl.errors import InputError
-from erl.system.reaper import Reaper, kill_group
+from erl.system.processes.reaper import Reaper, kill_group
 from erl.types import Task
 
 log = logging.getLogger(__name__)

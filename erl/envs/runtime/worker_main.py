@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 from erl.envs.runtime.checked_env import CheckedEnv
 from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError, RunError
+from erl.system.processes.signal_use import SignalUse
 from erl.system.secrets import note_secrets_in, redacting
-from erl.system.signal_use import SignalUse
 
 _PASSED_ON = (SignalUse, EnvFault, InputError, RunError)
 

@@ -20,8 +20,8 @@ import erl
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.endings import crash_of, crash_of_grader, crash_of_process
 from tests import needs
+from tests.agents.endpoint.playing import HTTP
 from tests.envs.playing import serving
-from tests.rollout.endpoint.playing import HTTP
 
 SECONDS = 0.1
 

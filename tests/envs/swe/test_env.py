@@ -5,15 +5,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from erl.agents.actor import Actor
+from erl.agents.env_agent import EnvAgent
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.swe.actions import SYSTEM
 from erl.envs.swe.grading import BrokenRecord
 from erl.envs.swe.patches import write_diff
-from erl.rollout.actor import Actor
-from erl.rollout.env_agent import EnvAgent
 from erl.types import End
 from tests import needs
-from tests.rollout.endpoint.playing import Scripted, chat
+from tests.agents.endpoint.playing import Scripted, chat
 
 pytestmark = needs.program("bwrap")
 

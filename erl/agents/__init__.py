@@ -1,0 +1,1 @@
+"""What plays an attempt: the agent that drives an `Env`, or a program of the user's."""

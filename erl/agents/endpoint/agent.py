@@ -1,0 +1,130 @@
+"""The agent that is a user's own program: it is started with an address and a key, and its requests are answered."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+
+from erl.agents.actor import Actor, Key
+from erl.agents.agent import Lesson
+from erl.agents.endpoint.inbox import Inbox, Ticket
+from erl.agents.endpoint.recording import Prompt, Recording
+from erl.agents.endpoint.requests import Refusal
+from erl.agents.endpoint.server import Server
+from erl.envs.programs.suite import AgentSuite
+from erl.envs.protocol import Step
+from erl.envs.runtime.checks import EnvFault
+from erl.types import Attempt, Crash, End, Task
+
+log = logging.getLogger(__name__)
+
+
+class EndpointAgent:
+    """With `serial`, an attempt waits for its program without yielding, so the sampler's batches repeat."""
+
+    def __init__(self, suite: AgentSuite, serial: bool) -> None:
+        self._suite = suite
+        self._serial = serial
+        self._warned: set[str] = set()
+        self._server: Server
+        self._seats: contextlib.AbstractAsyncContextManager[None]
+
+    @contextlib.asynccontextmanager
+    async def session(self) -> AsyncIterator[None]:
+        limit = self._suite.max_at_once
+        self._seats = contextlib.nullcontext() if limit is None else asyncio.Semaphore(limit)
+        with contextlib.closing(Server()) as self._server:
+            yield
+
+    async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
+        recording = Recording(actor, key, lesson, self._suite.source.max_turns)
+        inbox = Inbox(blocking=self._serial)
+        async with self._seats:
+            with self._server.admitting(inbox) as llm, self._suite.running(task, llm) as outcome:
+                outcome.add_done_callback(lambda _: inbox.wake())
+                ended = await self._answer_until(outcome, inbox, recording)
+                waited = await inbox.given_up_after()
+        if not ended:
+            seconds = self._suite.source.timeout
+            return Attempt.fault(f"The agent timed out after {seconds:g} s with no reply ({self._suite.key}.timeout).")
+        try:
+            result = outcome.result()
+        except EnvFault as fault:
+            return Attempt.fault(str(fault) if waited is None else f"{_gave_up(waited)} {fault}")
+        if waited is not None:  # what it earned without the reply says nothing of the model
+            return Attempt.fault(_gave_up(waited))
+        if not recording.calls and recording.end is not End.CONTEXT:
+            return Attempt.fault(_without_a_call(result, inbox.last_refusal))
+        return _finished(recording, result, self._suite.gold(task))
+
+    async def _answer_until(self, outcome: Future[Step | Crash], inbox: Inbox, recording: Recording) -> bool:
+        """False if the program hangs. Its clock starts again at each reply, and stands still while one is sampled."""
+        timeout = self._suite.source.timeout
+        deadline = time.monotonic() + timeout
+        sampling: set[asyncio.Task[None]] = set()
+
+        async def answer(prompt: Prompt, ticket: Ticket) -> None:
+            nonlocal deadline
+            ticket.answer.set_result(await recording.answer(prompt))
+            deadline = time.monotonic() + timeout
+
+        async with asyncio.TaskGroup() as tasks:
+            while not outcome.done():
+                sampling = {task for task in sampling if not task.done()}
+                letter = await inbox.receive(timeout if sampling else deadline - time.monotonic())
+                if letter is None:
+                    if not sampling and time.monotonic() >= deadline:
+                        break
+                    continue
+                request, ticket = letter
+                self._warn_of_settings(request.ignored)
+                try:
+                    prompt = recording.take(request)
+                except Refusal as refusal:
+                    inbox.last_refusal = refusal
+                    ticket.answer.set_result(refusal)
+                    continue
+                if self._serial:
+                    await answer(prompt, ticket)
+                else:
+                    sampling.add(tasks.create_task(answer(prompt, ticket)))
+            for task in sampling:
+                task.cancel()
+        return outcome.done()
+
+    def _warn_of_settings(self, ignored: Iterable[str]) -> None:
+        for name in ignored:
+            if name not in self._warned:
+                self._warned.add(name)
+                log.warning(
+                    f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
+                    "says, so that the learner can score them."
+                )
+
+
+def _finished(recording: Recording, result: Step | Crash, gold: tuple[str, ...]) -> Attempt:
+    if isinstance(result, Step):
+        return recording.finish(replace(result, metrics={"crashed": 0.0, **result.metrics}), gold)
+    if recording.end is not End.DONE:  # it gave up on our refusal
+        return recording.finish(Step(metrics={"crashed": 0.0}), gold)
+    return replace(recording.finish(Step(feedback=result.reason, metrics={"crashed": 1.0}), gold), crash=result)
+
+
+def _gave_up(seconds: float) -> str:
+    return (
+        f"The agent gave up on a reply after {seconds:.1f} s. Replies wait for the sampler and for updates, "
+        "so give its client a longer time-out."
+    )
+
+
+def _without_a_call(result: Step | Crash, refusal: Refusal | None) -> str:
+    if refusal is not None:
+        return f"The agent ended with no reply from the model. Its request was refused: {refusal.message}"
+    if isinstance(result, Crash):
+        return f"The agent crashed before it called the model: {result.reason}"
+    return "The agent ended without calling the model. Its client must use the address and the key that it is given."

@@ -1,0 +1,145 @@
+"""The HTTP side: chat completions on loopback, with a key for each attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import resource
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from erl.agents.endpoint.inbox import Inbox, wrong_key
+from erl.agents.endpoint.requests import Refusal, read_request
+from erl.agents.endpoint.responses import MODEL, completion_body, error_body, event_stream, models_body
+from erl.envs.programs.program import HOST, Llm
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 * 2**20
+_MAX_HEADER_BYTES = 2**16  # tracing headers pass aiohttp's own 8 KiB
+_BACKLOG = 4096  # every attempt may connect at the same moment
+_OPEN_FILES = 65536  # an attempt holds both ends of its connections, and the usual limit is 1024
+
+
+class Server:
+    """It has a thread of its own, since the sampler holds up the collection's event loop for whole steps."""
+
+    def __init__(self) -> None:
+        _allow_many_connections()
+        self._socket = socket.create_server((HOST, 0), backlog=_BACKLOG)
+        self._base_url = f"http://{HOST}:{self._socket.getsockname()[1]}/v1"
+        self._inboxes: dict[str, Inbox] = {}  # by key
+        self._stop: Future[None] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(),), name="erl-endpoint", daemon=True)
+        self._thread.start()
+
+    @contextlib.contextmanager
+    def admitting(self, inbox: Inbox) -> Iterator[Llm]:
+        """A new key, whose requests go to `inbox` until this ends."""
+        key = f"erl-{secrets.token_hex(24)}"
+        self._inboxes[key] = inbox
+        try:
+            yield Llm(self._base_url, key, MODEL)
+        finally:
+            del self._inboxes[key]
+            inbox.close()
+
+    def close(self) -> None:
+        self._stop.set_result(None)
+        self._thread.join()
+
+    async def _serve(self) -> None:
+        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(
+            application,
+            logger=log,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, self._socket, backlog=_BACKLOG).start()
+            await asyncio.wrap_future(self._stop)
+        finally:
+            await runner.cleanup()
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        inbox = self._inboxes.get(key.strip()) if scheme.lower() == "bearer" else None
+        if inbox is None:
+            return _refused(wrong_key())
+        try:
+            return await _route(request, inbox)
+        except Refusal as refusal:
+            inbox.last_refusal = refusal
+            return _refused(refusal)
+
+
+def _is_our_failure(record: logging.LogRecord) -> bool:
+    """A client that sends what is not HTTP is told so in its answer, and aiohttp would log a traceback as well."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log.addFilter(_is_our_failure)
+
+
+async def _route(request: web.Request, inbox: Inbox) -> web.Response:
+    route = f"{request.method} {request.path}"
+    if route == "POST /v1/chat/completions":
+        return await _complete(request, inbox)
+    if route == "GET /v1/models":
+        return web.json_response(models_body())
+    message = f"{route} is not served. Have the agent use the Chat Completions API: POST /v1/chat/completions."
+    raise Refusal(message, status=404, code="unknown_url")
+
+
+async def _complete(request: web.Request, inbox: Inbox) -> web.Response:
+    body = await _read_body(request)
+    chat_request = read_request(body)
+    idempotency_key = request.headers.get("Idempotency-Key", "")
+    retries = request.headers.get("X-Stainless-Retry-Count", "0")  # sent by OpenAI's clients in every language
+    digest = hashlib.sha256(ascii(idempotency_key).encode() + body).digest()
+    ticket = inbox.post(chat_request, digest, is_retry=bool(idempotency_key) or retries != "0")
+    try:
+        answer = await asyncio.shield(asyncio.wrap_future(ticket.answer))
+    except asyncio.CancelledError:
+        inbox.hang_up(ticket)
+        raise
+    if isinstance(answer, Refusal):
+        return _refused(answer)
+    if chat_request.stream:
+        return web.Response(text=event_stream(answer, chat_request.stream_usage), content_type="text/event-stream")
+    return web.json_response(completion_body(answer))
+
+
+async def _read_body(request: web.Request) -> bytes:
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        message = f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB."
+        raise Refusal(message, status=413, code="request_too_large") from None
+    except web.RequestPayloadError as error:
+        raise Refusal(f"The body cannot be read: {error}") from error
+
+
+def _refused(refusal: Refusal) -> web.Response:
+    return web.json_response(error_body(refusal), status=refusal.status)
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,153 @@
+"""The agent that drives an `erl.Env`: the model writes, and the environment or its tools answer."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from erl.agents.actor import Actor, Key
+from erl.agents.agent import Lesson, Replay, bounded
+from erl.agents.calls import CallLog
+from erl.chat.chat import Chat, TooLong
+from erl.envs.runtime.checks import CheckedStart
+from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
+from erl.envs.runtime.turns import Answer, Outcome, opening
+from erl.types import Attempt, End, Ids, Reply, Task
+
+
+@dataclass(frozen=True)
+class EnvAgent:
+    pool: EnvPool
+
+    def session(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
+        max_turns = self.pool.suites[task.source].source.max_turns
+        try:
+            if lesson is not None and lesson.replay is not None:
+                async with self.pool.open(task) as env:
+                    resumed = await _resume(actor, env, max_turns, key, lesson.replay, lesson.text)
+                if resumed is not None:
+                    return resumed
+            async with self.pool.open(task) as env:
+                return await _play(actor, env, max_turns, key, lesson)
+        except EnvFault as fault:
+            return Attempt.fault(str(fault))
+
+
+class _Position(NamedTuple):
+    """An attempt just before its first sampled reply."""
+
+    start: CheckedStart
+    system: str  # as the model sees it
+    outcome: Outcome
+    prompt_ids: Ids
+    lessonless_ids: Ids
+
+
+async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: Lesson | None) -> Attempt:
+    chat = actor.chat
+    start = await env.reset()
+    system = start.system if lesson is None else lesson.added_to(start.system)
+    prompt_ids = _first_prompt(actor, system, start)
+    if prompt_ids is None:
+        return _never_begun(actor, system, start)
+    lessonless_ids = prompt_ids if lesson is None else _rendered(chat, start.system, start)
+    return await _sample(
+        actor, env, max_turns, key, _Position(start, system, Outcome(start), prompt_ids, lessonless_ids)
+    )
+
+
+async def _resume(actor: Actor, env: EnvHandle, max_turns: int, key: Key, replay: Replay, text: str) -> Attempt | None:
+    """None if the environment answers otherwise than it did, or the lesson does not fit after the replayed turns."""
+    start = await env.reset()
+    lessonless_ids = _first_prompt(actor, start.system, start)
+    if lessonless_ids is None or start.observation != replay.observation:
+        return None
+    outcome = Outcome(start)
+    for call in replay.calls:
+        answer = await env.answer(call.reply)
+        outcome.add(answer)
+        if outcome.end(max_turns) or (answer.observation, answer.reward) != (call.observation, call.reward):
+            return None
+        replied_ids = lessonless_ids + call.completion.ids
+        room = actor.context - len(replied_ids)
+        answer_ids = _answer_ids(actor, call.completion.ids, call.reply, answer, start, room)
+        if answer_ids is None:
+            return None
+        lessonless_ids = replied_ids + answer_ids
+    if text:  # inside the last answer, since some templates allow no user's turn after a tool's
+        answer = replace(answer, texts=(*answer.texts[:-1], replay.placement(answer.texts[-1], text)))
+        answer_ids = _answer_ids(actor, call.completion.ids, call.reply, answer, start, room)
+    if answer_ids is None:
+        return None
+    position = _Position(start, start.system, outcome, replied_ids + answer_ids, lessonless_ids)
+    attempt = await _sample(actor, env, max_turns, key, position)
+    return replace(attempt, replayed=replay.calls, resumed_with=answer.observation)
+
+
+async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, position: _Position) -> Attempt:
+    """Play on until the attempt ends."""
+    chat = actor.chat
+    start, system, outcome, prompt_ids, lessonless_ids = position
+    calls = CallLog()
+    end = None
+    while end is None:
+        completion = await actor.complete(prompt_ids, (*key, len(calls)))
+        reply = chat.read(prompt_ids, completion, start.tools)
+        index = calls.add(prompt_ids, completion, reply, lessonless_ids)
+        answer = await env.answer(reply)
+        outcome.add(answer)
+        reward = answer.reward
+        end = outcome.end(max_turns)
+        if end is None:
+            room = actor.context - len(prompt_ids) - len(completion.ids)
+            answer_ids = _answer_ids(actor, completion.ids, reply, answer, start, room)
+            if answer_ids is None:
+                end = End.CONTEXT
+                grade = await env.on_full_context()
+                outcome.add(grade)
+                reward += grade.reward
+            else:
+                prompt_ids += completion.ids + answer_ids
+                lessonless_ids += completion.ids + answer_ids
+        observation = answer.observation if end is None else bounded(actor, answer.observation)
+        calls.answer(index, observation, reward)
+    return replace(outcome.attempt(system, calls.calls, end), feedback=bounded(actor, outcome.feedback))
+
+
+def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> Ids | None:
+    """None if it leaves no room for a reply."""
+    try:
+        ids = _rendered(actor.chat, system, start, actor.context)
+    except TooLong:
+        return None
+    return ids if len(ids) < actor.context else None
+
+
+def _rendered(chat: Chat, system: str, start: CheckedStart, limit: int | None = None) -> Ids:
+    if not start.messages and not start.tools:
+        return chat.prompt(system, start.observation, limit)  # which is cached
+    return chat.render(opening(system, start.messages, start.observation), start.tools, limit)
+
+
+def _answer_ids(
+    actor: Actor, reply_ids: Ids, reply: Reply, answer: Answer, start: CheckedStart, room: int
+) -> Ids | None:
+    """The ids between a reply and the next. None if they fill `room`."""
+    try:
+        if start.tools:
+            ids = actor.chat.continuation(reply_ids, reply, answer.messages(reply), start.tools, room)
+        else:
+            ids = actor.chat.bridge(reply_ids, answer.observation, actor.context)  # cached, so not by the room
+    except TooLong:
+        return None
+    return ids if len(ids) < room else None
+
+
+def _never_begun(actor: Actor, system: str, start: CheckedStart) -> Attempt:
+    """The earlier turns are not kept, as there may be any number of them."""
+    observation = bounded(actor, start.observation)
+    return Attempt(bounded(actor, system), observation, (), End.CONTEXT, success=False, feedback="", gold=start.gold)

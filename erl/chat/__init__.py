@@ -1,0 +1,1 @@
+"""Messages to ids and back, through a model's chat template."""

@@ -1,0 +1,135 @@
+"""A chat template, with what is known of its ways: messages in, marked text out, and back."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from erl.chat import messages as fitting
+from erl.chat.call_formats import HERMES, CallFormat, Tools
+from erl.chat.channels import TAGS, Channel
+from erl.chat.codec import Codec, as_text
+from erl.chat.plain_tools import with_plain_tools
+from erl.envs.replies import with_thought_opened
+from erl.errors import InputError
+from erl.types import Cut, Message, Reply, ToolCall
+
+USER = "ErlUserMarker"
+REPLY = "ErlReplyMarker"
+QUESTION = Message(role="user", content=USER)
+ANSWER = Message(role="assistant", content=REPLY)
+_LONGEST_OPENING = 200  # characters of a thought that a prompt may hold
+_THINK_TAGS = re.compile("</?think>")
+
+
+@dataclass(frozen=True)
+class Template:
+    tokenizer: Any
+    codec: Codec
+    options: Mapping[str, Any]
+    channel: Channel = TAGS
+    call_format: CallFormat = HERMES
+    has_tools: bool = True  # it writes schemas, calls and results, and we can read its calls
+    has_parallel_calls: bool = True
+    reasons_inline: bool = False  # in <think> tags in a message's content, for want of a field
+    has_system: bool = True
+    has_later_system: bool = True
+    takes_parts: bool = False  # and no strings, as content
+    may_think: bool = True  # its source holds the markers of a thought, so a prompt may open one
+    usual_start: str = ""  # what the prompt of a plain chat holds of the reply's thought
+
+    @functools.cached_property
+    def with_plain_tools(self) -> str:
+        source = self.tokenizer.get_chat_template()
+        return with_plain_tools(source, has_system=self.has_system, takes_parts=self.takes_parts)
+
+    def write(self, messages: Sequence[Message], tools: Tools = (), *, open_reply: bool = True) -> str:
+        messages = [message for message in messages if message["role"] != "system" or message["content"]]
+        messages = fitting.with_linked_calls(messages)
+        if not self.has_later_system:
+            messages = fitting.with_system_as_user(messages, start=1 if self.has_system else 0)
+        options = dict(self.options)
+        if tools:
+            options["tools"] = self.codec.escaped(tools)
+        if not self.has_tools and uses_tools(messages, tools):
+            options["chat_template"] = self.with_plain_tools
+        fitted = [self._fitted(message) for message in messages]
+        try:
+            return self.tokenizer.apply_chat_template(
+                fitted, tokenize=False, add_generation_prompt=open_reply, **options
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The chat template of {self.tokenizer.name_or_path} fails: {error}") from error
+
+    def after(self, marker: str, messages: Sequence[Message], tools: Tools = (), *, open_reply: bool = True) -> str:
+        """What is written after `marker`, which one of the messages holds."""
+        return self.write(messages, tools, open_reply=open_reply).partition(marker)[2]
+
+    def turn(self, reply: Message, tools: Tools = ()) -> str:
+        """A chat's last reply as it is written, from its header on: the thought is all there, and so is the end."""
+        opened = self.after(USER, [QUESTION], tools)
+        header = opened.removesuffix(self.thought_start(opened))
+        written = self.after(USER, [QUESTION, reply], tools, open_reply=False)
+        if not written.startswith(header):  # a reply is opened in one way, and written in another
+            opened = self.after(USER, [QUESTION, ANSWER], tools, open_reply=False).partition(REPLY)[0]
+            header = opened.removesuffix(self.thought_start(opened))
+        return written.removeprefix(header)
+
+    def thought_start(self, prompt: str) -> str:
+        """What the end of a prompt holds of the reply's thought: its opening, an empty one, or nothing."""
+        if self.usual_start and prompt.endswith(self.usual_start):
+            return self.usual_start
+        match = re.search(rf"{self.channel.empty_thought}\Z", prompt[-_LONGEST_OPENING:])
+        return match.group() if match else ""
+
+    def read(self, prompt: str, marked: str, tools: Tools, *, cut: bool = False) -> Reply:
+        """The reply that `marked` gives after a prompt, of which the end is enough."""
+        thought = self.channel.split(self._with_opening(prompt, marked))
+        reasoning = self._plain(thought.reasoning)
+        if thought.unfinished and cut:
+            return Reply("", reasoning, cut=Cut.THOUGHT)
+        text, calls = self.call_format.split(thought.text, tools, cut=cut) if tools else (thought.text, [])
+        unescaped = self.codec.unescaped
+        tool_calls = tuple(ToolCall(unescaped(call.name), unescaped(call.arguments)) for call in calls)
+        return Reply(self._plain(text), reasoning, tool_calls, Cut.TEXT if cut else None)
+
+    def _with_opening(self, prompt: str, marked: str) -> str:
+        """With the opening of its thought, which the prompt may hold, and which a thinking model may leave out."""
+        start = self.thought_start(prompt)
+        if start or not self.may_think or self.channel is not TAGS:
+            return start + marked if self.channel.split(start).unfinished else marked
+        before_calls = re.split(self.call_format.opening, marked, maxsplit=1)[0]
+        return with_thought_opened(before_calls) + marked.removeprefix(before_calls)
+
+    def _plain(self, marked: str) -> str:
+        return self.codec.plain(self.channel.unframed(marked)).strip()
+
+    def _fitted(self, message: Message) -> dict[str, Any]:
+        if len(message.get("tool_calls", ())) > 1 and not self.has_parallel_calls:
+            name = self.tokenizer.name_or_path
+            raise InputError(f"The chat template of {name} takes one tool call in a reply. Give each its own reply.")
+        fitted = self._fitted_reply(message) if message["role"] == "assistant" else self.codec.escaped(message)
+        if self.takes_parts:
+            fitted["content"] = [{"type": "text", "text": fitted["content"]}]
+        return fitted
+
+    def _fitted_reply(self, reply: Message) -> dict[str, Any]:
+        """Tags in its text and its calls are hidden, since many templates cut a reply at any that they find."""
+        if not self.reasons_inline:
+            return as_text(_THINK_TAGS, self.codec.escaped(fitting.with_reasoning_apart(reply)))
+        thought, text = fitting.inline_reasoning(reply)
+        fitted = as_text(_THINK_TAGS, self.codec.escaped(dict(reply, content=text)))
+        fitted.pop("reasoning_content", None)
+        thought = self.codec.escaped(thought)
+        for tag in self.codec.special.keys() & {"<think>", "</think>"}:
+            thought = thought.replace(self.codec.escaped(tag), tag)
+        return fitted | {"content": thought + fitted["content"]}
+
+
+def uses_tools(messages: Sequence[Message], tools: Tools) -> bool:
+    return bool(tools) or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)

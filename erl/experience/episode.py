@@ -1,0 +1,88 @@
+"""Experiential RL for one episode: attempt, gate, reflect, retry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from erl.agents.actor import Actor, Key
+from erl.agents.agent import Agent, Lesson
+from erl.config.schema import Config
+from erl.experience.lessons import LESSON_WRITERS, Failure, Writers, Writing, recalled
+from erl.experience.memory import Recaller
+from erl.experience.mistakes import blamed_turn, replay_before
+from erl.experience.prompts import Prompts
+from erl.experience.reflectors import ModelReflector, Reflector
+from erl.types import Attempt, End, Episode, Round, Task
+
+
+@dataclass(frozen=True)
+class Experience:
+    actor: Actor
+    agent: Agent
+    prompts: Prompts
+    config: Config
+    reflector: Reflector | None = None  # None: the policy itself
+
+    async def episode(self, task: Task, step: int, slot: int, member: int, memory: Recaller) -> Episode:
+        """The paper's algorithm. The last of its steps, the memory's update, follows once all episodes are in."""
+        key = (self.config.seed, step, slot, member)
+        first = await self.first_attempt(task, key)
+        if self.config.algorithm.name == "rl" or not deserves_retry(first):
+            return Episode(task, slot, member, first)
+        rounds = await self.reflect_and_retry(task, Failure(first, memory.recall(task)), memory.for_retry(task), key)
+        return Episode(task, slot, member, first, rounds)
+
+    async def first_attempt(self, task: Task, key: Key) -> Attempt:
+        return await self.agent.attempt(self.actor, task, (*key, "first"))
+
+    async def reflect_and_retry(
+        self, task: Task, failure: Failure, banked: Sequence[str], key: Key
+    ) -> tuple[Round, ...]:
+        """Up to `algorithm.retries` rounds; the paper has one. The first reads `banked` lessons if there are any."""
+        rounds: list[Round] = []
+        for number in range(self.config.algorithm.retries):
+            round_key = (*key, "round", number) if number else key
+            if banked and not number:
+                writing: Writing | None = recalled(banked, failure)
+            else:
+                writing = await self.write_lesson(self.config.algorithm.reflection, failure, round_key)
+            if writing is None:
+                break
+            rounds.append(await self.retry(task, writing, round_key, earlier=rounds, failed=failure.attempt))
+            retry = rounds[-1].retry
+            if retry is None:  # the reflection was malformed, and the same failure is reflected on again
+                continue
+            if not deserves_retry(retry):
+                break
+            failure = Failure(retry, failure.memory)
+        return tuple(rounds)
+
+    async def write_lesson(self, kind: str, failure: Failure, key: Key) -> Writing | None:
+        """`kind` is a value of `algorithm.reflection`. None if the task leaves no room for a lesson."""
+        policy = ModelReflector(self.actor.for_reflection(self.config.rollout))
+        in_attempt = policy if self.config.algorithm.reflect_in == "attempt" else None
+        writers = Writers(self.actor, self.reflector or policy, self.prompts, in_attempt)
+        return await LESSON_WRITERS[kind](writers, failure, key)
+
+    async def retry(
+        self, task: Task, writing: Writing, key: Key, earlier: Sequence[Round] = (), failed: Attempt | None = None
+    ) -> Round:
+        """A fresh attempt that has read the new lesson, and those of `earlier` rounds. It may resume `failed`."""
+        if writing.malformed:
+            return Round(None, writing.reflection, None)
+        text = self.prompts.joined([*(round_.lesson for round_ in earlier), writing.lesson])
+        mistake = None
+        replay = None
+        if failed is not None and self.config.algorithm.retry_from == "mistake":
+            mistake = blamed_turn(failed, writing.mistake)
+            replay = replay_before(mistake, failed, self.prompts)
+        lesson = Lesson(text, self.prompts.with_lesson, replay) if text or replay else None
+        retry = await self.agent.attempt(self.actor, task, (*key, "second"), lesson)
+        leaked = writing.leaked or any(round_.leaked for round_ in earlier)
+        return Round(writing.lesson, writing.reflection, retry, leaked, writing.recalled, mistake)
+
+
+def deserves_retry(attempt: Attempt) -> bool:
+    """The gate. Reflecting on successes teaches shortcuts; a fault or an attempt with no call leaves nothing to see."""
+    return not attempt.success and attempt.end is not End.ERROR and bool(attempt.calls)

@@ -1,0 +1,1 @@
+"""Cheaper forms of the element-wise work in a layer."""

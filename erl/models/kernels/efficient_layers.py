@@ -1,0 +1,110 @@
+"""Cheaper forms of the parts that most decoders have. A layer gets one only if it gives the layer's own numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from erl.models.internals import forward_with_rotation, rotation_of
+from erl.models.kernels.casts import arithmetic_of, linear
+from erl.models.kernels.lean_functions import GatedLinear, Norm, Rotation
+
+
+@torch.no_grad()
+def use_efficient_layers(model: Any) -> None:
+    """For a float32 model, before it goes to its device. A third less is kept for the backward pass."""
+    generator = torch.Generator().manual_seed(0)
+    for module in model.modules():
+        _use_our_rotation(module, generator)
+        efficient: Callable[[Tensor], Tensor]
+        epsilon = getattr(module, "variance_epsilon", None)
+        if type(module).__name__.endswith("RMSNorm") and epsilon and _parts(module) == {"weight"} and _plain(module):
+            efficient, width = functools.partial(_norm, module, epsilon), module.weight.shape[-1]
+        elif _parts(module) == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _plain(module):
+            efficient, width = functools.partial(_gated_mlp, module), module.gate_proj.in_features
+        else:
+            continue
+        rows = torch.randn(4, width, generator=generator) * torch.tensor([[1e-3], [0.1], [1], [100]])
+        if torch.allclose(efficient(rows), module(rows), rtol=1e-5, atol=1e-6):
+            module.forward = efficient
+            if type(getattr(module, "down_proj", None)) is nn.Linear:
+                module.down_proj.forward = functools.partial(_down, module.down_proj)
+    for layer in list(getattr(model.base_model, "layers", ()))[-1:]:
+        mlp = getattr(layer, "mlp", None)
+        if mlp is not None and getattr(mlp.forward, "func", None) is _gated_mlp:
+            mlp.forward = _LastMlp(mlp)
+            layer.forward = functools.partial(mlp.forward.run_layer, layer)
+
+
+class _LastMlp:
+    """No token reads another after the last attention, so this runs only on those whose outputs `run_tree` returns."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._wanted: Tensor | None = None
+
+    def run_layer(self, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        self._wanted = keywords.get("wanted_tokens")
+        return type(layer).forward(layer, *arguments, **keywords)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if self._wanted is None or len(self._wanted) >= hidden.shape[-2]:
+            return _gated_mlp(self._module, hidden)
+        tokens = self._wanted.unique()
+        output = _gated_mlp(self._module, hidden.index_select(-2, tokens))
+        return output.new_zeros(hidden.shape).index_copy(-2, tokens, output)
+
+
+def _parts(module: nn.Module) -> set[str]:
+    return {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))}
+
+
+def _plain(module: Any) -> bool:
+    """Whether it maps one tensor of rows to another."""
+    rows_only = len(inspect.signature(module.forward).parameters) == 1
+    return rows_only and (module.weight.ndim == 1 if hasattr(module, "weight") else type(module.gate_proj) is nn.Linear)
+
+
+def _gated_mlp(module: Any, hidden: Tensor) -> Tensor:
+    gate = module.gate_proj(hidden)
+    up = module.up_proj(hidden)
+    down = module.down_proj
+    gates_inside = getattr(down.forward, "func", None) is _down and down.bias is None
+    return down(gate, up) if gates_inside else down(silu(gate) * up)
+
+
+def _down(layer: nn.Linear, rows: Tensor, up: Tensor | None = None) -> Tensor:
+    """Gating happens inside the layer's own call, as that is when ZeRO-3 has gathered its weight."""
+    return linear(layer, rows) if up is None else GatedLinear.apply(rows, up, layer.weight)
+
+
+def _norm(module: Any, epsilon: float, hidden: Tensor) -> Tensor:
+    """In the type of the arithmetic, so that the layers that read it need not each cast it."""
+    return Norm.apply(hidden, module.weight, epsilon, arithmetic_of(hidden))
+
+
+def _use_our_rotation(module: nn.Module, generator: torch.Generator) -> None:
+    own = rotation_of(module)
+    if own is None:
+        return
+    query, key = torch.randn(2, 1, 2, 3, 8, generator=generator)
+    cos, sin = torch.randn(2, 1, 3, 8, generator=generator)
+    efficient = functools.partial(_rotation, own)
+    with contextlib.suppress(TypeError, RuntimeError):  # it takes other arguments
+        if torch.allclose(torch.cat(efficient(query, key, cos, sin)), torch.cat(own(query, key, cos, sin)), atol=1e-6):
+            module.forward = forward_with_rotation(module, efficient)
+
+
+def _rotation(
+    own: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
+) -> Any:
+    if more or named or cos.ndim != 3 or cos.shape[-1] != query.shape[-1]:  # only a part of each head turns
+        return own(query, key, cos, sin, *more, **named)
+    return Rotation.apply(query, cos, sin), Rotation.apply(key, cos, sin)

@@ -1,0 +1,1 @@
+"""A model's tensors, to and from files."""

@@ -1,0 +1,1 @@
+"""What a job will need of memory and disk. Imports no torch."""

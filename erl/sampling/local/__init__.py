@@ -1,0 +1,1 @@
+"""The sampler that needs nothing but transformers."""

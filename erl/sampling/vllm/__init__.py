@@ -1,0 +1,1 @@
+"""Sampling through vLLM, in this process or on a server."""

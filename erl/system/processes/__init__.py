@@ -1,0 +1,1 @@
+"""The processes of a run: starting them, agreeing among them, and ending them."""

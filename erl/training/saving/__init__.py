@@ -1,0 +1,1 @@
+"""What a run saves as it goes."""

@@ -1,0 +1,1 @@
+"""One training step: collect, score, assign credit, update."""

@@ -1,0 +1,71 @@
+"""Checks that what was sampled is what is trained. Without them a broken run goes on, and learns the wrong thing."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from erl.collection.faults import CrashWatch
+from erl.errors import RunError
+from erl.types import End, Episode
+
+log = logging.getLogger(__name__)
+
+# By whether the arithmetic is float32, where rounding gives about 1e-6. The room above that is for GPU kernels that
+# multiply in TF32.
+_WARN_ABOVE = {True: 1e-4, False: 0.1}
+_STOP_ABOVE = {True: 5e-3, False: 0.5}
+_CAUSES = (
+    "Likely causes: the weight sync does not reach the sampler; a vLLM server was started without "
+    "--logprobs-mode processed_logprobs, or with another --dtype than model.dtype; or vLLM and transformers "
+    "implement this model differently. sampler.backend=transformers and model.dtype=float32 each rule some out."
+)
+
+
+class Guards:
+    """Each warning is given once a run."""
+
+    def __init__(self, float32: bool) -> None:
+        self._float32 = float32
+        self.bits = 32 if float32 else 16
+        self._warned: set[str] = set()
+        self._crashes = CrashWatch()
+
+    def check_episodes(self, episodes: Sequence[Episode], version: int, max_lag: int = 0) -> None:
+        self._crashes.check((episode.task, episode.attempts) for episode in episodes)
+        for episode in episodes:
+            _check_versions(episode, version, max_lag)
+            first = episode.first
+            retries = [retry for retry in episode.attempts[1:] if retry.end is not End.ERROR]
+            if any(retry.observation != first.observation for retry in retries):
+                self._warn(
+                    "start",
+                    f"Task {episode.task.id} began differently in its retry. The same task must give the same start; "
+                    "retries that do not are not distilled.",
+                )
+            if first.end is End.CONTEXT and not first.calls:
+                self._warn(
+                    "prompt",
+                    f"The prompt of task {episode.task.id} fills the context, which leaves no room for a reply. "
+                    "Such attempts earn 0. Raise rollout.max_context_tokens.",
+                )
+
+    def check_mismatch(self, mismatch: float | None) -> None:
+        if mismatch is None or mismatch <= _WARN_ABOVE[self._float32]:
+            return
+        message = f"The sampler's log-probabilities are {mismatch:.3g} from the learner's on average. {_CAUSES}"
+        if not mismatch <= _STOP_ABOVE[self._float32]:
+            raise RunError(message)
+        self._warn("mismatch", message)
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message)
+
+
+def _check_versions(episode: Episode, version: int, max_lag: int) -> None:
+    for completion in episode.completions:
+        if not version - max_lag <= completion.version <= version:
+            allowed = f"{version - max_lag} to {version}" if max_lag else version
+            raise RunError(f"A reply came from weights of version {completion.version}, not {allowed}.")

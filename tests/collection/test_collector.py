@@ -1,0 +1,122 @@
+import asyncio
+import contextlib
+import functools
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+import erl
+from erl.collection.collector import Collector, Stopped
+from tests import made
+from tests.envs.playing import TASK, pool_of
+
+CALLS = []
+RELEASED = threading.Event()
+
+
+class Counting(erl.Env):
+    def reset(self, task):
+        CALLS.append("reset")
+        return erl.Start()
+
+    def step(self, text):
+        CALLS.append(text)
+        if text == "hang":
+            RELEASED.wait(600)
+        return erl.Step()
+
+
+def stopped_after(first_call, pool, texts):
+    """The calls that 32 attempts make, when a stop is asked for as soon as `first_call` has been made."""
+
+    async def job():
+        async with pool.open(TASK) as env:
+            await env.reset()
+            for text in texts:
+                await asyncio.sleep(0)
+                await env.step(text)
+
+    CALLS.clear()
+    with pytest.raises(Stopped):
+        Collector(made.ALONE, should_stop=lambda: first_call in CALLS).run("collecting", [[job] * 32])
+    return list(CALLS)
+
+
+@pytest.mark.parametrize("run_in", ["inline", "thread"])
+def test_a_stop_does_not_wait_for_other_attempts_calls_that_block(run_in):
+    pool = pool_of(Counting, serial=True, run_in=run_in)
+    assert stopped_after("reset", pool, ["a"]) == ["reset"]
+    assert stopped_after("a", pool, ["a"]) == ["reset"] * 32 + ["a"]
+
+
+@pytest.mark.parametrize("serial", [False, True])
+def test_a_stop_does_not_wait_for_a_call_that_hangs(serial):
+    RELEASED.clear()
+    with contextlib.ExitStack() as stack:
+        stack.callback(RELEASED.set)
+        assert "after" not in stopped_after("hang", pool_of(Counting, serial=serial), ["hang", "after"])
+
+
+def test_results_keep_their_order_whichever_ends_first():
+    async def job(number):
+        for _ in range(5 - number):
+            await asyncio.sleep(0)
+        return number
+
+    groups = [[functools.partial(job, number) for number in group] for group in ([0, 1], [], [2, 3, 4])]
+    assert Collector(made.ALONE).run("collecting", groups) == [[0, 1], [], [2, 3, 4]]
+
+
+def test_one_ranks_error_is_raised_on_every_rank():
+    meeting = threading.Barrier(2)
+    sent = {}
+
+    def collect(rank):
+        def gather(value):
+            sent[rank] = pickle.dumps(value)
+            meeting.wait(60)
+            return [pickle.loads(sent[each]) for each in range(2)]
+
+        async def job():
+            if rank == 1:
+                raise erl.RunError("The server is down.")
+
+        with pytest.raises(erl.RunError, match="The server is down"):
+            Collector(SimpleNamespace(rank=rank, size=2, gather=gather)).run("collecting", [[job], [job]])
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(collect, range(2)))
+
+
+class Crowded(erl.Env):
+    """Each step waits for two others, so fewer than three attempts at once would never end."""
+
+    barrier = threading.Barrier(3)
+    lock = threading.Lock()
+    open = 0
+
+    def reset(self, task):
+        with self.lock:
+            Crowded.open += 1
+            self.company = Crowded.open
+        return erl.Start(observation="go")
+
+    def step(self, text):
+        self.barrier.wait(60)
+        CALLS.append(self.company)
+        return erl.Step(done=True)
+
+    def close(self):
+        with self.lock:
+            Crowded.open -= 1
+
+
+def test_env_concurrency_is_the_number_of_attempts_at_once(settings_for):
+    CALLS.clear()
+    sizes = ["train.steps=1", "train.tasks_per_step=3", "rollout.group_size=4", "eval.every=0", "algorithm.name=rl"]
+    crowded = [f"env.name={__name__}:Crowded", "env.concurrency=3", "sampler.deterministic=false", "env.run_in=thread"]
+    erl.train(erl.load_config(None, settings_for(*crowded, *sizes)))
+    assert (len(CALLS), max(CALLS)) == (12, 3)

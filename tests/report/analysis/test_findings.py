@@ -1,0 +1,103 @@
+import random
+
+import pytest
+
+from erl.report.analysis.findings import findings
+from erl.report.analysis.runs import load_runs
+from tests.report.folders import steps, write_run
+
+
+def found(tmp_path, metrics, settings=None):
+    (run,) = load_runs([write_run(tmp_path / "run", metrics, settings=settings)])
+    return findings(run)
+
+
+def until(last, before, after):
+    return lambda step: before if step <= last else after
+
+
+@pytest.mark.parametrize(
+    ("changes", "title", "words"),
+    [
+        ({"success/first": until(10, 0.75, 0.125)}, "Collapse", "from 75% in steps 1 to 10 to 12% in steps 31 to 40"),
+        (
+            {
+                "eval/success": until(20, 0.8, 0.2),
+                "eval/success_low": until(20, 0.7, 0.1),
+                "eval/success_high": until(20, 0.9, 0.3),
+            },
+            "Collapse",
+            "Evaluation success fell from 80% at step 1 to 20% at step 40",
+        ),
+        ({"entropy": until(20, 2.0, 0.01), "success/first": 0.1}, "Entropy collapse", "from 2 to 0.01 nats"),
+        ({"no_signal/first": 0.95, "success/first": 0, "success/retry": None}, "Groups with no signal", "95% of"),
+        ({"truncated/replies": 0.4}, "Heavy truncation", "rollout.max_turn_tokens"),
+        ({"truncated/reflections": 0.4}, "Heavy truncation", "rollout.max_reflection_tokens"),
+        ({"truncated/context": 0.4}, "Heavy truncation", "40% of attempts ran out of context"),
+        ({"truncated/turns": 1.0}, "Heavy truncation", "env.max_turns"),
+        ({"sampler/mismatch": until(1, 0.3, 0.02)}, "Sampler mismatch", "1 of 40 steps, and 0.3 apart at step 1"),
+        ({"reflection/malformed": 8}, "Malformed reflections", "80% of reflections"),
+        ({"updates/non_finite": until(3, 1, 0)}, "Gradients that were not finite", "3, the last at step 3"),
+        ({"episodes/errors": until(2, 4, 0)}, "Faults", "8, the last at step 2"),
+        ({"eval/errors": until(2, 1, 0)}, "Faults in evaluation", "2, the last at step 2"),
+    ],
+)
+def test_each_trouble_is_warned_of_in_words(tmp_path, changes, title, words):
+    (finding,) = found(tmp_path, steps(40, changes))
+    assert (finding.title, finding.warning) == (title, True)
+    assert words in finding.text
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"success/first": lambda step: 0.1 if 15 < step < 25 else 0.8},
+        {"entropy": until(20, 2.0, 0.01), "success/first": 0.95},
+        {"entropy": until(20, 2.0, 0.01), "success/first": lambda step: max(step - 30, 0) * 0.08},
+        {"entropy": until(20, 2.0, 0.01), "success/first": 0.4, "eval/success": 0.9},
+        {"truncated/replies": until(20, 0.9, 0.0)},
+        {"truncated/reflections": until(20, 0.9, None)},
+        {"sampler/mismatch": 0.02},
+        {"reflection/malformed": 8, "episodes/rounds": 3},
+        {"eval/success": until(20, 0.5, 0.0), "eval/success_low": until(20, 0.1, 0.0), "eval/success_high": 0.6},
+    ],
+    ids=[
+        "healthy",
+        "recovered",
+        "mastered",
+        "rising",
+        "good when evaluated",
+        "mended",
+        "no retries left",
+        "bfloat16",
+        "chains",
+        "few tasks",
+    ],
+)
+def test_a_run_that_is_well_gets_no_warning(tmp_path, changes):
+    assert found(tmp_path, steps(40, changes)) == []
+
+
+def test_the_noise_of_small_batches_is_no_collapse(tmp_path):
+    chance = random.Random(0)
+    for number in range(20):
+        metrics = steps(100, {"success/first": lambda _: sum(chance.random() < 0.2 for _ in range(4)) / 4})
+        assert found(tmp_path / str(number), metrics, {"train.tasks_per_step": 2}) == []
+
+
+@pytest.mark.parametrize(("success", "title"), [(0.98, "Little left to learn"), (0.0, "Learning from retries")])
+def test_no_signal_is_only_a_note_when_tasks_are_solved_or_retries_teach(tmp_path, success, title):
+    (finding,) = found(tmp_path, steps(20, {"no_signal/first": 0.95, "success/first": success}))
+    assert (finding.title, finding.warning) == (title, False)
+
+
+def test_float32_is_held_to_a_closer_match(tmp_path):
+    (finding,) = found(tmp_path, steps(2, {"sampler/mismatch": 0.02}), {"model.dtype": "float32"})
+    assert finding.title == "Sampler mismatch"
+
+
+@pytest.mark.parametrize(("bits", "words"), [(32, "4 of 4 steps"), (until(3, 16, 32), "1 of 4 steps"), (16, None)])
+def test_the_limit_of_the_mismatch_follows_the_arithmetic_that_auto_chose_in_each_step(tmp_path, bits, words):
+    said = found(tmp_path, steps(4, {"sampler/mismatch": 0.003, "model/bits": bits}), {"model.dtype": "auto"})
+    assert [words in finding.text for finding in said] == ([True] if words else [])

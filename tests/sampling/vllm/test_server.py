@@ -1,0 +1,140 @@
+"""Against a real `vllm serve` on loopback."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+
+import httpx
+import pytest
+import torch
+
+import erl
+from erl.config.schema import SamplerConfig
+from erl.runs.reading import read_metrics
+from erl.sampling.server_limits import check_reloads
+from erl.sampling.vllm.server import ServerSampler
+from erl.system.waiting import run_to_end
+from erl.training.step import trainer
+from tests import made, needs, tiny
+from tests.processes import free_port, wait_until
+from tests.sampling.local.test_sampler import assert_drawn_from, converse, prompts
+from tests.training.saving.held import assert_every_task_once, held_run
+
+ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_API_KEY": "a-key-for-this-test",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+FLAGS = "--host 127.0.0.1 --logprobs-mode processed_logprobs --generation-config vllm --dtype float32 --enforce-eager"
+FLAGS += " --no-enable-chunked-prefill"  # on a CPU that fails with seeded requests
+SMALL = "--block-size 32 --kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.05 --max-model-len 256"
+
+
+@contextlib.contextmanager
+def serving(model, port, log):
+    command = tiny.command(
+        "vllm", "serve", model, "--port", port, *FLAGS.split(), *SMALL.split(), "--distributed-executor-backend", "uni"
+    )
+    with log.open("w") as output:
+        server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, process_group=0)
+
+    def answers():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+
+    try:
+        wait_until(answers, server)
+        yield lambda: os.killpg(server.pid, signal.SIGKILL)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+@needs.package("vllm")
+def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_path, monkeypatch):
+    port, run = free_port(), tmp_path / "run"
+    monkeypatch.setenv("VLLM_API_KEY", ENVIRONMENT["VLLM_API_KEY"])
+
+    def config(*more):
+        server = f"sampler={{backend: auto, url: 'http://127.0.0.1:{port}', retries: 1}}"
+        return erl.load_config(
+            None,
+            settings_for(server, "env.options.dense=true", "train.learning_rate=0.01", "run.checkpoint_every=1", *more),
+        )
+
+    with serving(model, port, tmp_path / "server.log") as kill:
+        with pytest.raises(erl.InputError, match="--max-model-len"):
+            erl.train(config("rollout.max_context_tokens=300"))
+        erl.train(config("train.steps=3", "eval={every: 3, samples: 2}"))
+        assert [step["sampler/mismatch"] < 1e-4 for step in read_metrics(run)[1:]] == [True] * 3
+        untrained = erl.evaluate(config("eval.samples=2"))  # the server had the trained weights until now
+        assert untrained["eval/reward"] == read_metrics(run)[0]["eval/reward"]
+        assert_what_it_would_sample_wrongly_is_refused(config, model, tmp_path)
+        assert_a_restart_while_idle_is_seen(model, f"http://127.0.0.1:{port}", tmp_path)
+        assert_sampling_goes_on_during_the_update(config, tmp_path / "carrying", monkeypatch)
+        assert_it_learns_at_a_lag(config, tmp_path / "lagging")
+
+        killer = threading.Thread(target=lambda: (wait_until((run / "checkpoints" / "step-000004").exists), kill()))
+        killer.start()
+        with pytest.raises(erl.RunError, match=r"vLLM server .* keeps failing"):
+            erl.train(config("train.steps=1000"))
+        killer.join()
+    reached = read_metrics(run)[-1]["step"]
+    erl.train(config(f"train.steps={reached + 1}", "sampler={backend: transformers, url: null}"))
+    assert [step["step"] for step in read_metrics(run)] == list(range(reached + 2))
+    assert not list(run.glob("weights-*"))
+
+
+def assert_what_it_would_sample_wrongly_is_refused(config, model, folder):
+    for kind, rank, reason in [
+        ("gpt_oss", 0, "attention sinks, which this run trains"),
+        ("gpt_oss", 2, "on a CPU, a vLLM server corrupts"),
+        ("phi", 2, "output bias, and this one began with"),
+    ]:
+        other = tiny.save(folder / kind, kind)
+        with pytest.raises(erl.InputError, match=reason):
+            erl.train(config(f"model={{name: {other}, lora_rank: {rank}}}", f"run.dir={folder}/refused"))
+    run_to_end(check_reloads(config().sampler, "phi", False, [model]))
+
+
+def assert_a_restart_while_idle_is_seen(model, url, folder):
+    """A restart is the starting weights under the version `default`. It is made here without the cost of one."""
+    other = tiny.save(folder / "other", seed=1)
+    sampler = ServerSampler(SamplerConfig(url=url), folder, made.ALONE, torch.float32, 99)
+    with contextlib.closing(sampler):
+        sampler.load_weights(tiny.tensors(other).items(), 1)
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": model}}
+        httpx.post(f"{url}/collective_rpc", json=reload, timeout=200).raise_for_status()
+        httpx.post(f"{url}/update_weight_version", json={"new_version": "default"}, timeout=200).raise_for_status()
+        assert_drawn_from(other, converse(sampler, prompts(3), turns=1))
+
+
+def assert_sampling_goes_on_during_the_update(config, run, monkeypatch):
+    update = trainer.update
+
+    def update_once_a_held_group_has_sampled_again(*arguments):
+        run.with_name("updating").touch()
+        wait_until(run.with_name("answered").exists, seconds=200)
+        return update(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "update", update_once_a_held_group_has_sampled_again)
+        erl.train(config(*held_run(run, 3, 2, {"1.0": {"until": "updating"}}), f"run.dir={run}"))
+    assert_every_task_once(run, 3, 2)
+
+
+def assert_it_learns_at_a_lag(config, run):
+    quick = ["algorithm.name=rl", "train={tasks_per_step: 9, learning_rate: 2e-3}", "eval={every: 10, samples: 4}"]
+    erl.train(config(*tiny.LEARN, *quick, "rollout.max_staleness=3", "run.checkpoint_every=0", f"run.dir={run}"))
+    first, *steps = read_metrics(run)
+    assert first["eval/success"] < 0.2 < 0.8 < steps[-1]["eval/success"]
+    assert max(step["lag/max"] for step in steps) >= 1
+    assert max(step["sampler/mismatch"] for step in steps) < 1e-4
