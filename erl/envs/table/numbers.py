@@ -150,7 +150,7 @@ def _last_number(text: str) -> Fraction | None:
 def _plain(text: str) -> str:
     text = without_typesetting(_UNIT_SYMBOL.sub(" units", text))
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     return text.strip()
 
 
