@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from erl.learning.networks import Policy
-from erl.learning.partition import own_range, run_length
 from erl.learning.passes import Passes
-from erl.learning.zero_leaves import outermost_blocks
+from erl.learning.sharding import outermost_blocks, own_range, run_length
 from erl.models.fast_path import FastPath
 from erl.models.loading import freeze
 from erl.models.weights.starting_weights import StartingWeights

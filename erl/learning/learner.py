@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,15 @@ from erl.learning.losses import Loss, LossSettings, policy_loss, value_loss
 from erl.learning.networks import Critic, Policy, recompute_layers
 from erl.learning.optimizer import Optimizer, Values
 from erl.learning.packing import Packing
-from erl.learning.passes import Passes, Update
+from erl.learning.passes import Passes, first_targets
 from erl.learning.teachers import AnotherModel, MovingAverage, StartingModel, Teacher, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
-from erl.models.blocks import Sizes
-from erl.models.fast_path import enable_fast_path
+from erl.models.fast_path import checked_varlen_width, enable_fast_path
 from erl.models.kernels.casts import cast_once
+from erl.models.kernels.fusion import fusing
 from erl.models.loading import arithmetic_dtype, freeze_towers
 from erl.models.locate import check_trainable
-from erl.models.tree.varlen_trial import checked_varlen_width
+from erl.models.shape import Sizes
 from erl.models.weights.export import Exporter, ServedChat, distinct_state
 from erl.models.weights.shards import Shard, StoredTensors, write_together
 from erl.models.weights.starting_weights import StartingWeights, starting_weights
@@ -46,6 +47,15 @@ class Setup:
     critic: bool = False
     moments: bool = True  # False: the learner only scores and exports, and needs no state of the optimiser
     vllm_context: int | None = None  # the longest input of the vLLM engine that samples, if one does
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    grad_norm: float  # before clipping; not finite if the step was dropped
+    sums: Counter[str]  # of `Loss.sums` over all ranks
+    first_weights: np.ndarray  # [samples] `Loss.weights` at each sample's first target
+    total_tokens: int
+    computed_tokens: int
 
 
 class Learner:
@@ -157,12 +167,30 @@ class Learner:
             optimizer.close()
 
     def _update(
-        self, optimizer: Optimizer, loss: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
+        self, optimizer: Optimizer, loss_of: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
     ) -> Update:
+        """One optimiser step on the summed loss divided by `tokens`. At least one sample must have a target."""
         self.before_change()
+        assignment = self._passes.assign(samples)
+        sums: Counter[str] = Counter()
+        weights = np.zeros(len(samples))
         casts = self._config.train.cast_once and self._dtype != torch.float32 and self._setup.zero_stage != 3
         with cast_once(optimizer.network, self._dtype) if casts else contextlib.nullcontext():
-            return self._passes.update(optimizer, loss, samples, tokens, rate)
+            for rows, batch, last in self._passes.own("updating", assignment, samples):
+                with fusing(self._passes.fused):
+                    loss = loss_of(batch, *optimizer.forward(batch))
+                    optimizer.backward(loss.total / tokens, last)
+                if rows:
+                    values = torch.stack([value.float() for value in loss.sums.values()]).tolist()
+                    sums.update(dict(zip(loss.sums, values, strict=True)))
+                    weights[[row.index for row in rows]] = loss.weights.cpu().numpy()[first_targets(batch)]
+        norm = optimizer.step(rate)
+        parts = self._ranks.gather((sums, weights))
+        sums = Counter()
+        for part, _ in parts:
+            sums.update(part)
+        weights = np.sum([part for _, part in parts], 0)
+        return Update(norm, sums, weights, assignment.total_tokens, assignment.computed_tokens)
 
     def _make_passes(self) -> Passes:
         train = self._config.train

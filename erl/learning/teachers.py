@@ -16,11 +16,11 @@ from erl.errors import InputError
 from erl.learning.frozen import Frozen, Sharded
 from erl.learning.networks import Policy
 from erl.learning.packing import Packing
-from erl.learning.partition import own_part
 from erl.learning.passes import Passes
+from erl.learning.sharding import own_part
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, load_tokenizer
-from erl.models.teachers import blaming_the_teacher, locate_teacher
+from erl.models.locate import blaming_the_teacher, locate_teacher
 from erl.models.weights.shards import Shard, StoredTensors, Tensors
 from erl.models.weights.starting_weights import starting_weights
 from erl.types import Sample

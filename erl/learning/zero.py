@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from erl.config.deepspeed import deepspeed_settings
 from erl.config.schema import TrainConfig
 from erl.learning.optimizer import Optimizer, Values
-from erl.learning.partition import own_part, own_range
-from erl.learning.zero_leaves import prepare_leaves
+from erl.learning.sharding import own_part, own_range, prepare_leaves
 from erl.models.weights.shards import Shard
 from erl.system.processes.ranks import Ranks
 

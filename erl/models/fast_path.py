@@ -14,6 +14,7 @@ from torch import Tensor
 
 from erl.models.internals import attention_implementation, plain_kernels
 from erl.models.kernels.efficient_layers import use_efficient_layers
+from erl.models.shape import Sizes
 from erl.models.tree.attention import IMPLEMENTATION, TreeLayout, run_tree
 from erl.models.tree.chains import Chain
 from erl.models.tree.recurrent import follow_trees, recurrent_layers
@@ -21,11 +22,22 @@ from erl.models.tree.rotary import choose_frequencies_by_token, short_limit
 
 log = logging.getLogger(__name__)
 
+
 TOLERANCE = 2e-3  # on log-probabilities in float32; rounding gives about 1e-5
 FAULTS = (TypeError, ValueError, RuntimeError, AttributeError, IndexError)  # of a model that is run in a way it rejects
 
 _SLOW = {"learner": "padded rows", "sampler": "the model's own cache"}
 _TREE_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe"}
+
+
+_VARLEN_TOLERANCE = 0.03  # on the error, as a share of the norm; bfloat16 gives a tenth of that
+_TOKENS = 400
+# A row, a long branch that leaves it, and a short one that leaves the branch.
+_CHAINS = (
+    Chain(np.arange(200), 200),
+    Chain(np.r_[:150, 200:397], 197),
+    Chain(np.r_[:150, 200:210, 397:400], 3),
+)
 
 
 @dataclass(frozen=True)
@@ -169,3 +181,36 @@ def _dropped_window(model: Any, layout: TreeLayout) -> str | None:
     if sliding and getattr(config, "sliding_window", None) and not any(layout.windows):
         return "its sliding window is only in its mask"
     return None
+
+
+def checked_varlen_width(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> int | None:
+    """The width of the model's heads, if the varlen kernel gives the numbers of our blocks, forward and backward."""
+    generator = torch.Generator().manual_seed(0)
+    counts = [width // sizes.head for width in (sizes.queries, sizes.keys, sizes.keys, sizes.queries)]
+    tensors = [torch.randn(1, heads, _TOKENS, sizes.head, generator=generator).to(device, dtype) for heads in counts]
+    try:
+        errors = [
+            (found - expected).norm() / expected.norm()
+            for window in (None, 5)
+            for found, expected in zip(
+                _attend(tensors, window, sizes.head), _attend(tensors, window, None), strict=True
+            )
+        ]
+        if all(error < _VARLEN_TOLERANCE for error in errors):
+            return sizes.head
+        reason = "it gives other numbers"
+    except (*FAULTS, NotImplementedError) as fault:
+        reason = f"trying it raised {type(fault).__name__}: {str(fault)[:200]}"
+    log.warning(f"Varlen attention does not work here ({reason}), so each block of rows gets a call of its own.")
+    return None
+
+
+@torch.enable_grad()
+def _attend(tensors: list[Tensor], window: int | None, varlen_width: int | None) -> list[Tensor]:
+    """The output, and the gradients of the query, the key and the value."""
+    *inputs, upstream = tensors
+    query, key, value = (each.clone().requires_grad_() for each in inputs)
+    layout = TreeLayout(_CHAINS, _TOKENS, query.device, varlen_width=varlen_width)
+    output = layout.attend(0, query, key, value, query.shape[-1] ** -0.5, window, None)
+    gradients = torch.autograd.grad(output, (query, key, value), upstream.transpose(1, 2))
+    return [each.float() for each in (output.detach(), *gradients)]

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
+from torch import nn
 
 from erl.config.schema import ModelConfig
 from erl.errors import InputError
-from erl.models.locate import base_model, lineage, model_file
-from erl.models.weights.adapters import merge_adapter
-from erl.models.weights.stored_names import check_loaded
+from erl.models.locate import base_model, lineage, model_file, read_adapter_config
 from erl.system.hardware import cpu_has_bfloat16
+
+log = logging.getLogger(__name__)
+
+
+_WAY_OUT = "Save it again with save_pretrained, with any adapter merged, and without quantisation."
+
+_ADAPTER = "default"
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def arithmetic_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
@@ -167,3 +174,64 @@ def _loading(path: str) -> Iterator[None]:
                 f"model.name: {path} comes with its own code. If you trust it, set model.trust_remote_code=true."
             ) from error
         raise InputError(f"model.name: cannot load {path}: {str(error).strip().splitlines()[0]}") from error
+
+
+def check_loaded(path: str, model: nn.Module, report: Mapping[str, Any]) -> None:
+    """transformers fills any gap with random weights. `report` is what it gives with `output_loading_info`."""
+    kind = type(model).__name__
+    unused = report["unexpected_keys"]
+    if report["missing_keys"]:
+        missing = some_of(report["missing_keys"])
+        instead = f" It has others, {some_of(unused)}." if unused else ""
+        raise InputError(f"model.name: {path} lacks weights that {kind} needs: {missing}.{instead} {_WAY_OUT}")
+    if report["mismatched_keys"]:
+        name, stored, needed = min(report["mismatched_keys"])
+        raise InputError(
+            f"model.name: {path} stores {name} with the shape {list(stored)}, but its config.json asks for "
+            f"{list(needed)}. Use the config.json that was saved with these weights."
+        )
+    # A scale, a bias or an adapter beside a weight changes what that weight means.
+    linear = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    if misread := [name for name in unused if name.startswith(linear)]:
+        raise InputError(f"model.name: {path} has weights that {kind} would ignore: {some_of(misread)}. {_WAY_OUT}")
+    if unused:
+        log.warning(f"{path} has weights that {kind} does not use: {some_of(unused)}.")
+
+
+def some_of(names: Collection[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first} and {len(others)} more" if others else first
+
+
+def merge_adapter(base: Any, path: str) -> Any:
+    """`base` with the adapter at `path` in its weights. peft alone would only warn of tensors that it cannot place."""
+    import peft
+
+    stored = read_adapter_config(path)
+    if stored.get("peft_type") not in list(peft.PeftType):
+        raise InputError(f"model.name: the adapter_config.json of {path} has no peft_type that peft knows.")
+    if not any(model_file(path, name) for name in _ADAPTER_FILES):
+        raise InputError(f"model.name: the adapter in {path} has no {_ADAPTER_FILES[0]}.")
+    try:
+        settings = peft.PeftConfig.from_peft_type(**stored)
+        if settings.is_prompt_learning:
+            raise ValueError("it adds tokens to the prompt, and changes no weights")
+        settings.inference_mode = True
+        adapted = peft.PeftModel(base, settings, _ADAPTER)
+        found = adapted.load_adapter(path, _ADAPTER, torch_device="cpu")
+        if found.missing_keys or found.unexpected_keys:
+            raise ValueError(_misfit(found.missing_keys, found.unexpected_keys))
+        return adapted.merge_and_unload().requires_grad_(True).eval()
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        reason = " ".join(str(error).split())[:400].rstrip(".")
+        raise InputError(
+            f"model.name: the adapter in {path} cannot be merged into its base, {base.name_or_path}: {reason}. "
+            "Correct base_model_name_or_path in its adapter_config.json, or merge it where it was trained "
+            "and name the result."
+        ) from error
+
+
+def _misfit(missing: list[str], unexpected: list[str]) -> str:
+    if unexpected:
+        return f"the base has no place for {some_of(unexpected)}"
+    return f"it lacks {some_of(missing)}"

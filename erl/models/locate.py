@@ -1,7 +1,10 @@
-"""From `model.name` to something that transformers loads. Imports no torch."""
+"""From `model.name` or `algorithm.teacher` to something that transformers loads. Imports no torch."""
+
+from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -127,3 +130,21 @@ def _cached(model: str, name: str) -> Path | None:
         if isinstance(found, str):
             return Path(found)
     return None
+
+
+def locate_teacher(name: str) -> str:
+    if name == DEMO_MODEL:
+        raise InputError("algorithm.teacher: the demo's model has no folder of its own. Name a run that trained it.")
+    with blaming_the_teacher():
+        path = locate_model(name)
+        check_trainable(path)
+    return path
+
+
+@contextlib.contextmanager
+def blaming_the_teacher() -> Iterator[None]:
+    """Whatever finds or loads a model names `model.name` in its errors."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"algorithm.teacher: {str(error).removeprefix('model.name: ')}") from error

@@ -16,9 +16,8 @@ from erl.envs.catalog import Source, load_sources
 from erl.envs.overlap import prompt_of
 from erl.errors import InputError, require_extra
 from erl.experience.prompts import Prompts
-from erl.models.locate import check_trainable, locate_model, read_model_config
+from erl.models.locate import check_trainable, locate_model, locate_teacher, read_model_config
 from erl.models.shape import Shape
-from erl.models.teachers import locate_teacher
 from erl.planning.budget import split_tasks
 from erl.planning.checkpoint_export import Export, plan_temporary_export
 from erl.planning.demo_architecture import ARCHITECTURE

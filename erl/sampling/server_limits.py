@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError
-from erl.sampling.vllm.server_client import connect
+from erl.sampling.vllm.server import connect
 
 _NOT_RELOADED = {"gpt_oss": "gpt-oss's attention sinks", "phi": "Phi's output bias"}
 _WAY_OUT = "An engine in this process samples it right: set sampler.url=null"

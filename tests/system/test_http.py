@@ -10,7 +10,7 @@ import pytest
 
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError
-from erl.sampling.vllm.server_client import connect
+from erl.sampling.vllm.server import connect
 from erl.system.addresses import is_local
 from erl.system.chat_server import ask
 from erl.system.http import Client, Server, ServerFailed

@@ -8,19 +8,20 @@ rows' lengths and not the square of the batch. Short chains are merged into bloc
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from erl.models.tree.chains import Chain, merge_chains
 from erl.models.tree.rotary import mark_long
 from erl.models.tree.segments import Segments, Snapshots
-from erl.models.tree.varlen import Sequences
 
 IMPLEMENTATION = "erl_tree"
 
@@ -31,6 +32,9 @@ _ALIGNMENT = 8  # the fused kernels take heads whose width is a multiple of this
 
 # (layer, new keys, new values) -> all the keys and values that paths refer to, each [slots, heads, width]
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# torch 2.11 takes grouped heads without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class _Scoring(NamedTuple):
@@ -229,3 +233,28 @@ def _tree_attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)
+
+
+class Sequences:
+    """The tree as one call of the flash kernel for sequences of varied lengths.
+
+    Each chain is a sequence: its own tokens are the queries, and its path is the keys. The kernel puts the diagonal of
+    its causal mask at the last key, which is where a chain's own tokens stand.
+    """
+
+    def __init__(self, chains: Sequence[Chain], device: torch.device) -> None:
+        queries = [chain.queries for chain in chains]
+        keys = [len(chain.path) for chain in chains]
+        self._key_index = torch.from_numpy(np.concatenate([chain.path for chain in chains])).to(device)
+        self._starts = [
+            torch.tensor(np.cumsum([0, *each]), dtype=torch.int32, device=device) for each in (queries, keys)
+        ]
+        self._longest = (max(queries), max(keys))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """All are [tokens, heads, width]."""
+        key = key.index_select(0, self._key_index)
+        value = value.index_select(0, self._key_index)
+        earlier = -1 if window is None else window - 1
+        arguments = (query.contiguous(), key, value, *self._starts, *self._longest)
+        return varlen_attn(*arguments, scale=scale, window_size=(earlier, 0), **_GROUPED)  # type: ignore

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,7 +18,6 @@ from erl.config.schema import ModelConfig
 from erl.models.internals import as_stored, save_own_code
 from erl.models.loading import load_architecture
 from erl.models.locate import base_model, model_file
-from erl.models.weights.checkpoint_format import in_checkpoint_format
 from erl.models.weights.shards import Tensors, read_tensor, tensor_files
 from erl.system.text import read_text
 
@@ -27,6 +27,8 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )
+
+_LAYER = re.compile(r".*?\.\d+\.|.*")
 
 
 class ServedChat(Protocol):
@@ -113,3 +115,9 @@ def weight_files(base: str) -> list[Path]:
 
 def _processor_files(base: str) -> list[Path]:
     return [file for name in _PROCESSOR_FILES if (file := model_file(base, name))]
+
+
+def in_checkpoint_format(model: Any, weights: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """As published, and as vLLM reads them: the renaming and fusing of loading is undone, a layer at a time."""
+    for _, layer in itertools.groupby(weights, key=lambda pair: _LAYER.findall(pair[0])[0]):
+        yield from as_stored(model, dict(layer)).items()

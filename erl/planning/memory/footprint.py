@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from erl.config.deepspeed import BUCKET_ELEMENTS, gathered_elements
-from erl.models.blocks import Block
-from erl.models.shape import Shape
+from erl.models.shape import Block, Shape
 from erl.planning.memory.job import Job
 
 Parts = Mapping[str, float]  # bytes, by name

@@ -12,7 +12,7 @@ from erl.models.fast_path import enable_fast_path
 from erl.models.loading import autocast, freeze
 from erl.models.weights.shards import Tensors
 from erl.sampling.local.draw import draw
-from erl.sampling.local.fused_trial import checked_fused_pass
+from erl.sampling.local.fused import checked_fused_pass
 from erl.sampling.local.generation import Decoder, Generation
 from erl.sampling.local.packed import pack_linears
 from erl.sampling.local.plain_decoder import PlainDecoder, best_batching

@@ -19,8 +19,7 @@ from erl.models.tree.chains import Chain
 from erl.models.tree.recurrent import recurrent_layers, state_bytes
 from erl.models.tree.segments import Snapshots
 from erl.sampling.local.generation import MAX_RUNNING, Generation
-from erl.sampling.local.prefix_cache import LONG_ROOT, ROOT, PrefixCache
-from erl.sampling.local.state_cache import StateCache
+from erl.sampling.local.prefix_cache import LONG_ROOT, ROOT, PrefixCache, StateCache
 from erl.types import Ids
 
 _PREFILL_TOKENS = 2048  # admit no more requests to a pass that has this many tokens

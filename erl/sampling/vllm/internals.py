@@ -14,8 +14,8 @@ import transformers
 from torch import Tensor
 
 from erl.errors import RunError
+from erl.models.loading import some_of
 from erl.models.weights.shards import Tensors
-from erl.models.weights.stored_names import some_of
 
 # gpt-oss's attention sinks and Phi's output bias. vLLM writes them past the loaders that a reload listens to.
 _LOST_IN_A_RELOAD = (".sinks", "lm_head.bias")

@@ -14,7 +14,7 @@ import torch
 
 from erl.config.schema import RolloutConfig
 from erl.evaluation.scores import environment_metrics
-from erl.learning.passes import Update
+from erl.learning.learner import Update
 from erl.system.cuda import peak_memory
 from erl.system.hardware import peak_resident_bytes
 from erl.types import Attempt, Completion, End, Episode, Sample, Stop, Term

@@ -11,8 +11,8 @@ from erl.config.schema import ModelConfig
 from erl.errors import InputError
 from erl.models.loading import load_model
 from erl.sampling.local.draw import draw
+from erl.sampling.local.prefix_cache import StateCache
 from erl.sampling.local.sampler import TransformersSampler
-from erl.sampling.local.state_cache import StateCache
 from erl.sampling.protocol import Request
 from erl.system.waiting import run_to_end
 from tests import made, naive, tiny

@@ -12,7 +12,6 @@ import torch
 
 from erl.config.schema import SamplerConfig
 from erl.errors import RunError
-from erl.sampling.vllm import server_weights
 from erl.sampling.vllm.server import ServerSampler
 from erl.system.processes.ranks import Ranks
 from tests.processes import wait_until
@@ -64,7 +63,7 @@ def server(monkeypatch):
     sleep = asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(seconds / 50))
     monkeypatch.setattr("erl.system.http.FIRST_PAUSE", 0.1)
-    monkeypatch.setattr(server_weights, "_WATCH_EVERY", 0.05)
+    monkeypatch.setattr("erl.sampling.vllm.server._WATCH_EVERY", 0.05)
     with StandIn() as stand_in:
         threading.Thread(target=stand_in.serve_forever, args=(0.02,)).start()
         yield stand_in

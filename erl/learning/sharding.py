@@ -1,18 +1,40 @@
-"""Which modules ZeRO-3 gathers and reduces as one.
+"""How a network is divided among ranks: each tensor, flattened, into equal runs of elements, as ZeRO-3 does.
 
-Left alone, it starts a collective for every submodule, in the order in which autograd reaches them. That order depends
-on a rank's rows: on the experts that they choose, and on which operation first needs a recomputed activation. Ranks
-then wait in different collectives. With each decoder layer as one leaf, every rank has the same order.
+Left alone, ZeRO-3 starts a collective for every submodule, in the order in which autograd reaches them. That order
+depends on a rank's rows: on the experts that they choose, and on which operation first needs a recomputed activation.
+Ranks then wait in different collectives. With each decoder layer as one leaf, every rank has the same order.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from erl.models.weights.shards import Shard
+from erl.system.processes.ranks import Ranks
+
+
+def run_length(elements: int, ranks: Ranks) -> int:
+    """The last runs are padded to it."""
+    return math.ceil(elements / ranks.size)
+
+
+def own_range(elements: int, ranks: Ranks) -> tuple[int, int]:
+    """Where this rank's run starts and stops, without padding. It may be empty."""
+    length = run_length(elements, ranks)
+    return min(ranks.rank * length, elements), min((ranks.rank + 1) * length, elements)
+
+
+def own_part(whole: Shard, ranks: Ranks) -> list[Shard]:
+    """This rank's run of a tensor that every rank has whole, if it gets one."""
+    start, stop = own_range(len(whole.values), ranks)
+    return [dataclasses.replace(whole, start=start, values=whole.values[start:stop])] if start < stop else []
 
 
 def prepare_leaves(network: nn.Module) -> list[nn.Module]:
