@@ -16,7 +16,7 @@ from workload import SMALL, hardware, train, workload
 
 import erl
 from erl.planning.preflight import read_for_training
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 
 
 def plan(folder):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from erl.report.page.writing import write_report
-from erl.runs.reading import episodes_path, read_episodes
+from erl.runs.history import episodes_path, read_episodes
 from erl.system.progress import report_progress
 from erl.terminal.alerts import Alerts
 from erl.terminal.display import Display

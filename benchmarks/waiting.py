@@ -18,7 +18,7 @@ from typing import Any
 
 import erl
 from erl.demo.tiny_model import save_tiny_model
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 
 STEPS = 12
 TASKS_PER_STEP = 16

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 import erl
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.system.hardware import cores, cpu_has_bfloat16, gpu_memory
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import erl
-from erl.runs.reading import read_memory, read_metrics
+from erl.runs.history import read_memory, read_metrics
 from tests import made, naive, needs, tiny
 
 PAGE = (needs.ROOT / "docs" / "extending.md").read_text()

@@ -12,7 +12,7 @@ import torch
 import transformers
 from pytest import approx
 
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.system.processes.launch import launch
 from tests import family_runs, made, naive, needs, tiny
 from tests.families import FAMILIES

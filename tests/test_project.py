@@ -12,7 +12,7 @@ import pytest
 
 import erl
 from erl.config.load import recipe_names
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from tests import needs
 
 BIN = Path(sys.executable).parent

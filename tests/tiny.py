@@ -262,12 +262,12 @@ def tensors(folder, stem="model"):
 
 def outcome(run):
     """All that a run leaves, timings aside."""
-    from erl.runs import reading
+    from erl.runs.history import episode_steps, read_episodes, read_memory, read_metrics
 
     metrics = [
         {key: value for key, value in record.items() if not key.startswith(("time/", "memory/"))}
-        for record in reading.read_metrics(run)
+        for record in read_metrics(run)
     ]
-    episodes = [reading.read_episodes(run, step) for step in reading.episode_steps(run)]
+    episodes = [read_episodes(run, step) for step in episode_steps(run)]
     weights = {name: tensor.numpy().tobytes() for name, tensor in tensors(run / "model").items()}
-    return {"metrics": metrics, "episodes": episodes, "memory": reading.read_memory(run), "weights": weights}
+    return {"metrics": metrics, "episodes": episodes, "memory": read_memory(run), "weights": weights}

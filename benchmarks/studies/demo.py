@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 
 for seed in range(10):
     run, started, before = (

@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 
 ROOT = Path("runs/studies/helpdesk")
 

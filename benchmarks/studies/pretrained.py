@@ -6,7 +6,7 @@ import time
 from runner import ROOT, table
 
 import erl
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 
 SETTINGS = [
     "env={max_turns: 3, options: {games: [w2-o3-q2], train_tasks: 72, eval_tasks: 40}}",

@@ -18,7 +18,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import erl
 import erl.jobs  # before forking, so that each worker need not import torch
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.system.hardware import cores
 
 ROOT = Path("runs/studies")

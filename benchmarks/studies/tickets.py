@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runner import ROOT, curves, plot, table
 
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.tasks.downloads import default_folder
 
 SEEDS, TUNING_SEED = range(3), 10

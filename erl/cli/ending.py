@@ -8,9 +8,9 @@ from pathlib import Path
 
 from erl.config.schema import DEMO_MODEL, Config
 from erl.report.analysis.wording import plural
-from erl.runs.exports import BEST
-from erl.runs.reading import check_run, episode_steps, read_episodes, read_memory, read_metrics
+from erl.runs.history import check_run, episode_steps, read_episodes, read_memory, read_metrics
 from erl.runs.scores import TRAINED_ON, best_is_comparable, comparable
+from erl.runs.weights import BEST
 from erl.system.text import printable
 from erl.terminal.transcript import show_episode
 

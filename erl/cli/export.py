@@ -36,9 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _export(arguments: argparse.Namespace) -> None:
     from erl.planning.checkpoint_export import plan_export
-    from erl.runs.exports import copy_export
-    from erl.runs.reading import check_run
-    from erl.runs.weights import choose_weights
+    from erl.runs.history import check_run
+    from erl.runs.weights import choose_weights, copy_export
 
     run = arguments.run.expanduser()
     out = arguments.out.expanduser()

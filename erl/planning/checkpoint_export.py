@@ -10,10 +10,9 @@ from pathlib import Path
 from erl.config.schema import Config, ModelConfig
 from erl.errors import InputError
 from erl.models.locate import locate_model
-from erl.runs.exports import MODEL
-from erl.runs.reading import SFT_STAGE, check_run
+from erl.runs.history import SFT_STAGE, check_run
 from erl.runs.settings import config_to_export
-from erl.runs.weights import Weights
+from erl.runs.weights import MODEL, Weights
 
 
 @dataclass(frozen=True)

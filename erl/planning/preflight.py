@@ -29,11 +29,10 @@ from erl.planning.memory.plan import Plan, plan_of
 from erl.planning.remembered_lessons import Lessons, read_lessons
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
-from erl.runs.exports import MODEL
-from erl.runs.reading import SFT_STAGE, check_run, flattened, read_metrics
+from erl.runs.history import SFT_STAGE, check_run, flattened, read_metrics
 from erl.runs.resumable import check_resumable
 from erl.runs.settings import config_to_train, kept_settings
-from erl.runs.weights import Wanted, Weights, choose_weights, is_run
+from erl.runs.weights import MODEL, Wanted, Weights, choose_weights, is_run
 from erl.sft.chat_files import read_chats
 from erl.sft.demonstrations import Demonstration
 from erl.system.files import require_utf8

@@ -13,11 +13,10 @@ from erl.config.load import read_stored_config
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoint, Checkpoints, Damaged, has_critic, read_checkpoint
-from erl.runs.exports import MODEL
 from erl.runs.folder import RunFolder
-from erl.runs.reading import SFT_STAGE, check_run, read_metrics, step_of
+from erl.runs.history import SFT_STAGE, check_run, read_metrics, step_of
 from erl.runs.scores import marked_if_changed, success_by_step
-from erl.runs.weights import is_run
+from erl.runs.weights import MODEL, is_run
 from erl.system.files import begin_folder, publish_folder
 
 log = logging.getLogger(__name__)

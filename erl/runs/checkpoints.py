@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError, RunError
+from erl.runs.history import step_name, step_of
 from erl.runs.ownership import Listing, is_as_written, make_room, remove_ours, set_aside
-from erl.runs.reading import step_name, step_of
 from erl.system.files import begin_folder, publish_folder
 from erl.system.secrets import redacted
 

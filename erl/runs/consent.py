@@ -12,7 +12,7 @@ from typing import Any
 
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig, Config, EnvConfig
 from erl.errors import InputError
-from erl.runs.reading import flattened
+from erl.runs.history import flattened
 
 _CODE_OPTIONS = ("reward", "judge", "id", "function")  # any colon in these makes them code
 _COMMANDS = (".container", ".command", ".judge.url")  # the last is sent a key from the user's variables

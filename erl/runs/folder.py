@@ -14,13 +14,21 @@ from erl import __version__
 from erl.config.load import read_stored_config, to_yaml
 from erl.config.schema import Config, command_of
 from erl.errors import InputError
-from erl.runs import reading
 from erl.runs.checkpoints import Checkpoint, Checkpoints
-from erl.runs.exports import our_files
+from erl.runs.history import (
+    EPISODES,
+    EVALUATIONS,
+    FORMAT,
+    check_run,
+    episode_steps,
+    episodes_path,
+    read_memory,
+    read_metrics,
+)
 from erl.runs.ownership import Listing, make_room, set_aside
-from erl.runs.reading import EPISODES, EVALUATIONS
 from erl.runs.resumable import LOCK, check_resumable, has_trained
 from erl.runs.scores import DIGEST, marked_if_changed
+from erl.runs.weights import our_files
 from erl.system.files import PARTIAL, flush, publish_folder, write_atomically
 from erl.system.locks import FileLock
 from erl.system.secrets import redacted
@@ -44,7 +52,7 @@ class RunFolder:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
         try:
             check_resumable(config, fingerprints)
-            self.facts: dict[str, Any] = {"format": reading.FORMAT, "version": __version__}
+            self.facts: dict[str, Any] = {"format": FORMAT, "version": __version__}
             if not has_trained(self.path):
                 self.facts["recipe"] = command_of(config).recipe
             self.note(**{"fingerprints": fingerprints} | self._lasting_facts())
@@ -57,7 +65,7 @@ class RunFolder:
     def _lasting_facts(self) -> dict[str, Any]:
         if not (self.path / "run.json").is_file():
             return {}
-        facts = reading.check_run(self.path)
+        facts = check_run(self.path)
         if has_trained(self.path):
             return facts
         # A best/ from before the first step is still ours to replace, but it may be of other settings: of no step.
@@ -70,7 +78,7 @@ class RunFolder:
 
     def mark_other_evaluations(self, run: Path) -> None:
         """Among the metrics that were made under the stored settings of `run`."""
-        metrics = reading.read_metrics(self.path)
+        metrics = read_metrics(self.path)
         if any("eval/success" in record and DIGEST not in record for record in metrics):
             stored = read_stored_config(run / "config.yaml")
             self.rewrite("metrics.jsonl", marked_if_changed(metrics, stored, self._config))
@@ -106,9 +114,9 @@ class RunFolder:
         last = -1 if checkpoint is None else checkpoint.step
         self.copy_history(self.path, last)
         for part in (EPISODES, EVALUATIONS):
-            for step in reading.episode_steps(self.path, part):
+            for step in episode_steps(self.path, part):
                 if step > last:
-                    reading.episodes_path(self.path, step, part).unlink()
+                    episodes_path(self.path, step, part).unlink()
         for leftover in (*self.path.glob(f"*{PARTIAL}"), *self.path.glob(f"checkpoints/*{PARTIAL}")):
             if leftover.is_dir():
                 shutil.rmtree(leftover)
@@ -118,7 +126,7 @@ class RunFolder:
 
     def copy_history(self, run: Path, last: int) -> None:
         """Make the metrics and the memory's changes those that `run` has up to step `last`."""
-        for name, read in (("metrics.jsonl", reading.read_metrics), ("memory.jsonl", reading.read_memory)):
+        for name, read in (("metrics.jsonl", read_metrics), ("memory.jsonl", read_memory)):
             self.rewrite(name, [record for record in read(run) if record["step"] <= last])
 
     def publish_export(self, name: str, partial: Path, files: Listing, **facts: Any) -> None:
@@ -135,7 +143,7 @@ class RunFolder:
             file.write(_lines(redacted([_finite(record) for record in records])))
 
     def write_episodes(self, step: int, records: Sequence[Mapping[str, Any]], part: str = EPISODES) -> None:
-        path = reading.episodes_path(self.path, step, part)
+        path = episodes_path(self.path, step, part)
         path.parent.mkdir(exist_ok=True)
         path.write_text(_lines(records), encoding="utf-8")
 

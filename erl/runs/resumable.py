@@ -10,8 +10,8 @@ from erl.config.changes import changed_keys
 from erl.config.load import read_stored_config
 from erl.config.schema import Config
 from erl.errors import InputError
-from erl.runs import reading
 from erl.runs.checkpoints import Checkpoints
+from erl.runs.history import SFT_STAGE, check_run, read_metrics
 from erl.system.files import PARTIAL
 
 LOCK = ".lock"
@@ -23,7 +23,7 @@ def check_resumable(config: Config, fingerprints: Mapping[str, str]) -> None:
         if folder.is_file() or (folder.is_dir() and not all(map(_is_no_content, os.listdir(folder)))):
             raise InputError(f"run.dir: {folder} is neither empty nor a run folder, so it is left alone. Name another.")
         return
-    facts = reading.check_run(folder)
+    facts = check_run(folder)
     if not has_trained(folder):
         return
     refuse_changes(read_stored_config(folder / "config.yaml"), config)
@@ -45,10 +45,10 @@ def has_trained(folder: Path) -> bool:
     """A run that failed before its first step ended binds no one to its settings."""
     if not (folder / "run.json").is_file():
         return False
-    facts = reading.check_run(folder)
+    facts = check_run(folder)
     began = facts.get("started_from", {}).get("step", 0)
-    stepped = any(record["step"] > began for record in reading.read_metrics(folder))
-    return stepped or bool(Checkpoints(folder).folders()) or has_trained(folder / reading.SFT_STAGE)
+    stepped = any(record["step"] > began for record in read_metrics(folder))
+    return stepped or bool(Checkpoints(folder).folders()) or has_trained(folder / SFT_STAGE)
 
 
 def _is_no_content(name: str) -> bool:

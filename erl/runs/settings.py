@@ -15,7 +15,7 @@ from erl.config.load import read_stored_config
 from erl.config.moves import Move
 from erl.config.schema import Config, command_of
 from erl.runs.consent import code_in_env, code_in_training, require_consent, served_reflector
-from erl.runs.reading import check_run, flattened
+from erl.runs.history import check_run, flattened
 from erl.runs.resumable import has_trained, refuse_changes
 from erl.system.secrets import refuse_hidden
 

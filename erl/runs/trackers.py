@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import require_extra
-from erl.runs.reading import shareable_settings
+from erl.runs.history import shareable_settings
 from erl.system.files import write_atomically
 
 logger = logging.getLogger(__name__)

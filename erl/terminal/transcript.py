@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from erl.report.analysis.wording import one_line
-from erl.report.stored import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
+from erl.runs.episodes import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
 from erl.terminal.printing import grid, print_plainly
 
 _SHOWN_TURNS = 8

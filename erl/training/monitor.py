@@ -12,7 +12,7 @@ from pathlib import Path
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.report.page.writing import write_report
-from erl.runs.reading import read_metrics, shareable_settings
+from erl.runs.history import read_metrics, shareable_settings
 from erl.runs.trackers import Trackers
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress

@@ -13,9 +13,8 @@ from erl.errors import RunError
 from erl.planning.preflight import Inputs, sft_stage
 from erl.runs.branching import Branch, adopt, adopt_sft_stage
 from erl.runs.checkpoints import Checkpoint, Checkpoints
-from erl.runs.exports import MODEL, whole_export
-from erl.runs.reading import SFT_STAGE, check_run
-from erl.runs.weights import is_run
+from erl.runs.history import SFT_STAGE, check_run
+from erl.runs.weights import MODEL, is_run, whole_export
 from erl.sampling.protocol import Sampler
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress

@@ -13,7 +13,7 @@ import torch
 
 from erl.config.schema import Config
 from erl.planning.preflight import Inputs
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.system.processes.ranks import Ranks
 from erl.training.run import run
 from erl.training.samplers import open_sampler

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from erl.cli import evaluate, train
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 from tests import naive, needs, tiny
 
 

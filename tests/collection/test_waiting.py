@@ -12,7 +12,7 @@ from pytest import approx
 import erl
 from erl.experience.bank import Bank
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 from erl.sampling.local.sampler import TransformersSampler
 from erl.training.step.lag import lag_metrics, with_on_policy_corrected
 from erl.types import Round, Term

@@ -10,7 +10,7 @@ from erl.agents.calls import CallLog
 from erl.credit.repairs import repair
 from erl.credit.rows import first_attempt_tokens, make_rows
 from erl.credit.terms import assign_credit
-from erl.runs.records import episode_records
+from erl.runs.episodes import episode_records
 from erl.training.step.scoring import score
 from erl.types import Attempt, Completion, End, Reply, Stop, Term
 from tests import made, naive

@@ -27,7 +27,7 @@ from erl.experience.prompts import Prompts
 from erl.learning.batch import make_batch
 from erl.learning.losses import LossSettings, policy_loss
 from erl.learning.packing import Packing, assign_passes
-from erl.runs.reading import read_episodes, read_memory, read_metrics
+from erl.runs.history import read_episodes, read_memory, read_metrics
 from erl.training.step.trainer import Trainer
 from erl.types import Remembered, Round, Task, Term
 from tests import made, naive, tiny

@@ -21,8 +21,8 @@ from erl.experience.episode import Experience
 from erl.experience.memory import NoMemory
 from erl.experience.prompts import Prompts
 from erl.report.page.excerpts import excerpt_of
-from erl.runs.reading import read_metrics
-from erl.runs.records import episode_records
+from erl.runs.episodes import episode_records
+from erl.runs.history import read_metrics
 from erl.training.step.metrics import replay_metrics
 from erl.types import Task, Term
 from tests import made

@@ -10,7 +10,7 @@ import pytest
 import erl
 from erl.cli import evaluate
 from erl.errors import RunError
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 from erl.runs.settings import config_to_evaluate
 from tests import made
 

@@ -9,7 +9,7 @@ from erl.config.schema import ModelConfig
 from erl.learning.batch import Batch
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import load_model
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.system.cuda import deterministic_kernels, peak_memory
 from erl.system.processes.ranks import Ranks
 from tests import made, naive, needs, tiny

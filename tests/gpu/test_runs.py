@@ -5,7 +5,7 @@ import math
 import pytest
 
 import erl
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from tests import family_runs, needs, tiny
 from tests.families import FAMILIES
 from tests.gpu.card import gpu, not_on_the_stand_in, warnings_of

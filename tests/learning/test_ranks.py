@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 
 import erl
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 from tests import made, naive, needs, tiny
 from tests.learning.on_two_ranks import COMMON, RUNS, lopsided, sparse
 from tests.learning.test_teachers import taught_gradient

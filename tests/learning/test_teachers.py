@@ -12,7 +12,7 @@ from erl.learning import logprobs
 from erl.learning.divergence import bucketed_kl
 from erl.planning.preflight import read_for_training
 from erl.report.page.excerpts import excerpt_of
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 from tests import made, naive, tiny
 
 TAUGHT = "algorithm.weights.teacher=1"

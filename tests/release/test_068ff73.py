@@ -8,7 +8,7 @@ import pytest
 import erl
 from erl.cli import evaluate, export, train
 from erl.config.load import read_stored_config
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from tests import needs
 from tests.release.test_e5a289d import assert_same_history
 

@@ -23,7 +23,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import erl.jobs  # noqa: F401
 from erl.cli.train import main
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.terminal.screen import Screen
 
 SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "ctrl-c": signal.SIGINT, "scheduler": signal.SIGUSR1}

@@ -8,7 +8,7 @@ import erl
 from erl.cli.ending import show_ending
 from erl.planning.fingerprints import code_digests, code_places
 from erl.planning.preflight import read_for_training
-from erl.runs.reading import check_run, read_metrics
+from erl.runs.history import check_run, read_metrics
 from erl.runs.weights import choose_weights
 from tests.envs.playing import write_lines
 

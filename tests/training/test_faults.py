@@ -11,7 +11,7 @@ import pytest
 
 import erl
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import check_run, read_metrics
+from erl.runs.history import check_run, read_metrics
 from erl.system.files import PARTIAL
 from tests import needs, tiny
 from tests.processes import wait_until

@@ -6,7 +6,7 @@ import pytest
 
 import erl
 from erl.planning.preflight import read_for_training
-from erl.runs.reading import read_episodes, read_metrics
+from erl.runs.history import read_episodes, read_metrics
 from tests import tiny
 
 

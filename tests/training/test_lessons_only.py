@@ -7,7 +7,7 @@ import pytest
 import erl
 from erl.cli import evaluate, export, train
 from erl.planning.preflight import read_for_training
-from erl.runs.reading import read_episodes, read_memory, read_metrics
+from erl.runs.history import read_episodes, read_memory, read_metrics
 from erl.training import parts
 from tests import made, tiny
 

@@ -7,7 +7,7 @@ import pytest
 
 import erl
 from erl.runs.folder import RunFolder
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from tests import needs, tiny
 
 BUSY = [

@@ -17,7 +17,7 @@ import numpy as np
 from erl.config.load import read_yaml
 from erl.config.schema import Config, SourceConfig
 from erl.errors import InputError
-from erl.runs.reading import check_run, read_metrics, shareable_settings
+from erl.runs.history import check_run, read_metrics, shareable_settings
 from erl.runs.scores import success_by_step
 
 

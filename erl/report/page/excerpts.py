@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from erl.report.page.embedding import NAME_CHARACTERS, TEXT_CHARACTERS, text_of
-from erl.report.stored import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
-from erl.runs.reading import Record
+from erl.runs.episodes import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
+from erl.runs.history import Record
 
 _EPISODE_CHARACTERS = 60_000  # for all of its turns and earlier messages
 _TURNS = 60

@@ -5,7 +5,7 @@ from __future__ import annotations
 from erl.report.analysis.runs import Run
 from erl.report.page.curves import evenly
 from erl.report.page.embedding import NAME_CHARACTERS, size_of, text_of
-from erl.runs.reading import Record, read_memory
+from erl.runs.history import Record, read_memory
 
 _LESSONS = 1_000
 

@@ -12,7 +12,7 @@ from erl.errors import InputError
 from erl.report.analysis.runs import Run
 from erl.report.page.embedding import size_of
 from erl.report.page.excerpts import excerpt_of
-from erl.runs.reading import Record, episode_steps, episodes_path, sample_episodes
+from erl.runs.history import Record, episode_steps, episodes_path, sample_episodes
 
 _EPISODES_A_STEP = 16
 _EPISODES = 3_000  # in all, however small they are

@@ -34,7 +34,7 @@ from erl.report.page.curves import SECTIONS, Chart, charts_of, clock_of, drawn_k
 from erl.report.page.embedding import embedded
 from erl.report.page.remembered import memory_of
 from erl.report.page.selection import episodes_of
-from erl.runs.reading import EPISODES, EVALUATIONS, Record
+from erl.runs.history import EPISODES, EVALUATIONS, Record
 from erl.system.files import write_atomically
 from erl.system.secrets import redact
 from erl.system.text import printable

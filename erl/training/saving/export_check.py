@@ -17,8 +17,8 @@ from erl.models.internals import plain_kernels
 from erl.models.loading import checkpoint_stop_ids, load_model
 from erl.planning.preflight import Inputs
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.exports import MODEL
-from erl.runs.reading import SFT_STAGE
+from erl.runs.history import SFT_STAGE
+from erl.runs.weights import MODEL
 from erl.system.processes.ranks import Ranks
 from erl.types import Sample, Term
 

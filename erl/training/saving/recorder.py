@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from erl.config.schema import Config
 from erl.evaluation.scores import Played
+from erl.runs.episodes import episode_records
 from erl.runs.folder import RunFolder
-from erl.runs.reading import EVALUATIONS, read_metrics
-from erl.runs.records import episode_records
+from erl.runs.history import EVALUATIONS, read_metrics
 from erl.system.progress import report_progress
 from erl.training.saving.store import Store
 from erl.training.step.metrics import Metrics

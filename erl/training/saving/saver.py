@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from erl.chat.chat import Chat
-from erl.runs.exports import ADAPTER, BEST, MODEL
 from erl.runs.folder import RunFolder
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.runs.scores import best_is_comparable
+from erl.runs.weights import ADAPTER, BEST, MODEL
 from erl.system.files import begin_folder
 from erl.system.progress import report_progress
 from erl.training.saving.checkpointing import CheckpointWriter, Contents

@@ -14,11 +14,11 @@ from erl.errors import InputError, RunError
 from erl.planning.fingerprints import template_digest
 from erl.planning.preflight import Inputs
 from erl.runs.checkpoints import Checkpoint
-from erl.runs.exports import whole_export
 from erl.runs.folder import RunFolder
+from erl.runs.history import SFT_STAGE, Record, read_metrics
 from erl.runs.ownership import Listing, checksum, file_names
-from erl.runs.reading import SFT_STAGE, Record, read_metrics
 from erl.runs.scores import comparable
+from erl.runs.weights import whole_export
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.system.user_code import file_digest

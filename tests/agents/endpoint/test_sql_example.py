@@ -11,7 +11,7 @@ import pytest
 
 import erl
 from erl.planning.preflight import read_for_evaluation
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.system.processes.ranks import join_ranks
 from erl.system.user_code import load_object
 from erl.training.parts import open_parts

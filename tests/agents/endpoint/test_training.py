@@ -5,7 +5,7 @@ import json
 import pytest
 
 import erl
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.training.step import trainer
 from erl.types import End, Term
 from tests import needs, tiny

@@ -10,7 +10,7 @@ from erl.envs.adapters.openenv_client import Session
 from erl.envs.replies import CutOff
 from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError, RunError
-from erl.runs import reading
+from erl.runs.history import read_episodes, read_metrics
 from tests import needs
 from tests.envs.playing import load, play, serving
 
@@ -105,8 +105,8 @@ def test_erl_steps_complete_on_a_server_that_takes_one_client(server, settings_f
     run = erl.train(
         erl.load_config(None, settings_for(*settings, "train.tasks_per_step=2", "rollout.max_context_tokens=512"))
     )
-    assert [metrics["episodes/errors"] for metrics in reading.read_metrics(run)] == [0, 0]
-    retried = [episode for episode in reading.read_episodes(run, 2) if episode["second"]]
+    assert [metrics["episodes/errors"] for metrics in read_metrics(run)] == [0, 0]
+    retried = [episode for episode in read_episodes(run, 2) if episode["second"]]
     assert retried
     assert all(episode["second"]["observation"] == episode["first"]["observation"] for episode in retried)
     assert any(turn["observation"] == "no" for episode in retried for turn in episode["second"]["turns"])

@@ -9,7 +9,7 @@ import erl
 from erl.envs.adapters import reasoning_gym as adapter
 from erl.envs.replies import CutOff
 from erl.errors import InputError
-from erl.runs import reading
+from erl.runs.history import read_episodes, read_metrics
 from tests import needs
 from tests.envs.playing import load, play
 
@@ -133,8 +133,8 @@ def test_three_tasks_complete_erl_steps(settings_for):
     settings = ["env.name=reasoning_gym", "env.train=null", "env.eval=null", "env.run_in=auto", "env.workers=1"]
     settings += ["env.options={task: [chain_sum, gcd, leg_counting], train_tasks: 3}", "train.tasks_per_step=3"]
     run = erl.train(erl.load_config(None, settings_for(*settings, "rollout.max_context_tokens=1024")))
-    assert [metrics["episodes/errors"] for metrics in reading.read_metrics(run)] == [0, 0]
-    retried = [episode for episode in reading.read_episodes(run, 2) if episode["second"]]
+    assert [metrics["episodes/errors"] for metrics in read_metrics(run)] == [0, 0]
+    retried = [episode for episode in read_episodes(run, 2) if episode["second"]]
     assert len({episode["task"] for episode in retried}) == 3
     assert all(episode["second"]["observation"] == episode["first"]["observation"] for episode in retried)
-    assert "env/score" in reading.read_metrics(run)[-1]
+    assert "env/score" in read_metrics(run)[-1]

@@ -1,7 +1,7 @@
 import pytest
 
 import erl
-from erl.runs import reading
+from erl.runs.history import read_episodes, read_metrics
 from tests.envs.playing import write_lines
 
 
@@ -20,11 +20,11 @@ def test_a_wrong_but_tidy_answer_is_no_success_and_is_distilled_only_if_any_rewa
     settings += ["rollout.max_turn_tokens=1", "train={steps: 2, tasks_per_step: 24}", f"algorithm.distill_when={when}"]
     run = erl.train(erl.load_config(None, settings_for(*settings)))
 
-    episodes = [episode for step in (1, 2) for episode in reading.read_episodes(run, step)]
+    episodes = [episode for step in (1, 2) for episode in read_episodes(run, step)]
     attempts = [attempt for episode in episodes for attempt in (episode["first"], episode["second"]) if attempt]
     for attempt in attempts:
         assert attempt["success"] == (attempt["turns"][0]["text"].strip() == attempt["observation"])
     assert any(episode["second"] and episode["second"]["reward"] == 0.2 for episode in episodes)
     assert {episode["second"]["reward"] for episode in episodes if episode["distilled"]} == distilled_rewards
-    last = reading.read_metrics(run)[-1]
+    last = read_metrics(run)[-1]
     assert 0 < last["env/correct"] < last["env/format"] < 1

@@ -7,7 +7,7 @@ import pytest
 
 import erl
 from erl.report.page.writing import write_report
-from erl.runs.reading import read_memory, read_metrics
+from erl.runs.history import read_memory, read_metrics
 from tests import needs
 from tests.report.folders import (
     HOSTILE,

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from tests import needs, tiny
 
 pytestmark = needs.package("vllm")

@@ -12,7 +12,7 @@ import torch
 
 import erl
 from erl.config.schema import SamplerConfig
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.sampling.server_limits import check_reloads
 from erl.sampling.vllm.server import ServerSampler
 from erl.system.waiting import run_to_end

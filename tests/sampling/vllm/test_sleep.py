@@ -8,7 +8,7 @@ import torch
 import erl
 from erl.errors import RunError
 from erl.planning.preflight import read_for_training
-from erl.runs.reading import read_metrics
+from erl.runs.history import read_metrics
 from erl.sampling.vllm.engine import VllmSampler
 from erl.training.run import run
 from erl.types import Completion, Stop

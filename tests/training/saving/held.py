@@ -9,7 +9,7 @@ from pathlib import Path
 
 import erl
 from erl.collection.schedule import Schedule
-from erl.runs.reading import episode_steps, read_episodes, read_metrics
+from erl.runs.history import episode_steps, read_episodes, read_metrics
 from tests.echo import Echo
 from tests.processes import wait_until
 

@@ -14,7 +14,7 @@ import erl
 from erl.cli import export
 from erl.models.weights import shards
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import check_run, read_metrics
+from erl.runs.history import check_run, read_metrics
 from erl.training.saving.checkpointing import CheckpointWriter
 from erl.training.step.trainer import Trainer
 from tests import naive, needs, tiny

@@ -9,7 +9,7 @@ import erl
 from erl.cli import evaluate, export
 from erl.config.load import read_stored_config, to_yaml
 from erl.runs.checkpoints import Checkpoints
-from erl.runs.reading import EVALUATIONS, check_run, episode_steps, read_episodes, read_memory, read_metrics
+from erl.runs.history import EVALUATIONS, check_run, episode_steps, read_episodes, read_memory, read_metrics
 from tests import tiny
 
 BUSY = [

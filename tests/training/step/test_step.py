@@ -8,7 +8,7 @@ import transformers
 from pytest import approx
 
 import erl
-from erl.runs.reading import read_episodes, read_memory, read_metrics
+from erl.runs.history import read_episodes, read_memory, read_metrics
 from erl.training.step.trainer import Trainer
 from tests import naive, needs, tiny
 

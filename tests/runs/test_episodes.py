@@ -1,7 +1,7 @@
 import json
 from dataclasses import replace
 
-from erl.runs.records import episode_records
+from erl.runs.episodes import episode_records
 from erl.types import Reply
 from tests import made
 
