@@ -18,8 +18,8 @@ from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.envs.runtime.turns import Outcome
 from erl.errors import InputError, RunError
 from erl.experience.prompts import Prompts
+from erl.system.loops import run_to_end
 from erl.system.progress import report_progress
-from erl.system.waiting import run_to_end
 from erl.types import Attempt, Call, Completion, Stop, Task
 
 _TYPED = Completion((), (), Stop.EOS, version=0)  # a person's reply has no ids

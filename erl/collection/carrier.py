@@ -12,10 +12,9 @@ from erl.collection.collector import SHARED_FAILURES, Job, Session, gather_or_ra
 from erl.envs.runtime.call_thread import CallThread
 from erl.sampling.gate import Gate
 from erl.sampling.protocol import Sampler
-from erl.system.lasting_loops import BackgroundLoop, PausingLoop
+from erl.system.loops import BackgroundLoop, PausingLoop, Stopped, first_exception, raise_if_stopped, stopping_when
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.system.waiting import Stopped, first_exception, raise_if_stopped, stopping_when
 
 T = TypeVar("T")
 

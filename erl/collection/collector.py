@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from erl.errors import InputError, RunError
+from erl.system.loops import Stopped, raise_if_stopped, run_to_end, stopping_when
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.system.waiting import Stopped, raise_if_stopped, run_to_end, stopping_when
 
 __all__ = ["DEFAULT_CONCURRENCY", "Collector", "Job", "JobRunner", "Stopped"]
 

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from erl.system.addresses import is_local
+from erl.system.loops import BackgroundLoop
 from erl.system.secrets import HIDDEN, note_secret, redact
-from erl.system.user_loop import LazyLoop
 
 if TYPE_CHECKING:
     import httpx
@@ -83,7 +83,7 @@ class Server:
                 error.args = (f"The {self.name} at {self.url} failed ({error})",)
                 raise
 
-        return asyncio.run_coroutine_threadsafe(run(), _loop.running())
+        return _loop.submit(run())
 
 
 class Client:
@@ -218,6 +218,6 @@ def _retry_after(header: str) -> float:
         return 0.0
 
 
-_loop = LazyLoop("erl-http")  # not the user's loop, which their code may block while our deadlines run
+_loop = BackgroundLoop("erl-http")  # not the user's loop, which their code may block while our deadlines run
 _clients: dict[Server, Client] = {}  # used on that loop alone
 os.register_at_fork(after_in_child=_clients.clear)

@@ -13,8 +13,8 @@ from erl.models.weights.export import Exporter
 from erl.models.weights.starting_weights import starting_weights
 from erl.planning.memory.plan import Plan
 from erl.sampling.protocol import Sampler
+from erl.system.loops import run_to_end
 from erl.system.processes.ranks import Ranks
-from erl.system.waiting import run_to_end
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from erl.collection.faults import CrashWatch
 from erl.config.schema import EnvConfig
 from erl.envs.catalog import open_suites
 from erl.envs.runtime.pool import EnvPool
-from erl.system.waiting import run_to_end
+from erl.system.loops import run_to_end
 from erl.types import End, Task
 from tests import needs
 from tests.agents.endpoint.playing import Scripted, call, chat

@@ -14,7 +14,7 @@ from erl.sampling.vllm.server import connect
 from erl.system.addresses import is_local
 from erl.system.chat_server import ask
 from erl.system.http import Client, Server, ServerFailed
-from erl.system.waiting import run_to_end
+from erl.system.loops import run_to_end
 
 DONE = 200, {"done": True}, {}
 

@@ -28,9 +28,9 @@ from erl.envs.protocol import Env, Start, Step
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.envs.suite import Split
 from erl.errors import InputError, RunError, require_extra
+from erl.system.loops import run_to_end
 from erl.system.progress import report_progress
 from erl.system.seeds import stable_seed
-from erl.system.waiting import run_to_end
 from erl.tasks.files import Row, read_rows
 from erl.types import Task
 

@@ -20,9 +20,9 @@ from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checks import EnvFault, WrongType, checked_reward, copied_task
 from erl.envs.runtime.endings import crash_of, crash_of_process
 from erl.errors import InputError, RunError
+from erl.system.loops import submit
 from erl.system.processes.signal_use import SignalUse, refusing_signals
 from erl.system.user_code import load_object
-from erl.system.user_loop import submit
 from erl.types import Crash
 
 _PROGRAM = "import sys; sys.path[:] = {path!r}; from erl.envs.programs.function import main; main()"

@@ -25,8 +25,8 @@ from erl.envs.runtime.tools import BadCall, Toolbox, result_text
 from erl.envs.runtime.turns import Answer
 from erl.envs.suite import Suite
 from erl.errors import InputError
+from erl.system.loops import Overdue, resolve
 from erl.system.processes.signal_use import refusing_signals
-from erl.system.user_loop import Overdue, resolve
 from erl.types import ToolCall
 
 Method = Literal["reset", "step", "tools", "on_full_context", "expert", "close"]

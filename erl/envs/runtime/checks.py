@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.envs.protocol import Start, Step
+from erl.system.loops import Aborted
 from erl.system.secrets import redact
 from erl.system.text import cut_middle
-from erl.system.user_loop import Aborted
 from erl.types import Message, ToolCall
 
 LONGEST_TOKEN = 256  # characters; a text with more than this many for each token of the context cannot fit it

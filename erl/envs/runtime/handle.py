@@ -13,8 +13,8 @@ from erl.envs.runtime.checks import CheckedStart, EnvFault
 from erl.envs.runtime.runners import Runner
 from erl.envs.runtime.turns import Answer
 from erl.envs.runtime.worker import Record
+from erl.system.loops import raise_if_stopped
 from erl.system.processes.signal_use import SignalUse
-from erl.system.waiting import raise_if_stopped
 from erl.types import Reply, ToolCall
 
 log = logging.getLogger(__name__)

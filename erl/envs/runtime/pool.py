@@ -21,8 +21,8 @@ from erl.envs.runtime.runners import InlineRunner, ProcessRunner, Runner, Thread
 from erl.envs.runtime.worker import Record, Worker
 from erl.envs.suite import Suite
 from erl.errors import InputError
+from erl.system.loops import Stopped
 from erl.system.processes.signal_use import SignalUse
-from erl.system.waiting import Stopped
 from erl.types import Task
 
 __all__ = ["EnvFault", "EnvHandle", "EnvPool"]

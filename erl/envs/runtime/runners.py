@@ -12,7 +12,7 @@ from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.worker import Record, Worker
 from erl.envs.suite import Suite
-from erl.system.waiting import raise_if_stopped
+from erl.system.loops import raise_if_stopped
 
 _POLL = 0.1  # seconds
 

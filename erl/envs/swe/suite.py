@@ -19,9 +19,9 @@ from erl.envs.swe.options import SweOptions
 from erl.envs.swe.records import read_record
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
 from erl.errors import InputError
+from erl.system.loops import resolve
 from erl.system.progress import report_progress
 from erl.system.user_code import load_object
-from erl.system.user_loop import resolve
 from erl.tasks.files import matching_files, stream_rows
 from erl.types import Task
 

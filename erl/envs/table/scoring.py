@@ -17,8 +17,8 @@ from erl.envs.runtime.checks import WrongType, checked_reward
 from erl.envs.table.judge import Judge, JudgeOptions
 from erl.envs.table.rewards import REWARDS
 from erl.errors import InputError, require_extra, suggest
+from erl.system.loops import resolve
 from erl.system.user_code import load_object
-from erl.system.user_loop import resolve
 
 BUILT_IN = (*REWARDS, "judge")
 

@@ -22,8 +22,8 @@ from erl.sampling.protocol import Request
 from erl.sampling.vllm.internals import for_reloading
 from erl.system.files import PARTIAL
 from erl.system.http import Client, Server, ServerFailed
+from erl.system.loops import run_to_end
 from erl.system.processes.ranks import Ranks
-from erl.system.waiting import run_to_end
 from erl.types import Completion, Stop
 
 log = logging.getLogger(__name__)

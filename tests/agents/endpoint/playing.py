@@ -13,7 +13,7 @@ from erl.agents.endpoint.agent import EndpointAgent
 from erl.chat.chat import Chat
 from erl.config.schema import EnvConfig
 from erl.envs.catalog import open_suites
-from erl.system.waiting import run_to_end
+from erl.system.loops import run_to_end
 from erl.types import Completion, Stop, Task
 
 TEMPLATE = """\

@@ -14,7 +14,7 @@ from erl.sampling.local.draw import draw
 from erl.sampling.local.prefix_cache import StateCache
 from erl.sampling.local.sampler import TransformersSampler
 from erl.sampling.protocol import Request
-from erl.system.waiting import run_to_end
+from erl.system.loops import run_to_end
 from tests import made, naive, tiny
 
 

@@ -15,7 +15,7 @@ from erl.config.schema import SamplerConfig
 from erl.runs.history import read_metrics
 from erl.sampling.server_limits import check_reloads
 from erl.sampling.vllm.server import ServerSampler
-from erl.system.waiting import run_to_end
+from erl.system.loops import run_to_end
 from erl.training.step import trainer
 from tests import made, needs, tiny
 from tests.processes import free_port, wait_until
