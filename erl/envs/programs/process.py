@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import IO, TypeVar
 
-from erl.envs.programs import keeper as agent_keeper
 from erl.envs.programs.program import Llm
 from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checks import EnvFault
+from erl.system.processes.keeper import kept
 
 T = TypeVar("T")
 
@@ -33,38 +32,36 @@ class Finished:
 @contextlib.contextmanager
 def running_process(words: Sequence[str], given: bytes, llm: Llm, read: Callable[[Finished], T]) -> Iterator[Future[T]]:
     """`given` is its standard input. Leaving this ends the process and all that it started."""
-    lifeline, our_end = os.pipe()
+    left: Future[None] = Future()
     thread = CallThread()
-    outcome = thread.submit(lambda: read(_run(words, given, llm, lifeline)))
+    outcome = thread.submit(lambda: read(_run(words, given, llm, left)))
     thread.finish()
     try:
         yield outcome
     finally:
-        os.close(our_end)
+        left.set_result(None)
         wait([outcome], _END_SECONDS)
 
 
-def _run(words: Sequence[str], given: bytes, llm: Llm, lifeline: int) -> Finished:
+def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> Finished:
     """Files stand in for pipes, which a process that the agent leaves running would hold open."""
     variables = {"OPENAI_BASE_URL": llm.base_url, "OPENAI_API_KEY": llm.api_key, "OPENAI_MODEL": llm.model}
     try:
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             stdin.write(given)
             stdin.seek(0)
-            status = subprocess.call(
-                [sys.executable, "-I", "-S", agent_keeper.__file__, str(lifeline), *words],
+            keeper = subprocess.Popen(
+                kept(words, daemons=True),
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                pass_fds=[lifeline],
                 start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
                 env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
             )
-            return Finished(status, _end_of(stdout), _end_of(stderr).decode(errors="replace"))
+            left.add_done_callback(lambda _: keeper.terminate())
+            return Finished(keeper.wait(), _end_of(stdout), _end_of(stderr).decode(errors="replace"))
     except OSError as error:
         raise EnvFault(f"The agent's process could not start: {error}") from error
-    finally:
-        os.close(lifeline)
 
 
 def _end_of(file: IO[bytes]) -> bytes:

@@ -19,9 +19,10 @@ from typing import Any
 from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checked_env import Method, timed_out
 from erl.envs.runtime.checks import EnvFault, copied_task
+from erl.envs.runtime.endings import killing_signal
 from erl.envs.suite import Suite
 from erl.errors import InputError
-from erl.system.processes.reaper import Reaper, kill_group
+from erl.system.processes.keeper import kept
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -53,21 +54,21 @@ class _Process:
         self.timeout = timeout
         self.held: set[int] = set()  # the numbers of its open attempts
         self.served = 0
+        self.pid = 0  # its first answer
         self.first_size: int | None = None
         self._scratch = tempfile.mkdtemp(prefix="erl-worker-")  # so that a killed environment leaves no files
         self._connection, theirs = Pipe()
         program = _PROGRAM.format(path=list(map(str, sys.path)), descriptor=theirs.fileno())
         with theirs:
             # Not multiprocessing, which would import the user's main module again.
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", program],
+            self._keeper = subprocess.Popen(
+                kept([sys.executable, "-c", program], daemons=False, folder=self._scratch),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # an environment's prints stay out of a command's output
                 start_new_session=True,  # Ctrl-C is for the parent, which may want to finish its step
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0", "TMPDIR": self._scratch},
             )
-        self._reaper = Reaper(self._child.pid, self._scratch)
 
     def ask(self, message: object, seconds: float | None = None) -> Any:
         try:
@@ -85,22 +86,21 @@ class _Process:
     def size(self) -> int:
         """Resident bytes, or 0 where the system does not say."""
         try:
-            return int(Path(f"/proc/{self._child.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         except OSError:
             return 0
 
     def kill(self) -> None:
-        kill_group(self._child.pid)  # with whatever it started
+        self._keeper.terminate()  # which kills it, with whatever it started
 
     def end(self, grace: float) -> int:
         """Gives the process `grace` seconds to exit by itself, and returns its status."""
         self._connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(grace)
+            self._keeper.wait(grace)
         self.kill()
-        status = self._child.wait()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        self._reaper.dismiss()
+        status = self._keeper.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)  # the keeper may have been ended as it started
         return status
 
 
@@ -125,7 +125,8 @@ class Worker:
             except TimeoutError:
                 self.retire(grace=0)
                 raise timed_out(self._suite, method) from None
-        cause = f"signal {-status}" if status < 0 else f"status {status}"
+        number = killing_signal(status)
+        cause = f"signal {number}" if number else f"status {status}"
         raise EnvFault(f"The worker process ended with {cause} during {method}, as had the one before it.")
 
     def release(self, record: Record) -> None:
@@ -181,7 +182,7 @@ class Worker:
                 raise EnvFault("The pool is closed.")
             process = self._process = _Process(self._suite.source.timeout)
         try:
-            process.ask(pickled, _START_SECONDS)
+            process.pid = process.ask(pickled, _START_SECONDS)
         except InputError as error:
             self.retire()
             raise self._unmovable(error) from None

@@ -36,7 +36,7 @@ def _serve(connection: Connection) -> None:
         connection.send(InputError(f"{type(error).__name__}: {error}"))
         return
     note_secrets_in(suite.source.options)
-    connection.send(None)
+    connection.send(os.getpid())
     attempts: dict[int, CheckedEnv] = {}
     while True:
         number, method, argument = connection.recv()

@@ -19,7 +19,7 @@ from erl.envs.runtime.endings import killing_signal
 from erl.envs.swe import driver
 from erl.envs.swe.launch import Launch
 from erl.errors import InputError
-from erl.system.processes.reaper import kill_group
+from erl.system.processes.keeper import kill_group
 
 _START = 'exec "$(command -v /usr/bin/python3 || command -v python3)" -I -S -c "$0"'
 _GRACE_SECONDS = 20.0
