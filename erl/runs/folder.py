@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from erl import __version__
 from erl.config.load import read_stored_config, to_yaml
 from erl.config.schema import Config, command_of
@@ -30,7 +32,6 @@ from erl.runs.resumable import LOCK, check_resumable, has_trained
 from erl.runs.scores import DIGEST, marked_if_changed
 from erl.runs.weights import our_files
 from erl.system.files import PARTIAL, flush, publish_folder, write_atomically
-from erl.system.locks import FileLock
 from erl.system.secrets import redacted
 
 log = logging.getLogger(__name__)
@@ -43,10 +44,11 @@ class RunFolder:
         self.path = Path(config.run.dir)
         self.checkpoints = Checkpoints(self.path)
         self._config = config
+        self._lock = filelock.FileLock(self.path / LOCK, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self.path / LOCK, wait=False)
-        except BlockingIOError:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
             raise InputError(f"run.dir: another erl-train is using {self.path}.") from None
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from error
@@ -153,7 +155,7 @@ class RunFolder:
             flush(self.path / name)
 
     def close(self) -> None:
-        self._lock.close()
+        self._lock.release()
 
 
 def _lines(records: Sequence[Mapping[str, Any]]) -> str:

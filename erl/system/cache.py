@@ -7,7 +7,6 @@ from pathlib import Path
 
 from erl.errors import InputError
 from erl.system.files import begin_folder, publish_folder
-from erl.system.locks import FileLock
 
 
 def cache_folder() -> Path:
@@ -17,12 +16,14 @@ def cache_folder() -> Path:
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
     """Have `build` fill an empty folder that then becomes `folder`, unless it exists. Safe among processes."""
+    from filelock import FileLock
+
     with contextlib.ExitStack() as stack:
         try:
             if folder.exists():
                 return folder
             folder.parent.mkdir(parents=True, exist_ok=True)
-            stack.callback(FileLock(folder.with_name(f".{folder.name}.lock"), wait=True).close)
+            stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock")))
             if folder.exists():
                 return folder
             partial = begin_folder(folder)

@@ -5,8 +5,8 @@ import signal
 import time
 
 import pytest
+from filelock import FileLock, Timeout
 
-from erl.system.locks import FileLock
 from erl.system.processes.signals import handling_stop_signals
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -36,16 +36,18 @@ def test_a_hang_up_that_nohup_ignores_stays_ignored():
 
 
 def test_a_child_neither_keeps_a_lock_nor_releases_it(tmp_path):
-    lock = FileLock(tmp_path / "lock", wait=False)
+    lock = FileLock(tmp_path / "lock", thread_local=False)
+    lock.acquire()
     started = FORK.Event()
     child = FORK.Process(target=lambda: (started.set(), time.sleep(60)))
     child.start()
     try:
         started.wait()
-        with pytest.raises(BlockingIOError):
-            FileLock(tmp_path / "lock", wait=False)
-        lock.close()
-        FileLock(tmp_path / "lock", wait=False).close()
+        with pytest.raises(Timeout):
+            FileLock(tmp_path / "lock").acquire(blocking=False)
+        lock.release()
+        with FileLock(tmp_path / "lock", blocking=False):
+            pass
     finally:
         child.kill()
         child.join()
