@@ -1,8 +1,13 @@
-"""The two failures that a user is told about in one message, without a traceback."""
+"""What a user is told: the two failures, in one message without a traceback, and warnings that are said once."""
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+import logging
+from collections.abc import Hashable, Iterable
+
+log = logging.getLogger(__name__)
+
+_warned: set[Hashable] = set()
 
 
 class InputError(Exception):
@@ -11,6 +16,19 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message gives. Commands exit with 1."""
+
+
+def warn_once(message: str, topic: Hashable = None) -> None:
+    """Once a job for each topic. Without one, the message is its own topic."""
+    topic = message if topic is None else topic
+    if topic not in _warned:
+        _warned.add(topic)
+        log.warning(message)
+
+
+def forget_warnings() -> None:
+    """At the start of a job, since a program may run several."""
+    _warned.clear()
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

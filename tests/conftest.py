@@ -4,11 +4,18 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from erl.errors import forget_warnings
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their models are tiny
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _warnings_are_new():
+    forget_warnings()
 
 
 @pytest.fixture(scope="session")

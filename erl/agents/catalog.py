@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from erl.agents.actor import Actor, Key
@@ -14,9 +13,8 @@ from erl.agents.env_agent import EnvAgent
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
+from erl.errors import warn_once
 from erl.types import Attempt, Task
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,6 @@ class Agents:
     """An agent that hands every task to the agent of its source."""
 
     by_source: Mapping[str, Agent]
-    _crashes: set[tuple[str, str]] = field(default_factory=set)  # each source's kinds so far
 
     @classmethod
     def of(cls, pool: EnvPool) -> Agents:
@@ -39,10 +36,11 @@ class Agents:
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         attempt = await self.by_source[task.source].attempt(actor, task, key, lesson)
-        crash = attempt.crash
-        if crash is not None and (task.source, crash.kind) not in self._crashes:
-            self._crashes.add((task.source, crash.kind))
-            log.warning(f"Your code crashed after a reply, which is put down to the model: {crash.reason}")
+        if (crash := attempt.crash) is not None:
+            warn_once(
+                f"Your code crashed after a reply, which is put down to the model: {crash.reason}",
+                topic=("crash", task.source, crash.kind),
+            )
         return attempt
 
 

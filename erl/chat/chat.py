@@ -16,7 +16,7 @@ from erl.chat.messages import reply_message, with_reasoning_apart
 from erl.chat.probing import THINKING, probe
 from erl.chat.template import ANSWER, QUESTION, REPLY, USER, uses_tools
 from erl.envs.runtime.checks import LONGEST_TOKEN
-from erl.errors import InputError
+from erl.errors import InputError, warn_once
 from erl.types import Completion, Ids, Message, Reply, Stop, ToolCall
 
 __all__ = ["Chat", "Demonstrated", "TooLong", "Tools", "reply_message"]
@@ -56,7 +56,6 @@ class Chat:
         self._opening_length = len(self._codec.encode(self._template.after(USER, [QUESTION]))) + _SLACK
         between = self._template.after(REPLY, [QUESTION, ANSWER, QUESTION]).partition(USER)[0]
         self._marks_turns = bool(self._ends.earlier or self._codec.any_special.search(between))
-        self._said: set[str] = set()
         self.prompt = functools.lru_cache(256)(self._prompt)
         self._after_reply = functools.lru_cache(1024)(self._encode_after_reply)
         self._plain_turn = functools.lru_cache(1024)(self._write_plain_turn)
@@ -165,7 +164,7 @@ class Chat:
         called = [{"function": {"name": call["function"]["name"]}} for call in message.get("tool_calls", ())]
         reply = self._template.read(prompt, body, [*tools, *called] if called else ())
         if called and not reply.text and with_reasoning_apart(message)["content"].strip():
-            self._say_once("This chat template has no place for text beside tool_calls, so it is not trained as text.")
+            warn_once("This chat template has no place for text beside tool_calls, so it is not trained as text.")
         return reply
 
     def _after_end(self, reply_ids: Ids, following: Ids) -> Ids:
@@ -178,15 +177,10 @@ class Chat:
 
     def _note_plain_tools(self, messages: Sequence[Message], tools: Tools) -> None:
         if not self._template.has_tools and uses_tools(messages, tools):
-            self._say_once(
+            warn_once(
                 "This chat template has no tools that erl can read, so their schemas, calls and results are written "
                 f"as plain text. To serve the model in the same way, use {TOOLS_TEMPLATE} from its folder."
             )
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            log.warning(warning)
 
     def _rewrites_history(self) -> bool:
         opened = self._template.write([QUESTION])

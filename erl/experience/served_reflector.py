@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from erl.agents.actor import Actor, Key
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.envs.replies import split_thought, with_thought_opened
-from erl.errors import RunError
+from erl.errors import RunError, warn_once
 from erl.experience.reflectors import characters_for_reflector
 from erl.system.chat_server import ServerReply, ask, completions_url, inert, require_key
 from erl.system.http import Client, Server, ServerFailed
 from erl.types import Completion, Cut, Reflection, Reply, Stop
-
-log = logging.getLogger(__name__)
 
 _SETTINGS = "algorithm.reflector_server"
 _BAD_REQUEST = (400, 422)
@@ -43,7 +40,6 @@ class ServedReflector:
         self._ours: dict[str, Any] = {"temperature": actor.temperature, "max_tokens": actor.max_tokens}
         if "max_completion_tokens" in self._given:
             del self._ours["max_tokens"]
-        self._warned = False
 
     def check(self) -> None:
         try:
@@ -61,9 +57,8 @@ class ServedReflector:
         except ServerFailed as error:
             if not error.lasting:
                 raise RunError(f"{error}. Check that its server is up, or raise {_SETTINGS}.timeout.") from error
-            if not self._warned:  # it passed `check`, so it has refused this one transcript
-                self._warned = True
-                log.warning(f"{error}. Such reflections are counted in reflection/malformed.")
+            # It passed `check`, so it has refused this one transcript.
+            warn_once(f"{error}. Such reflections are counted in reflection/malformed.", topic="refused reflection")
             reply = ServerReply("", cut=False, tokens=0)
         return _reflection(reply)
 

@@ -14,7 +14,7 @@ from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, Config, ModelConfig, command_of
 from erl.envs.catalog import Source, load_sources
 from erl.envs.overlap import prompt_of
-from erl.errors import InputError, require_extra
+from erl.errors import InputError, forget_warnings, require_extra
 from erl.experience.prompts import Prompts
 from erl.models.locate import check_trainable, locate_model, locate_teacher, read_model_config
 from erl.models.shape import Shape
@@ -67,6 +67,7 @@ class Inputs:
 
 def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
     """With `hardware`, the plan is for that machine, and what is installed on this one is not checked."""
+    forget_warnings()
     report_progress("reading the tasks")
     if resuming:
         config = _with_its_runs_settings(config)
@@ -118,6 +119,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
 
 def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | None = None) -> Inputs:
     """Where `model.name` is a run folder, `step` picks among its weights. `lessons_of` is a run folder too."""
+    forget_warnings()
     report_progress("reading the tasks")
     require_utf8("model.name", config.model.name)
     _require_env(config)

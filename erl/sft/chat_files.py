@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.errors import InputError
+from erl.errors import InputError, warn_once
 from erl.sft.chat_flags import is_wanted
 from erl.sft.demonstrations import Demonstration
-from erl.system.text import NamedEncoding, warn_once
+from erl.system.text import NamedEncoding
 from erl.tasks.files import Row, stream_rows
 from erl.tasks.tool_results import in_call_order
 from erl.types import Message

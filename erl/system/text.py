@@ -2,22 +2,18 @@
 
 import codecs
 import contextlib
-import functools
 import gzip
 import io
 import itertools
 import json
-import logging
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from erl.errors import InputError
+from erl.errors import InputError, warn_once
 from erl.system.progress import report_progress
-
-log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 16 << 20
 _BLOCK = 1 << 20
@@ -62,12 +58,6 @@ def open_text(path: Path, max_bytes: int, encoding: NamedEncoding | None = None)
 def check_size(path: Path, size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise InputError(f"{path} holds more than {max_bytes >> 20:,} MiB, the limit for such a file.")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """For remarks on a file, which one command may read several times."""
-    log.warning(message)
 
 
 def printable(text: str) -> str:

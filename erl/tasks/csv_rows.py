@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from erl.errors import InputError
-from erl.system.text import warn_once
+from erl.errors import InputError, warn_once
 
 _DELIMITERS = ",;\t|"
 _SUM = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from erl.errors import warn_once
 from erl.report.analysis.findings import findings
 from erl.report.analysis.runs import History
-
-log = logging.getLogger(__name__)
 
 
 class Alerts:
@@ -19,7 +17,6 @@ class Alerts:
         self._folder = folder
         self._settings = settings
         self._history = History(earlier)
-        self._said: set[tuple[str, str]] = set()
 
     def step(self, metrics: Mapping[str, Any]) -> None:
         self._history.add(metrics)
@@ -32,7 +29,5 @@ class Alerts:
     def _say(self, patient: bool) -> None:
         run = self._history.as_run(self._folder, self._folder.name, self._settings)
         for finding in findings(run, patient=patient):
-            kind = (finding.title, finding.remedy)
-            if finding.warning and kind not in self._said:
-                self._said.add(kind)
-                log.warning(f"{finding.title}. {finding.text}")
+            if finding.warning:
+                warn_once(f"{finding.title}. {finding.text}", topic=(finding.title, finding.remedy))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import Future
@@ -19,9 +18,8 @@ from erl.agents.endpoint.server import Server
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault
+from erl.errors import warn_once
 from erl.types import Attempt, Crash, End, Task
-
-log = logging.getLogger(__name__)
 
 
 class EndpointAgent:
@@ -30,7 +28,6 @@ class EndpointAgent:
     def __init__(self, suite: AgentSuite, serial: bool) -> None:
         self._suite = suite
         self._serial = serial
-        self._warned: set[str] = set()
         self._server: Server
         self._seats: contextlib.AbstractAsyncContextManager[None]
 
@@ -99,12 +96,10 @@ class EndpointAgent:
 
     def _warn_of_settings(self, ignored: Iterable[str]) -> None:
         for name in ignored:
-            if name not in self._warned:
-                self._warned.add(name)
-                log.warning(
-                    f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
-                    "says, so that the learner can score them."
-                )
+            warn_once(
+                f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
+                "says, so that the learner can score them."
+            )
 
 
 def _finished(recording: Recording, result: Step | Crash, gold: tuple[str, ...]) -> Attempt:

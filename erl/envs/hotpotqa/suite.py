@@ -15,11 +15,10 @@ from erl.envs.protocol import Env
 from erl.envs.search.index import Corpus
 from erl.envs.search.passages import Passage, Search, read_corpus
 from erl.envs.suite import Split, Suite
-from erl.errors import InputError, require_extra
+from erl.errors import InputError, require_extra, warn_once
 from erl.system.addresses import check_url
 from erl.system.cache import cache_folder
 from erl.system.progress import report_progress
-from erl.system.text import warn_once
 from erl.tasks.downloads import DOWNLOADED
 from erl.tasks.files import matching_files
 from erl.tasks.hub import local_path

@@ -12,8 +12,7 @@ from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.table.latex import without_typesetting
 from erl.envs.table.marks import Marked, final_part, marked_answer
 from erl.envs.table.words import SCALES, is_equation_to_solve, leave_alone
-from erl.errors import InputError
-from erl.system.text import warn_once
+from erl.errors import InputError, warn_once
 
 _MAX_CHARACTERS = 2000  # of an answer, or of the end of a reply that marks none
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d*\.\d+|\d+)(?:[eE][-+]?\d{1,3})?"

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 from erl.collection.faults import CrashWatch
-from erl.errors import RunError
+from erl.errors import RunError, warn_once
 from erl.types import End, Episode
-
-log = logging.getLogger(__name__)
 
 # By whether the arithmetic is float32, where rounding gives about 1e-6. The room above that is for GPU kernels that
 # multiply in TF32.
@@ -23,12 +20,9 @@ _CAUSES = (
 
 
 class Guards:
-    """Each warning is given once a run."""
-
     def __init__(self, float32: bool) -> None:
         self._float32 = float32
         self.bits = 32 if float32 else 16
-        self._warned: set[str] = set()
         self._crashes = CrashWatch()
 
     def check_episodes(self, episodes: Sequence[Episode], version: int, max_lag: int = 0) -> None:
@@ -38,16 +32,16 @@ class Guards:
             first = episode.first
             retries = [retry for retry in episode.attempts[1:] if retry.end is not End.ERROR]
             if any(retry.observation != first.observation for retry in retries):
-                self._warn(
-                    "start",
+                warn_once(
                     f"Task {episode.task.id} began differently in its retry. The same task must give the same start; "
                     "retries that do not are not distilled.",
+                    topic="another start",
                 )
             if first.end is End.CONTEXT and not first.calls:
-                self._warn(
-                    "prompt",
+                warn_once(
                     f"The prompt of task {episode.task.id} fills the context, which leaves no room for a reply. "
                     "Such attempts earn 0. Raise rollout.max_context_tokens.",
+                    topic="full context",
                 )
 
     def check_mismatch(self, mismatch: float | None) -> None:
@@ -56,12 +50,7 @@ class Guards:
         message = f"The sampler's log-probabilities are {mismatch:.3g} from the learner's on average. {_CAUSES}"
         if not mismatch <= _STOP_ABOVE[self._float32]:
             raise RunError(message)
-        self._warn("mismatch", message)
-
-    def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning(message)
+        warn_once(message, topic="mismatch")
 
 
 def _check_versions(episode: Episode, version: int, max_lag: int) -> None:
