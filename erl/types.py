@@ -48,17 +48,6 @@ class End(StrEnum):
     ERROR = "error"
 
 
-class Term(StrEnum):
-    """The terms of the loss, named as in `algorithm.weights`."""
-
-    FIRST = "first"
-    REFLECTION = "reflection"
-    SECOND = "second"
-    DISTILL = "distill"
-    ON_POLICY = "on_policy"
-    TEACHER = "teacher"
-
-
 @dataclass(frozen=True, slots=True)
 class Task:
     id: str  # unique within its source and split
@@ -106,6 +95,10 @@ class Call:
     observation: str = ""  # the environment's answer, or the tools' results
     reward: float = 0.0
     lessonless_ids: Ids | None = None  # what `added_ids` would have been with no lesson; None: the same
+
+    @property
+    def without_lesson(self) -> Ids:
+        return self.added_ids if self.lessonless_ids is None else self.lessonless_ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +181,7 @@ class Round:
 
 
 @dataclass(frozen=True, slots=True)
-class Briefing:
+class Hint:
     """What the teacher reads before it scores a failed first attempt."""
 
     note: str
@@ -202,7 +195,7 @@ class Episode:
     member: int  # the episode's place in its group
     first: Attempt
     rounds: tuple[Round, ...] = ()
-    briefing: Briefing | None = None
+    hint: Hint | None = None
 
     @property
     def reflection(self) -> Reflection | None:
@@ -237,15 +230,15 @@ class Remembered:
     lesson: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Sample:
     """One row for the learner. Every array has one entry for each of `positions`."""
 
     ids: Ids
     positions: np.ndarray  # ascending; ids[p] is a target, predicted from ids[:p]
     temperature: float
-    term: Term
-    episode: int  # index in the step's episodes
+    term: str = ""  # as in `algorithm.weights`
+    episode: int = 0  # index in the step's episodes
     advantages: np.ndarray | None = None  # the weight on log pi, the term's weight included
     sampler_logprobs: np.ndarray | None = None  # None where the tokens were not drawn in this context
     old_logprobs: np.ndarray | None = None  # None: the update's own forward pass, detached
@@ -256,15 +249,22 @@ class Sample:
     kl: float = 0.0  # weight of the k3 penalty in the loss
     round: int = 0  # index in the episode's rounds; 0 for its first attempt too
     token_numbers: np.ndarray | None = None  # each target's place among all that its attempt sampled, in any row
-    teacher_view: Sample | None = None  # of a TEACHER row: the same targets, after the teacher's prompt
-    candidates: np.ndarray | None = None  # targets in place of ids[p]; a position then repeats, once for each
-    teacher_logprobs: np.ndarray | None = None
 
     @property
     def targets(self) -> list[int]:
-        if self.candidates is not None:
-            return self.candidates.tolist()
         return [self.ids[position] for position in self.positions.tolist()]
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class SoftSample(Sample):
+    """A row that is trained towards a distribution, by their KL. A position repeats, once for each candidate."""
+
+    candidates: np.ndarray  # [tokens, candidates] targets in place of ids[p]
+    goal: np.ndarray | None  # the log-probabilities that they should have
+
+    @property
+    def targets(self) -> list[int]:
+        return self.candidates.ravel().tolist()
 
 
 @dataclass(frozen=True, slots=True)

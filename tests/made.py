@@ -8,10 +8,10 @@ import torch
 
 import erl
 from erl.agents.calls import CallLog
+from erl.credit.terms import assign_credit, score
 from erl.learning.learner import Learner, Setup
 from erl.system.processes.ranks import Ranks
-from erl.training.step.scoring import score
-from erl.types import Attempt, Completion, End, Episode, Reflection, Reply, Round, Sample, Stop, Task, Term
+from erl.types import Attempt, Completion, End, Episode, Reflection, Reply, Round, Sample, Stop, Task
 
 ALONE = Ranks(0, 1, torch.device("cpu"))
 
@@ -51,7 +51,7 @@ def sample(ids, positions, advantage=1.0, temperature=1.0, **fields):
         tuple(ids),
         np.array(positions),
         temperature,
-        fields.pop("term", Term.FIRST),
+        fields.pop("term", "first"),
         fields.pop("episode", 0),
         advantages,
         **fields,
@@ -74,25 +74,22 @@ def varied_samples(seed=0, count=7):
             "clipped": True,
             "kl": 0.1,
         }
-        fields = (
-            {"term": Term.DISTILL} if index % 3 == 2 else scores | {"values": values, "returns": values + advantages}
-        )
+        fields = {"term": "distill"} if index % 3 == 2 else scores | {"values": values, "returns": values + advantages}
         samples.append(sample(ids, positions, advantages, rng.choice([0.7, 1.0]), **fields))
     return samples
 
 
 def taught_rows():
-    """Rows of the teacher's term. The teacher reads two more tokens."""
-    rows = [
-        replace(each, term=Term.TEACHER, advantages=None) for each in varied_samples(1) if each.term is Term.DISTILL
-    ]
-    return [replace(row, teacher_view=replace(row, ids=(7, 8, *row.ids), positions=row.positions + 2)) for row in rows]
+    """Rows of first attempts, each with the teacher's view of it, which has two more tokens."""
+    rows = [replace(each, term="first", advantages=None) for each in varied_samples(1) if each.term == "distill"]
+    return [(row, replace(row, term="teacher", ids=(7, 8, *row.ids), positions=row.positions + 2)) for row in rows]
 
 
 def taught_samples(trained):
     """Those rows as `trained` scores them, with a weight of 0.3, and rows of the other terms."""
-    scored = score(taught_rows(), trained, config("algorithm.kl=0"))
-    return [replace(row, advantages=np.full(len(row.positions), 0.3)) for row in scored] + varied_samples()
+    settings = config("algorithm.weights={first: 0, teacher: 0.3}")
+    rows = [row for pair in taught_rows() for row in pair]
+    return assign_credit([], score(rows, trained, settings), settings) + varied_samples()
 
 
 def learner(path, *overrides, ranks=ALONE, checkpoint=None, **setup):

@@ -10,8 +10,8 @@ from erl.collection.draws import Draw, FeedState, draws_of, state_of
 from erl.collection.faults import check_faults
 from erl.collection.groups import Group
 from erl.collection.schedule import Schedule
-from erl.experience.briefings import with_briefings
 from erl.experience.episode import Experience
+from erl.experience.hints import with_hints
 from erl.experience.memory import Memory
 from erl.types import Episode, Task
 
@@ -49,7 +49,4 @@ def tasks_of(draws: Sequence[Draw], schedule: Schedule[Task]) -> list[Task]:
 def as_batch(groups: Sequence[Sequence[list[Episode]]], experience: Experience) -> list[Episode]:
     """From the results of each group's jobs."""
     episodes = [replace(each, slot=slot) for slot, group in enumerate(groups) for result in group for each in result]
-    algorithm = experience.config.algorithm
-    if algorithm.weights.teacher and not algorithm.teacher_is_named:
-        return with_briefings(episodes, experience)
-    return episodes
+    return with_hints(episodes, experience)

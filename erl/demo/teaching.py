@@ -11,7 +11,7 @@ import torch
 
 from erl.chat.loading import load_chat
 from erl.config.schema import AlgorithmConfig, Config, ModelConfig, TrainConfig
-from erl.credit.rows import make_rows
+from erl.credit.terms import make_rows
 from erl.demo.word_feed import WordFeed
 from erl.experience.memory import NoMemory
 from erl.learning.learner import Learner, Setup

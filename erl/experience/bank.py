@@ -10,7 +10,7 @@ from typing import Any
 
 from erl.config.schema import AlgorithmConfig
 from erl.credit.leaks import holds_answer
-from erl.credit.terms import first_attempt_means, group_of
+from erl.credit.rows import first_attempt_means, group_of
 from erl.types import Episode, Remembered, Task
 
 FORMAT = 1

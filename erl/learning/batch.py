@@ -12,10 +12,10 @@ from torch import Tensor
 from erl.learning.packing import Packing, Row, sorted_rows
 from erl.models.tree.attention import TreeLayout
 from erl.models.tree.chains import Chain
-from erl.types import Sample, Term
+from erl.types import Sample
 
 # Trained with no weight in an empty pass, so that a rank with less work still joins every collective.
-_FILLER = Sample((0, 0), np.array([1]), 1.0, Term.DISTILL, episode=-1)
+_FILLER = Sample((0, 0), np.array([1]), 1.0)
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Batch:
         """One value for each sample, as [targets]."""
         values = np.repeat(per_sample, [len(sample.positions) for sample in self.samples])
         return torch.from_numpy(values.astype(np.float32) if values.dtype == float else values).to(self.ids.device)
+
+    def places(self, per_sample: Sequence[bool]) -> Tensor:
+        """Where among the targets are those of the samples that are marked."""
+        marked = np.repeat(per_sample, [len(sample.positions) for sample in self.samples])
+        return torch.from_numpy(np.flatnonzero(marked)).to(self.ids.device)
 
 
 def make_batch(

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from erl.config.schema import Config
 from erl.learning import lora
 from erl.learning.frozen import Frozen, Parked, Sharded
-from erl.learning.losses import Loss, LossSettings, policy_loss, value_loss
+from erl.learning.losses import Loss, policy_loss, value_loss
 from erl.learning.networks import Critic, Policy, recompute_layers
 from erl.learning.optimizer import Optimizer, Values
 from erl.learning.packing import Packing
 from erl.learning.passes import Passes, first_targets
-from erl.learning.teachers import AnotherModel, MovingAverage, StartingModel, Teacher, vocabulary_of
+from erl.learning.teachers import AnotherModel, MovingAverage, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
 from erl.models.fast_path import checked_varlen_width, enable_fast_path
 from erl.models.kernels.casts import cast_once
@@ -68,7 +68,6 @@ class Learner:
         self._setup = setup
         self.before_change: Callable[[], None] = lambda: None  # called before the memory under `shards` is written to
         self._dtype = arithmetic_dtype(config.model, ranks.device)
-        self._settings = LossSettings.of(config.algorithm)
         self._is_sharded = setup.zero_stage == 3 and ranks.size > 1
         check_trainable(path)
         start = starting_weights(path, config.model, whole=not self._is_sharded)
@@ -89,7 +88,7 @@ class Learner:
         if setup.reference and self._adapter is None:
             start = self._another_model(whole=not self._is_sharded)
             self._reference = self._frozen_kind()(start, self._fast, self._dtype, self._passes)
-        self.teacher = self._open_teacher(checkpoint) if config.algorithm.weights.teacher else None
+        self._teacher = self._open_teacher(checkpoint) if config.algorithm.weights.teacher else None
 
     @property
     def is_untrained(self) -> bool:
@@ -105,6 +104,9 @@ class Learner:
         with lora.adapter_off(self.model):
             return self.logprobs(samples)
 
+    def teacher_logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        return self.reference_logprobs(samples) if self._teacher is None else self._teacher.logprobs(samples)
+
     def likeliest(self, samples: Sequence[Sample], count: int) -> list[np.ndarray]:
         """The policy's likeliest tokens, as [targets, count] for each sample. Every sample must have a target."""
         network = functools.partial(self.optimizers["policy"].forward, likeliest=min(count, vocabulary_of(self.model)))
@@ -114,16 +116,15 @@ class Learner:
         return self._passes.score(self.optimizers["critic"].forward, samples)
 
     def update(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
-        def loss(batch: Any, logprobs: Tensor, entropy: Tensor) -> Any:
-            return policy_loss(batch, self._settings, logprobs, entropy)
-
-        return self._update(self.optimizers["policy"], loss, samples, tokens, rate)
+        return self._update(self.optimizers["policy"], policy_loss, samples, tokens, rate)
 
     def update_critic(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
-        def loss(batch: Any, values: Tensor) -> Any:
-            return value_loss(batch, self._settings, values)
+        return self._update(self.optimizers["critic"], value_loss, samples, tokens, rate)
 
-        return self._update(self.optimizers["critic"], loss, samples, tokens, rate)
+    def end_step(self) -> None:
+        """The policy has had a step's updates."""
+        if isinstance(self._teacher, MovingAverage):
+            self._teacher.follow()
 
     def weights(self, *, checkpoint_format: bool) -> Iterator[tuple[str, Tensor]]:
         """The policy's whole weights, one at a time, with any adapter merged in.
@@ -139,15 +140,15 @@ class Learner:
     def shards(self) -> dict[str, list[Shard]]:
         """This rank's part of a checkpoint, by the stem of its files: views, valid until `before_change` is called."""
         shards = {role: optimizer.shards() for role, optimizer in self.optimizers.items()}
-        if isinstance(self.teacher, MovingAverage):
-            shards["teacher"] = self.teacher.shards()
+        if isinstance(self._teacher, MovingAverage):
+            shards["teacher"] = self._teacher.shards()
         return shards
 
     def records(self) -> dict[str, Any]:
         """The rest of a checkpoint, by the name of its JSON file. It is the same on every rank."""
         records: dict[str, Any] = {"optimizers.json": {role: each.steps for role, each in self.optimizers.items()}}
-        if isinstance(self.teacher, AnotherModel):
-            records["teacher.json"] = self.teacher.identity
+        if isinstance(self._teacher, AnotherModel):
+            records["teacher.json"] = self._teacher.identity
         return records
 
     def export_model(self, folder: Path, chat: ServedChat) -> None:
@@ -178,7 +179,7 @@ class Learner:
         with cast_once(optimizer.network, self._dtype) if casts else contextlib.nullcontext():
             for rows, batch, last in self._passes.own("updating", assignment, samples):
                 with fusing(self._passes.fused):
-                    loss = loss_of(batch, *optimizer.forward(batch))
+                    loss = loss_of(batch, self._config.algorithm, *optimizer.forward(batch))
                     optimizer.backward(loss.total / tokens, last)
                 if rows:
                     values = torch.stack([value.float() for value in loss.sums.values()]).tolist()
@@ -214,9 +215,10 @@ class Learner:
             return Sharded
         return Parked if self._config.train.offload_reference and self._ranks.device.type == "cuda" else Frozen
 
-    def _open_teacher(self, checkpoint: Path | None) -> Teacher:
+    def _open_teacher(self, checkpoint: Path | None) -> MovingAverage | AnotherModel | None:
+        """None where the reference teaches."""
         if self._config.algorithm.teacher == "frozen":
-            return StartingModel(self.reference_logprobs)
+            return None
         if self._config.algorithm.teacher == "average":
             network = Policy(self._another_model(whole=True).model, self._fast, self._dtype)
             return MovingAverage(network, self._passes, self._weights_to_average, checkpoint)

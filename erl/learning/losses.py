@@ -1,8 +1,12 @@
-"""The losses, as sums over a batch's targets. The learner divides them by the step's one token count."""
+"""The losses, as sums over a batch's targets. The learner divides them by the step's one token count.
+
+A row is trained in one of three ways: by RL's token loss if it is `clipped`, by a KL if its targets are soft, and
+otherwise as weighted cross-entropy. Its term only says where its loss is reported.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,23 +14,12 @@ from torch import Tensor
 
 from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import Batch
-from erl.learning.divergence import divergences
-from erl.learning.token_losses import LOG_RATIO_BOUND, ClippedLoss, TokenLoss, TokenLosses, token_loss_of
-from erl.types import Term, Tokens
+from erl.system.extensions import Extension
+from erl.types import SoftSample, Tokens
 
-_TERMS = list(Term)
-
-
-@dataclass(frozen=True)
-class LossSettings:
-    token_loss: TokenLoss = field(default_factory=ClippedLoss)
-    max_correction: float = 2.0
-    entropy_bonus: float = 0.0
-    value_clip: float = 0.5
-
-    @classmethod
-    def of(cls, config: AlgorithmConfig) -> LossSettings:
-        return cls(token_loss_of(config), config.max_correction, config.entropy_bonus, config.critic.clip)
+_LOG_RATIO_BOUND = 20.0  # keeps exp, and so the gradient, finite
+_LEAST_LOGPROB = -80.0  # a model may rule tokens out with -inf
+_LEAST_REST = 1e-6  # below this, float32 cannot tell what the likeliest tokens leave
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,14 @@ class Loss:
     weights: Tensor  # [targets] what multiplies grad log pi, the KL penalty and the entropy bonus aside
 
 
-def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy: Tensor) -> Loss:
+@dataclass(frozen=True)
+class TokenLosses:
+    losses: Tensor
+    weights: Tensor  # what multiplies grad log pi
+    clipped: Tensor  # whether a token with an advantage lost its gradient
+
+
+def policy_loss(batch: Batch, config: AlgorithmConfig, logprobs: Tensor, entropy: Tensor) -> Loss:
     samples = batch.samples
     now = logprobs.detach()
 
@@ -47,30 +47,22 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
     old, _ = column_or_now("old_logprobs")
     drawn, sampled = column_or_now("sampler_logprobs")
     reference, referenced = column_or_now("reference_logprobs")
-    correction = torch.where(sampled, (old - drawn).exp().clamp(max=settings.max_correction), 1.0)
-    tokens = _token_losses(batch, settings.token_loss, logprobs, old, correction)
-    losses = tokens.losses
-    teacher_sums = {}
-    targets = len(now)
-    if any(sample.term is Term.TEACHER for sample in samples):
-        taught = batch.spread([sample.term is Term.TEACHER for sample in samples])
-        kl, places = divergences(batch, logprobs)
-        losses = losses.masked_fill(taught, 0.0).index_copy(0, places, batch.column("advantages")[places] * kl)
-        teacher_sums = {"teacher_kl": kl.detach().sum(), "taught": now.new_tensor(len(kl))}
-        targets += len(kl) - int(taught.sum())  # a token counts once, and not for each candidate
+    correction = torch.where(sampled, (old - drawn).exp().clamp(max=config.max_correction), 1.0)
+    tokens = _token_losses(batch, config, logprobs, old, correction)
+    losses, soft_sums = _with_divergences(batch, logprobs, tokens.losses)
 
-    gap = (reference - logprobs).clamp(max=LOG_RATIO_BOUND)
+    gap = (reference - logprobs).clamp(max=_LOG_RATIO_BOUND)
     k3 = torch.where(referenced, gap.expm1() - gap, 0.0)
     total = (losses + batch.spread([sample.kl for sample in samples]) * k3).sum()
-    if settings.entropy_bonus:
-        total = total - settings.entropy_bonus * (entropy * sampled).sum()
+    if config.entropy_bonus:
+        total = total - config.entropy_bonus * (entropy * sampled).sum()
 
-    terms = batch.spread([_TERMS.index(sample.term) for sample in samples])
-    by_term = now.new_zeros(len(_TERMS)).index_add_(0, terms, losses.detach())
+    terms, places = np.unique([sample.term for sample in samples], return_inverse=True)
+    by_term = now.new_zeros(len(terms)).index_add_(0, batch.spread(places.tolist()), losses.detach())
     sums = {
         "loss": total.detach(),
-        **{f"loss/{term}": value for term, value in zip(_TERMS, by_term, strict=True)},
-        "targets": now.new_tensor(targets),
+        **{f"loss/{term}": value for term, value in zip(terms, by_term, strict=True)},
+        "targets": now.new_tensor(sum(len(np.unique(sample.positions)) for sample in samples)),
         "sampled": sampled.sum(),
         "mismatch": ((old - drawn).abs() * sampled).sum(),
         "entropy": (entropy.detach() * sampled).sum(),
@@ -79,25 +71,65 @@ def policy_loss(batch: Batch, settings: LossSettings, logprobs: Tensor, entropy:
         "uses_ratio": batch.spread([sample.clipped for sample in samples]).sum(),
         "clipped": tokens.clipped.sum(),
     }
-    return Loss(total, sums | teacher_sums, tokens.weights)
+    return Loss(total, sums | soft_sums, tokens.weights)
+
+
+def value_loss(batch: Batch, config: AlgorithmConfig, values: Tensor) -> Loss:
+    old = batch.column("values")
+    returns = batch.column("returns")
+    held = old + (values - old).clamp(-config.critic.clip, config.critic.clip)
+    wanted = batch.spread([sample.returns is not None for sample in batch.samples])
+    total = (0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2) * wanted).sum()
+    return Loss(total, {"loss": total.detach()}, torch.zeros_like(old))
+
+
+def clipped_loss(tokens: Tokens, correction: Tensor, config: AlgorithmConfig) -> TokenLosses:
+    """`correction` is each token's weight pi_old / pi_sampler."""
+    advantages = correction * tokens.advantages
+    log_ratio = _sequence_log_ratio(tokens) if config.ratio == "sequence" else tokens.logprobs - tokens.old_logprobs
+    ratio = log_ratio.clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND).exp()
+    bounded = ratio.detach().clamp(1 - config.clip_low, 1 + config.clip_high)
+    clipped = bounded * advantages < ratio.detach() * advantages
+    losses = -advantages * torch.where(clipped, bounded, ratio)
+    return TokenLosses(losses, advantages * ratio.detach() * ~clipped, clipped)
+
+
+TOKEN_LOSSES = {"clipped": clipped_loss}  # by `algorithm.loss`
+
+
+def _users_loss(tokens: Tokens, correction: Tensor, config: AlgorithmConfig) -> TokenLosses:
+    function = Extension("algorithm.loss", config.loss)
+    losses = function(tokens)
+    if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
+        raise function.misuse("must return a tensor with one loss for each token, and not their sum or mean")
+    if not losses.requires_grad:
+        raise function.misuse("gives a loss that has no gradient: compute it from tokens.logprobs")
+    (gradient,) = torch.autograd.grad(losses.sum(), tokens.logprobs, retain_graph=True)
+    return TokenLosses(correction * losses, correction * -gradient, (gradient == 0) & (tokens.advantages != 0))
+
+
+def _sequence_log_ratio(tokens: Tokens) -> Tensor:
+    """GSPO: every token has its row's mean as the value, and its own gradient."""
+    now = tokens.logprobs.detach()
+    sums = torch.zeros_like(now).index_add_(0, tokens.rows, now - tokens.old_logprobs)
+    counts = torch.zeros_like(now).index_add_(0, tokens.rows, torch.ones_like(now))
+    return sums[tokens.rows] / counts[tokens.rows] + (tokens.logprobs - now)
 
 
 def _token_losses(
-    batch: Batch, token_loss: TokenLoss, logprobs: Tensor, old_logprobs: Tensor, correction: Tensor
+    batch: Batch, config: AlgorithmConfig, logprobs: Tensor, old_logprobs: Tensor, correction: Tensor
 ) -> TokenLosses:
-    """`token_loss` for the rows that RL trains, and weighted cross-entropy for the others."""
+    """`algorithm.loss` for the rows that RL trains, and weighted cross-entropy for the others."""
     advantages = batch.column("advantages")
     corrected = correction * advantages
     plain = TokenLosses(-corrected * logprobs, corrected, torch.zeros_like(advantages, dtype=torch.bool))
-    counts = [len(sample.positions) for sample in batch.samples]
-    places = np.flatnonzero(np.repeat([sample.clipped for sample in batch.samples], counts))
-    if not len(places):
+    reinforced = batch.places([sample.clipped for sample in batch.samples])
+    if not len(reinforced):
         return plain
-    reinforced = torch.from_numpy(places).to(logprobs.device)
     lengths = [len(sample.positions) for sample in batch.samples if sample.clipped]
     rows = torch.from_numpy(np.repeat(range(len(lengths)), lengths)).to(logprobs.device)
     tokens = Tokens(logprobs[reinforced], old_logprobs[reinforced], advantages[reinforced], rows)
-    own = token_loss(tokens, correction[reinforced])
+    own = TOKEN_LOSSES.get(config.loss, _users_loss)(tokens, correction[reinforced], config)
     return TokenLosses(
         plain.losses.index_copy(0, reinforced, own.losses.to(logprobs.dtype)),
         plain.weights.index_copy(0, reinforced, own.weights),
@@ -105,10 +137,27 @@ def _token_losses(
     )
 
 
-def value_loss(batch: Batch, settings: LossSettings, values: Tensor) -> Loss:
-    old = batch.column("values")
-    returns = batch.column("returns")
-    held = old + (values - old).clamp(-settings.value_clip, settings.value_clip)
-    wanted = batch.spread([sample.returns is not None for sample in batch.samples])
-    total = (0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2) * wanted).sum()
-    return Loss(total, {"loss": total.detach()}, torch.zeros_like(old))
+def _with_divergences(batch: Batch, logprobs: Tensor, losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """A token with soft targets has its KL as the loss of its first candidate, and 0 for the others. With the sums."""
+    soft = [sample for sample in batch.samples if isinstance(sample, SoftSample)]
+    if not soft:
+        return losses, {}
+    places = batch.places([isinstance(sample, SoftSample) for sample in batch.samples])
+    candidates = places.view(-1, soft[0].candidates.shape[1])
+    goal = torch.from_numpy(np.concatenate([sample.goal for sample in soft], dtype=np.float32)).to(logprobs.device)
+    kl = bucketed_kl(logprobs[candidates], goal.view_as(candidates))
+    firsts = candidates[:, 0]
+    losses = losses.index_fill(0, places, 0.0).index_copy(0, firsts, batch.column("advantages")[firsts] * kl)
+    return losses, {"divergence": kl.detach().sum(), "soft_targets": kl.new_tensor(len(kl))}
+
+
+def bucketed_kl(policy: Tensor, goal: Tensor) -> Tensor:
+    """KL(policy || goal) from log-probabilities of the same tokens, [..., tokens], with one bucket for the rest."""
+    policy = _with_rest(policy)
+    return (policy.exp() * (policy - _with_rest(goal))).sum(-1)
+
+
+def _with_rest(logprobs: Tensor) -> Tensor:
+    logprobs = logprobs.clamp(min=_LEAST_LOGPROB)
+    rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=_LEAST_REST)
+    return torch.cat([logprobs, rest.log()], -1)

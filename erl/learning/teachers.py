@@ -1,11 +1,10 @@
-"""The networks behind the teacher's term: one for each kind of `algorithm.teacher`."""
+"""The networks that `algorithm.teacher` may name beside the reference. All calls are collective."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,27 +28,7 @@ PACE = 0.05  # of the way to the policy, at each step
 _STEM = "teacher"
 
 
-class Teacher:
-    """All calls are collective."""
-
-    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        raise NotImplementedError
-
-    def end_step(self) -> None:
-        """The policy has had a step's updates."""
-
-
-@dataclass(frozen=True)
-class StartingModel(Teacher):
-    """The reference."""
-
-    reference_logprobs: Callable[[Sequence[Sample]], list[np.ndarray]]
-
-    def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        return self.reference_logprobs(samples)
-
-
-class MovingAverage(Teacher):
+class MovingAverage:
     """Of the policy's whole weights, with any adapter merged in. In float32, as bfloat16 would round its moves away."""
 
     def __init__(
@@ -69,7 +48,7 @@ class MovingAverage(Teacher):
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         return self._passes.score(self._network, samples)
 
-    def end_step(self) -> None:
+    def follow(self) -> None:
         for name, weight in self._policy_weights():
             self._weights[name].lerp_(weight, PACE)
 
@@ -78,7 +57,7 @@ class MovingAverage(Teacher):
         return [part for whole in weights for part in own_part(whole, self._passes.ranks)]
 
 
-class AnotherModel(Teacher):
+class AnotherModel:
     def __init__(
         self,
         student_path: str,

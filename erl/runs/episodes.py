@@ -15,7 +15,7 @@ import numpy as np
 
 from erl.runs.history import Record
 from erl.system.secrets import redacted
-from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample, Term
+from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample
 
 Stored = Mapping[str, Any]
 
@@ -59,7 +59,7 @@ class _Credit:
 
     def __init__(self, samples: Sequence[Sample], trained: Sequence[Sample]) -> None:
         self._trained = {(sample.episode, sample.round, sample.term) for sample in trained}
-        self._taught = {sample.episode for sample in trained if sample.term in (Term.ON_POLICY, Term.TEACHER)}
+        self._taught = {sample.episode for sample in trained if sample.term in ("on_policy", "teacher")}
         self._advantages = defaultdict(list)
         for sample in samples:
             if sample.advantages is not None and len(sample.advantages):
@@ -69,7 +69,7 @@ class _Credit:
         """Whether a teacher's term trained the first attempt's tokens."""
         return episode in self._taught
 
-    def of(self, episode: int, round_: int, term: Term) -> Record:
+    def of(self, episode: int, round_: int, term: str) -> Record:
         rows = self._advantages.get((episode, round_, term))
         mean = float(np.concatenate(rows).mean()) if rows else math.nan
         return {"trained": (episode, round_, term) in self._trained, "advantage": mean if math.isfinite(mean) else None}
@@ -83,7 +83,7 @@ def _episode(episode: Episode, index: int, credit: _Credit) -> Record:
         "source": episode.task.source,
         "slot": episode.slot,
         "member": episode.member,
-        "first": attempt_record(episode.first) | credit.of(index, 0, Term.FIRST),
+        "first": attempt_record(episode.first) | credit.of(index, 0, "first"),
         "lesson": None,
         "reflection": None,
         "second": None,
@@ -92,20 +92,20 @@ def _episode(episode: Episode, index: int, credit: _Credit) -> Record:
     record["first"]["trained"] |= credit.taught(index)
     if rounds:
         record |= rounds[0]
-    if credit.of(index, 0, Term.TEACHER)["trained"]:
-        record["teacher"] = {"note": episode.briefing.note if episode.briefing else ""}
+    if credit.of(index, 0, "teacher")["trained"]:
+        record["teacher"] = {"note": episode.hint.note if episode.hint else ""}
     return record | _if_any(later_rounds=rounds[1:])
 
 
 def _round(round_: Round, episode: int, number: int, credit: _Credit) -> Record:
     record: Record = {"lesson": round_.lesson, "reflection": None, "second": None}
     if round_.reflection is not None:
-        record["reflection"] = _reflection(round_.reflection) | credit.of(episode, number, Term.REFLECTION)
+        record["reflection"] = _reflection(round_.reflection) | credit.of(episode, number, "reflection")
     if round_.retry is not None:
-        record["second"] = attempt_record(round_.retry) | credit.of(episode, number, Term.SECOND)
+        record["second"] = attempt_record(round_.retry) | credit.of(episode, number, "second")
     return (
         record
-        | {"distilled": credit.of(episode, number, Term.DISTILL)["trained"]}
+        | {"distilled": credit.of(episode, number, "distill")["trained"]}
         | _if_any(recalled=round_.recalled, mistake=round_.mistake)
     )
 

@@ -7,15 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from pytest import approx
 
 import erl
 from erl.experience.bank import Bank
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import read_episodes, read_metrics
 from erl.sampling.local.sampler import TransformersSampler
-from erl.training.step.lag import lag_metrics, with_on_policy_corrected
-from erl.types import Round, Term
+from erl.training.step.lag import lag_metrics
+from erl.types import Round
 from tests import made, needs, tiny
 from tests.processes import wait_until
 from tests.training.saving.held import HELD, assert_every_task_once, held_run, trained
@@ -130,15 +129,6 @@ def test_lag_is_a_mean_over_tokens():
     call = old.first.calls[0]
     new = replace(call, completion=replace(call.completion, ids=(6,), version=2))
     assert lag_metrics([old, made.episode(replace(old.first, calls=(new,)))], 2) == {"lag/mean": 1.5, "lag/max": 2}
-
-
-def test_on_policy_distillation_weighs_lagged_tokens_as_rl_does():
-    scores = {"old_logprobs": np.log([0.1, 0.9, 0.5]), "sampler_logprobs": np.log([0.2, 0.1, 0.5])}
-    student = made.sample([1, 6, 7, 8], [1, 2, 3], **scores)
-    taught = made.sample([1, 6, 7, 8], [1, 2], advantage=3.0, term=Term.ON_POLICY)
-    same, corrected = with_on_policy_corrected([student, taught], [student], max_correction=2.0)
-    assert same is student
-    assert corrected.advantages == approx([1.5, 6.0])
 
 
 def test_a_lesson_may_leave_the_bank_while_a_carried_group_reads_it():

@@ -7,12 +7,11 @@ import pytest
 from pytest import approx
 
 from erl.agents.calls import CallLog
-from erl.credit.repairs import repair
-from erl.credit.rows import first_attempt_tokens, make_rows
-from erl.credit.terms import assign_credit
+from erl.credit.rows import first_attempt_tokens
+from erl.credit.shared_tokens import repair
+from erl.credit.terms import assign_credit, make_rows, score
 from erl.runs.episodes import episode_records
-from erl.training.step.scoring import score
-from erl.types import Attempt, Completion, End, Reply, Stop, Term
+from erl.types import Attempt, Completion, End, Reply, Stop
 from tests import made, naive
 
 SUMMARISED = [((1, 3, 9), (6, 2)), ((1, 3, 12), (7, 8, 2))]  # the second prompt holds nothing of the first reply
@@ -38,7 +37,7 @@ def test_a_call_that_is_no_continuation_gives_two_rows_one_advantage_and_the_nai
     settings = ["algorithm.kl=0", "algorithm.name=rl"]
     config, learner = made.config(*settings), made.learner(model, *settings)
     rows = make_rows(episodes, config, 99)
-    samples = assign_credit(episodes, score(rows, learner, config), config.algorithm)
+    samples = assign_credit(episodes, score(rows, learner, config), config)
     own = [sample for sample in samples if sample.episode == 0]
     assert [sample.ids for sample in own] == [prompt + ids for prompt, ids in SUMMARISED]
     # One win among three attempts. Counting rows would make it two among four, and give 0.866.
@@ -63,15 +62,15 @@ def test_returns_follow_the_order_of_the_calls_and_not_of_the_rows():
     episodes = [made.episode(attempt(WITH_SUB_AGENT, 1))]
     config = made.config("algorithm={estimator: ppo, gamma: 0.5, kl: 0}")
     rows = [dataclasses.replace(row, values=np.zeros(len(row.positions))) for row in make_rows(episodes, config, 99)]
-    main, other = assign_credit(episodes, rows, config.algorithm)
+    main, other = assign_credit(episodes, rows, config)
     assert (main.returns.tolist(), other.returns.tolist()) == ([1 / 16, 1 / 8, 1 / 2, 1], [1 / 4])
 
 
 def test_every_row_of_a_retry_is_distilled_without_the_lesson():
     episodes = [made.episode(0, attempt(WITH_SUB_AGENT, 1, lesson=(13, 14)))]
     rows = make_rows(episodes, made.config(), 99)
-    assert [row.ids for row in rows if row.term is Term.SECOND] == [(1, 13, 14, 3, 6, 2, 4, 8, 2), (1, 13, 14, 12, 7)]
-    assert [row.ids for row in rows if row.term is Term.DISTILL] == [(1, 3, 6, 2, 4, 8, 2), (1, 12, 7)]
+    assert [row.ids for row in rows if row.term == "second"] == [(1, 13, 14, 3, 6, 2, 4, 8, 2), (1, 13, 14, 12, 7)]
+    assert [row.ids for row in rows if row.term == "distill"] == [(1, 3, 6, 2, 4, 8, 2), (1, 12, 7)]
 
 
 @pytest.mark.parametrize("name", ["min", "project"])
@@ -79,7 +78,7 @@ def test_a_repair_gives_all_rows_of_an_attempt_one_weight(name):
     episodes = [made.episode(attempt(SUMMARISED, 1)), made.episode(0)]
     config = made.config("train.updates_per_step=2", f"algorithm={{ratio: sequence, repair: {name}}}")
     rows = [dataclasses.replace(row, old_logprobs=row.sampler_logprobs) for row in make_rows(episodes, config, 99)]
-    samples = assign_credit(episodes, rows, config.algorithm)
+    samples = assign_credit(episodes, rows, config)
     now = [row.old_logprobs + shift for row, shift in zip(rows, (0.2, -0.1, 0.1), strict=True)]
     one, other, loser = (sample.advantages[0] for sample in repair(episodes, samples, now, config.algorithm))
     assert one == other == approx(-loser)

@@ -16,8 +16,8 @@ from erl.collection.collector import Collector
 from erl.collection.feed import ExperienceFeed
 from erl.collection.schedule import Schedule
 from erl.config.schema import AlgorithmConfig, SourceConfig
-from erl.credit.rows import first_attempt_tokens, make_rows
-from erl.credit.terms import assign_credit, has_gradient
+from erl.credit.rows import first_attempt_tokens
+from erl.credit.terms import TERMS, assign_credit, has_gradient, make_rows
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.probe import probe
 from erl.experience import bank
@@ -25,11 +25,11 @@ from erl.experience.episode import Experience
 from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts
 from erl.learning.batch import make_batch
-from erl.learning.losses import LossSettings, policy_loss
+from erl.learning.losses import policy_loss
 from erl.learning.packing import Packing, assign_passes
 from erl.runs.history import read_episodes, read_memory, read_metrics
 from erl.training.step.trainer import Trainer
-from erl.types import Remembered, Round, Task, Term
+from erl.types import Remembered, Round, Task
 from tests import made, naive, tiny
 from tests.experience.test_episode import TASK, LockSuite, Scripted
 
@@ -88,14 +88,14 @@ def test_a_chain_for_a_task_by_hand(step):
     first = dataclasses.replace(episodes[0].first, observation=winner.observation)
     episodes[0] = dataclasses.replace(episodes[0], first=first, rounds=rounds)
     config = made.config(*PER_TASK, "algorithm={kl: 0, weights: {reflection: 0, second: 0}}")
-    samples = assign_credit(episodes, make_rows(episodes, config, 2000), config.algorithm)
+    samples = assign_credit(episodes, make_rows(episodes, config, 2000), config)
     (row,) = [sample for sample in samples if has_gradient(sample, config.algorithm)]
     batch = make_batch(
         assign_passes([row], Packing.SHARED, 99, 1).passes[0], [row], Packing.SHARED, torch.device("cpu")
     )
     halves = torch.full([3], math.log(0.5))
-    loss = policy_loss(batch, LossSettings(), halves, halves).total / first_attempt_tokens(episodes)
-    assert (row.term, row.ids, loss.item()) == (Term.DISTILL, (1, 3, 5, 6, 2), approx(0.3466, abs=1e-4))
+    loss = policy_loss(batch, config.algorithm, halves, halves).total / first_attempt_tokens(episodes)
+    assert (row.term, row.ids, loss.item()) == ("distill", (1, 3, 5, 6, 2), approx(0.3466, abs=1e-4))
 
 
 def test_links_are_judged_against_first_attempts_and_only_the_best_is_distilled():
@@ -104,10 +104,10 @@ def test_links_are_judged_against_first_attempts_and_only_the_best_is_distilled(
 
     episodes = [dataclasses.replace(made.episode(0), rounds=(link(0), link(0.75), link(0.5))), made.episode(0.5)]
     config = made.config("algorithm.retries=3")
-    samples = assign_credit(episodes, make_rows(episodes, config, 99), config.algorithm)
-    found = {term: [(each.round, each.advantages[0]) for each in samples if each.term is term] for term in Term}
-    assert found[Term.SECOND] == found[Term.REFLECTION] == [(0, -0.25), (1, 0.5), (2, 0.25)]
-    assert found[Term.DISTILL] == [(1, 0.5)]
+    samples = assign_credit(episodes, make_rows(episodes, config, 99), config)
+    found = {term: [(each.round, each.advantages[0]) for each in samples if each.term == term] for term in TERMS}
+    assert found["second"] == found["reflection"] == [(0, -0.25), (1, 0.5), (2, 0.25)]
+    assert found["distill"] == [(1, 0.5)]
 
 
 @pytest.mark.parametrize(("firsts", "retried"), [([WIN, "a"], False), (["a", WIN, "b"], True), ([WIN] * 3, False)])
@@ -134,7 +134,7 @@ def test_a_leak_early_in_a_chain_keeps_its_later_success_from_being_distilled(st
     settings = ["algorithm={retries: 2, leak_guard: true}"]
     episodes, _ = step(["knock", f"Say {WIN}.", "no", "Say it.", WIN], *settings)
     assert episodes[0].rounds[1].succeeded
-    assert not [row for row in make_rows(episodes, made.config(*settings), 2000) if row.term is Term.DISTILL]
+    assert not [row for row in make_rows(episodes, made.config(*settings), 2000) if row.term == "distill"]
 
 
 def test_the_banks_scores_by_hand():
@@ -193,7 +193,7 @@ def test_a_frozen_reflector_stays_the_starting_model_and_is_not_trained(settings
     expected = naive.logprobs(naive.load(model), ids, range(len(reflection.prompt_ids), len(ids)), 0.7)
     assert reflection.completion.logprobs == approx(expected.tolist(), abs=1e-4)
     assert results[1].metrics["kl"] > 1e-3
-    assert Term.REFLECTION not in {sample.term for sample in results[1].samples}
+    assert "reflection" not in {sample.term for sample in results[1].samples}
 
 
 def test_the_probes_placebo_is_another_tasks_lesson(chat):

@@ -15,7 +15,7 @@ from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector
 from erl.config.schema import SourceConfig
-from erl.credit.rows import make_rows
+from erl.credit.terms import make_rows
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
 from erl.errors import InputError
@@ -23,7 +23,7 @@ from erl.experience.episode import Experience
 from erl.experience.memory import LatestLesson, NoMemory
 from erl.experience.prompts import Prompts
 from erl.system.seeds import stable_seed
-from erl.types import Completion, End, Stop, Task, Term
+from erl.types import Completion, End, Stop, Task
 from tests import made
 
 TASK = Task("secret-file-name", "lock", {"code": "open sesame"})
@@ -165,7 +165,7 @@ def test_a_word_split_in_an_unusual_way_is_trained_as_it_was_sampled(play, chat)
     (row,) = make_rows([episode], made.config(), 2000)
     assert [row.ids[position] for position in row.positions] == [*letters, 2] * 3
     assert [row.ids[:start] for start in row.positions[::6]] == [request.prompt_ids for request in sampler.requests]
-    assert (episode.first.end, row.term) == (End.TURNS, Term.FIRST)
+    assert (episode.first.end, row.term) == (End.TURNS, "first")
 
 
 @pytest.mark.parametrize(("room", "turns"), [(4, 1), (0, 0)])

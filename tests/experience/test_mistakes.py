@@ -12,8 +12,7 @@ from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.cli.play_prompts import what_follows
 from erl.config.schema import SourceConfig
-from erl.credit.rows import make_rows
-from erl.credit.terms import assign_credit
+from erl.credit.terms import assign_credit, make_rows
 from erl.envs.runtime.checks import WrongType, checked_step
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
@@ -24,7 +23,7 @@ from erl.report.page.excerpts import excerpt_of
 from erl.runs.episodes import episode_records
 from erl.runs.history import read_metrics
 from erl.training.step.metrics import replay_metrics
-from erl.types import Task, Term
+from erl.types import Task
 from tests import made
 from tests.echo import Echo
 from tests.experience.test_episode import Scripted
@@ -91,10 +90,10 @@ def test_by_hand_three_steps_four_sampled_tokens_and_four_targets(play):
     assert (episode.first.sampled_tokens, steps - 3, episode.second.sampled_tokens) == (6, 3, 4)
     assert (episode.second.reward, episode.second.success) == (1, True)
     config = made.config(MISTAKE, FEEDBACK)
-    samples = assign_credit([episode], make_rows([episode], config, 2000), config.algorithm)
+    samples = assign_credit([episode], make_rows([episode], config, 2000), config)
     first, second, distilled = samples
     assert [each.advantages.tolist() for each in (second, distilled)] == [[0.75] * 4] * 2
-    assert distilled.term is Term.DISTILL
+    assert distilled.term == "distill"
 
     before_mistake = sampler.requests[1].prompt_ids
     assert distilled.ids[: distilled.positions[0]] == before_mistake

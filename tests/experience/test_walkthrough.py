@@ -9,8 +9,8 @@ from erl.collection.collector import Collector
 from erl.collection.feed import ExperienceFeed
 from erl.collection.schedule import Schedule
 from erl.config.schema import SourceConfig
-from erl.credit.rows import first_attempt_tokens, make_rows
-from erl.credit.terms import assign_credit
+from erl.credit.rows import first_attempt_tokens
+from erl.credit.terms import assign_credit, make_rows
 from erl.envs.runtime.pool import EnvPool
 from erl.experience.episode import Experience
 from erl.experience.memory import NoMemory
@@ -29,7 +29,7 @@ def test_the_worked_episodes_ids_and_weights_are_what_the_code_gives():
     )
     feed = ExperienceFeed(experience, Schedule({"lock": [TASK]}, {}, 1, 0), Collector(made.ALONE, concurrency=1))
     episodes = feed.episodes(1, NoMemory())
-    samples = assign_credit(episodes, make_rows(episodes, config, 2000), config.algorithm)
+    samples = assign_credit(episodes, make_rows(episodes, config, 2000), config)
 
     page = (needs.ROOT / "docs" / "walkthrough.md").read_text()
     assert " ".join(re.findall(r"`([\d ]+)` \| (?:yes|no) ", page)) == " ".join(map(str, samples[0].ids))

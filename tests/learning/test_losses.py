@@ -3,13 +3,12 @@ import pytest
 import torch
 from pytest import approx
 
+from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import make_batch
 from erl.learning.logprobs import target_logprobs
-from erl.learning.losses import LossSettings, policy_loss, value_loss
+from erl.learning.losses import policy_loss, value_loss
 from erl.learning.packing import Packing, assign_passes
-from erl.learning.token_losses import ClippedLoss
 from erl.models.fast_path import LogitRule
-from erl.types import Term
 from tests import made
 
 
@@ -21,7 +20,7 @@ def batch_of(samples, device="cpu"):
 
 def loss_of(samples, logprobs):
     logprobs = torch.tensor(logprobs, requires_grad=True)
-    total = policy_loss(batch_of(samples), LossSettings(), logprobs, logprobs.detach()).total
+    total = policy_loss(batch_of(samples), AlgorithmConfig(), logprobs, logprobs.detach()).total
     total.backward()
     return total.item(), logprobs.grad.tolist()
 
@@ -36,7 +35,7 @@ def test_logprobs_follow_the_temperature():
 
 def test_one_token_count_serves_all_terms():
     first = made.sample([1, 2, 3, 4], [1, 2, 3], advantage=-1, clipped=True)
-    distilled = made.sample([2, 3], [1], term=Term.DISTILL)
+    distilled = made.sample([2, 3], [1], term="distill")
     assert loss_of([first, distilled], [-1.0, -1, -1, -6])[0] / 3 == 3
 
 
@@ -71,9 +70,9 @@ def test_a_huge_log_ratio_gives_a_finite_gradient(advantage, now):
     assert np.isfinite([loss, *gradient]).all()
 
 
-@pytest.mark.parametrize("sequence_ratio", [False, True])
-def test_no_tensor_is_made_on_the_wrong_device(sequence_ratio):
-    batch, settings = batch_of(made.varied_samples(), "meta"), LossSettings(ClippedLoss(sequence_ratio=sequence_ratio))
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+def test_no_tensor_is_made_on_the_wrong_device(ratio):
+    batch, settings = batch_of(made.varied_samples(), "meta"), AlgorithmConfig(ratio=ratio)
     hidden = torch.empty(len(batch.predictors), 8, device="meta", requires_grad=True)
     weight, bias = (
         torch.empty(16, 8, device="meta", requires_grad=True),

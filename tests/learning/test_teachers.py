@@ -9,7 +9,7 @@ from pytest import approx
 
 import erl
 from erl.learning import logprobs
-from erl.learning.divergence import bucketed_kl
+from erl.learning.losses import bucketed_kl
 from erl.planning.preflight import read_for_training
 from erl.report.page.excerpts import excerpt_of
 from erl.runs.history import read_episodes, read_metrics
@@ -21,7 +21,7 @@ TAUGHT = "algorithm.weights.teacher=1"
 def taught_gradient(student, teacher):
     plain = naive.load(student)
     steady = naive.load(teacher)
-    loss = sum(0.3 * naive.teacher_kl(plain, steady, row, row.teacher_view) for row in made.taught_rows())
+    loss = sum(0.3 * naive.teacher_kl(plain, steady, row, view) for row, view in made.taught_rows())
     return naive.gradient(plain, (loss + sum(naive.sample_loss(plain, each) for each in made.varied_samples())) / 11)
 
 
@@ -55,20 +55,21 @@ def test_the_gradient_is_the_naive_one_under_any_split(wide, teacher, split, mon
     )
     update = learner.update(made.taught_samples(learner), 11, 1e-3)
     assert naive.gap(made.first_gradient(learner), taught_gradient(student, student if teacher else other)) < 1e-4
-    assert update.sums["loss/teacher"] == approx(0.3 * update.sums["teacher_kl"], rel=1e-5)
-    assert update.sums["targets"] == sum(len(row.positions) for row in made.taught_rows() + made.varied_samples())
+    assert update.sums["loss/teacher"] == approx(0.3 * update.sums["divergence"], rel=1e-5)
+    rows = [row for row, _ in made.taught_rows()] + made.varied_samples()
+    assert update.sums["targets"] == sum(len(row.positions) for row in rows)
 
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_average_moves_a_twentieth_of_the_way(model, rank):
     learner = made.learner(model, TAUGHT, "algorithm.teacher=average", f"model.lora_rank={rank}")
     learner.update(made.varied_samples(), 11, 0.1)
-    learner.teacher.end_step()
+    learner.end_step()
     expected = naive.load(model)
     for name, weight in learner.weights(checkpoint_format=False):
         expected.get_parameter(name).data = 0.95 * expected.get_parameter(name).data + 0.05 * weight
     row = made.varied_samples()[0]
-    (found,) = learner.teacher.logprobs([row])
+    (found,) = learner.teacher_logprobs([row])
     assert found == approx(naive.logprobs(expected, row.ids, row.positions, row.temperature).tolist(), abs=1e-4)
 
 

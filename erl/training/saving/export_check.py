@@ -20,7 +20,7 @@ from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import SFT_STAGE
 from erl.runs.weights import MODEL
 from erl.system.processes.ranks import Ranks
-from erl.types import Sample, Term
+from erl.types import Sample
 
 _TOKENS = 48
 _TOLERANCE = 1e-3  # on the mean; rounding gives about 1e-6, and the learner may be on another kind of device
@@ -32,7 +32,7 @@ def check_export(inputs: Inputs, ranks: Ranks) -> float:
     run = Path(config.run.dir)
     chat = load_chat(inputs.model, config.model)
     ids = np.random.default_rng(0).integers(len(chat.tokenizer), size=min(_TOKENS, inputs.plan.context))
-    row = Sample(tuple(ids.tolist()), np.arange(1, len(ids)), temperature=1.0, term=Term.FIRST, episode=0)
+    row = Sample(tuple(ids.tolist()), np.arange(1, len(ids)), temperature=1.0)
     trained = _learner_logprobs(inputs, ranks, row)
     exported = ranks.on_first(lambda: _export_logprobs(run / MODEL, config.model, row, chat.stop_ids))
     gap = float(np.abs(trained - exported).mean())

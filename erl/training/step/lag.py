@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from erl.learning.learner import Learner
 from erl.sampling.tap import Drawn
 from erl.training.step.metrics import Metrics
-from erl.types import Episode, Sample, Term
+from erl.types import Episode, Sample
 
 
 def current_mismatch(current: Sequence[Drawn], learner: Learner) -> float | None:
@@ -22,8 +21,6 @@ def current_mismatch(current: Sequence[Drawn], learner: Learner) -> float | None
             ids=(*request.prompt_ids, *completion.ids),
             positions=len(request.prompt_ids) + np.arange(len(completion.ids)),
             temperature=request.temperature,
-            term=Term.FIRST,
-            episode=0,
         )
         for request, completion in current
     ]
@@ -38,17 +35,3 @@ def lag_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
     lags = [version - completion.version for completion in completions]
     lengths = [len(completion.ids) for completion in completions]
     return {"lag/mean": float(np.average(lags, weights=lengths)), "lag/max": max(lags)}
-
-
-def with_on_policy_corrected(samples: Sequence[Sample], rows: Sequence[Sample], max_correction: float) -> list[Sample]:
-    """The loss weights RL's tokens by pi_old / pi_sampler. On-policy distillation trains sampled tokens as well."""
-    students = {(row.episode, row.ids): row for row in rows if row.term is Term.FIRST}
-
-    def corrected(sample: Sample) -> Sample:
-        student = students[sample.episode, sample.ids]
-        assert student.old_logprobs is not None
-        assert student.sampler_logprobs is not None
-        weights = np.exp(student.old_logprobs - student.sampler_logprobs).clip(max=max_correction)
-        return replace(sample, advantages=sample.advantages * weights[: len(sample.positions)])
-
-    return [corrected(sample) if sample.term is Term.ON_POLICY else sample for sample in samples]

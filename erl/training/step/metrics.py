@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from erl.config.schema import RolloutConfig
+from erl.config.schema import Config, RolloutConfig
+from erl.credit.terms import TERMS, terms_of
 from erl.evaluation.scores import environment_metrics
 from erl.learning.learner import Update
 from erl.system.cuda import peak_memory
 from erl.system.hardware import peak_resident_bytes
-from erl.types import Attempt, Completion, End, Episode, Sample, Stop, Term
+from erl.types import Attempt, Completion, End, Episode, Sample, Stop
 
 Metrics = dict[str, Any]
 
@@ -98,7 +99,7 @@ def _share_cut(completions: Sequence[Completion]) -> float | None:
     return mean(completion.stop is Stop.LENGTH for completion in completions)
 
 
-def update_metrics(updates: Sequence[tuple[Update, int]]) -> Metrics:
+def update_metrics(updates: Sequence[tuple[Update, int]], config: Config) -> Metrics:
     """From the policy's updates, each with its N."""
     sums: Counter[str] = Counter()
     for update, _ in updates:
@@ -110,25 +111,22 @@ def update_metrics(updates: Sequence[tuple[Update, int]]) -> Metrics:
 
     losses = {
         name: mean(update.sums[name] / tokens for update, tokens in updates) or 0.0
-        for name in ("loss", *(f"loss/{term}" for term in Term))
+        for name in ("loss", *(f"loss/{term}" for term in TERMS))
     }
-    of_teacher = {"teacher/kl": share("teacher_kl", "taught")} if sums["taught"] else {}
-    return (
-        losses
-        | of_teacher
-        | {
-            "kl": share("kl", "referenced"),
-            "entropy": share("entropy", "sampled"),
-            "clipped": share("clipped", "uses_ratio"),
-            "sampler/mismatch": share("mismatch", "sampled"),
-            "grad_norm": mean(norms) if updates else 0.0,
-            "updates/done": len(norms),
-            "updates/non_finite": len(updates) - len(norms),
-            "tokens/trained": int(sums["targets"]),
-            "tokens/total": sum(update.total_tokens for update, _ in updates),
-            "tokens/distinct": sum(update.computed_tokens for update, _ in updates),
-        }
-    )
+    return {
+        **losses,
+        **{key: value for term in terms_of(config) for key, value in term.metrics(sums).items()},
+        "kl": share("kl", "referenced"),
+        "entropy": share("entropy", "sampled"),
+        "clipped": share("clipped", "uses_ratio"),
+        "sampler/mismatch": share("mismatch", "sampled"),
+        "grad_norm": mean(norms) if updates else 0.0,
+        "updates/done": len(norms),
+        "updates/non_finite": len(updates) - len(norms),
+        "tokens/trained": int(sums["targets"]),
+        "tokens/total": sum(update.total_tokens for update, _ in updates),
+        "tokens/distinct": sum(update.computed_tokens for update, _ in updates),
+    }
 
 
 def critic_metrics(updates: Sequence[tuple[Update, int]], samples: Sequence[Sample]) -> Metrics:

@@ -7,17 +7,15 @@ from dataclasses import dataclass, field, replace
 from erl.collection.carrying_feed import CarryingFeed
 from erl.collection.feeds import Feed
 from erl.config.schema import Config
-from erl.credit.rows import make_rows
-from erl.credit.terms import assign_credit, no_signal
+from erl.credit.terms import assign_credit, make_rows, no_signal, score, without_gradient
 from erl.experience.memory import Memory, NoMemory
 from erl.learning.learner import Learner
 from erl.sampling.protocol import Sampler
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.training.step.guards import Guards
-from erl.training.step.lag import current_mismatch, lag_metrics, with_on_policy_corrected
+from erl.training.step.lag import current_mismatch, lag_metrics
 from erl.training.step.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb, replay_metrics
-from erl.training.step.scoring import score, without_gradient
 from erl.training.step.updates import update
 from erl.types import Episode, Remembered, Sample
 
@@ -94,12 +92,10 @@ class Trainer:
                 rows = score(rows, learner, config)
         with clock("credit"):
             if samples is None:
-                samples = assign_credit(episodes, rows, config.algorithm)
+                samples = assign_credit(episodes, rows, config)
             remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
         with clock("update"):
             metrics, trained = self._update(learner, episodes, rows, samples, step)
-            if learner.teacher is not None:
-                learner.teacher.end_step()
         metrics |= {"model/bits": self.guards.bits}
         return StepResult(metrics | no_signal(episodes, samples), episodes, samples, trained, remembered)
 
@@ -112,8 +108,7 @@ class Trainer:
             return metrics, trained
         mismatch = current_mismatch(self.feed.current, learner)
         self.guards.check_mismatch(mismatch)
-        corrected = with_on_policy_corrected(samples, rows, self.config.algorithm.max_correction)
-        metrics, trained = update(learner, episodes, rows, corrected, self.config, step)
+        metrics, trained = update(learner, episodes, rows, samples, self.config, step)
         return metrics | {"sampler/mismatch": mismatch, "lag/gap": metrics["sampler/mismatch"]}, trained
 
     def _rest_sampler(self) -> None:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from erl.config.schema import Config
-from erl.credit.repairs import repair, shared_token_drift
-from erl.credit.rows import first_attempt_tokens
-from erl.credit.terms import group_of, has_gradient
+from erl.credit.rows import first_attempt_tokens, group_of
+from erl.credit.shared_tokens import shared_token_drift
+from erl.credit.terms import has_gradient, terms_of
 from erl.learning.learner import Learner
 from erl.training.step.metrics import Metrics, critic_metrics, mean, update_metrics
 from erl.training.step.rates import learning_rates
-from erl.training.step.scoring import spot_mismatch
-from erl.types import Episode, Sample, Term
+from erl.types import Episode, Sample
 
 
 def update(
@@ -38,15 +39,17 @@ def update(
         valued = [sample for sample in minibatch if sample.returns is not None and len(sample.positions)]
         if valued:
             critic_updates.append((learner.update_critic(valued, tokens, rates.critic), tokens))
-        if config.algorithm.repair != "none" and number:
-            minibatch = _repaired(learner, episodes, minibatch, config)
+        if number:
+            for term in terms_of(config):
+                minibatch = term.reweigh(episodes, minibatch, learner)
         minibatch = _with_gradient(minibatch, rates.policy, config)
         if minibatch:
             result = learner.update(minibatch, tokens, rates.policy)
             policy_updates.append((result, tokens))
             drifts.append(shared_token_drift(episodes, minibatch, result.first_weights))
+    learner.end_step()
 
-    metrics = update_metrics(policy_updates) | critic_metrics(critic_updates, samples)
+    metrics = update_metrics(policy_updates, config) | critic_metrics(critic_updates, samples)
     metrics["learning_rate"] = rates.policy
     metrics["shared_token_drift"] = mean(drift for drift in drifts if drift is not None)
     if spot is not None:
@@ -56,12 +59,6 @@ def update(
 
 def _with_gradient(samples: Sequence[Sample], rate: float, config: Config) -> list[Sample]:
     return [sample for sample in samples if rate and has_gradient(sample, config.algorithm)]
-
-
-def _repaired(learner: Learner, episodes: Sequence[Episode], samples: Sequence[Sample], config: Config) -> list[Sample]:
-    firsts = [sample for sample in samples if sample.term is Term.FIRST]
-    others = [sample for sample in samples if sample.term is not Term.FIRST]
-    return repair(episodes, firsts, learner.logprobs(firsts), config.algorithm) + others
 
 
 def _minibatches(episodes: Sequence[Episode], samples: Sequence[Sample], count: int) -> list[tuple[list[Sample], int]]:
@@ -75,3 +72,12 @@ def _minibatches(episodes: Sequence[Episode], samples: Sequence[Sample], count: 
         )
         for part in range(count)
     ]
+
+
+def spot_mismatch(rows: Sequence[Sample], learner: Learner) -> float | None:
+    """The mismatch on a few rows, for a step whose update would not measure it. A broken sampler makes such steps."""
+    chosen = [row for row in rows if row.sampler_logprobs is not None and len(row.positions)][:2]
+    if not chosen:
+        return None
+    gaps = [scores - row.sampler_logprobs for row, scores in zip(chosen, learner.logprobs(chosen), strict=True)]
+    return float(np.abs(np.concatenate(gaps)).mean())

@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from erl.agents.agent import Lesson
-from erl.credit.rows import make_rows
-from erl.types import End, Term
+from erl.credit.terms import make_rows
+from erl.types import End
 from tests import made
 from tests.agents.endpoint.playing import LOOK, Scripted, ask, call, chat, client, observe, play, text_of
 
@@ -25,8 +25,8 @@ def result(message, content="bright"):
     return {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": content}
 
 
-def rows(attempt, term=Term.FIRST, retry=None):
-    return [row for row in make_rows([made.episode(attempt, retry)], made.config(), 1000) if row.term is term]
+def rows(attempt, term="first", retry=None):
+    return [row for row in make_rows([made.episode(attempt, retry)], made.config(), 1000) if row.term == term]
 
 
 def trained(rows):
@@ -160,8 +160,8 @@ def test_on_a_retry_the_model_sees_the_lesson_and_the_distilled_rows_do_not(agen
     _, retry = observe(agent, sampler, lesson=LESSON)
     assert all(prompt.count("LESSON<e>") == 1 for prompt in sampler.prompts)
     assert retry.system.endswith("LESSON")
-    assert all("LESSON" in text_of(row.ids) for row in rows(first, Term.SECOND, retry))
-    distilled = rows(first, Term.DISTILL, retry)
+    assert all("LESSON" in text_of(row.ids) for row in rows(first, "second", retry))
+    distilled = rows(first, "distill", retry)
     assert [(row.ids, list(row.positions)) for row in distilled] == [
         (row.ids, list(row.positions)) for row in rows(first)
     ]

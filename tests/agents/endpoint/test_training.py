@@ -7,7 +7,7 @@ import pytest
 import erl
 from erl.runs.history import read_metrics
 from erl.training.step import trainer
-from erl.types import End, Term
+from erl.types import End
 from tests import needs, tiny
 from tests.chat import tool_words
 
@@ -83,7 +83,7 @@ def test_with_a_summary_every_estimator_trains_each_reply_once(caller, tmp_path,
     assert_sound(erl.train(erl.load_config(None, settings(caller, tmp_path / "run", SUMMARISING, *more))))
     ((episodes, rows),) = batches
     for index, episode in enumerate(episodes):
-        own = [row for row in rows if row.episode == index and row.term is Term.FIRST]
+        own = [row for row in rows if row.episode == index and row.term == "first"]
         sampled = [id_ for call in episode.first.calls for id_ in call.completion.ids]
         assert [row.ids[position] for row in own for position in row.positions] == sampled
         assert len(own) == 2

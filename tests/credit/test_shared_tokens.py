@@ -5,11 +5,10 @@ import pytest
 import torch
 from pytest import approx
 
-from erl.credit.repairs import projected, repair, shared_token_drift, smallest
-from erl.credit.rows import make_rows
-from erl.credit.terms import assign_credit
+from erl.credit.shared_tokens import projected, repair, shared_token_drift, smallest
+from erl.credit.terms import assign_credit, make_rows
 from erl.learning.batch import make_batch
-from erl.learning.losses import LossSettings, policy_loss
+from erl.learning.losses import policy_loss
 from erl.learning.packing import Packing, assign_passes
 from tests import made
 
@@ -34,7 +33,7 @@ def shared_token_gradient(shifts, *overrides):
     ]
     config = made.config("algorithm.kl=0", "train.updates_per_step=2", *overrides)
     rows = [dataclasses.replace(row, old_logprobs=row.sampler_logprobs) for row in make_rows(episodes, config, 99)]
-    samples = assign_credit(episodes, rows, config.algorithm)
+    samples = assign_credit(episodes, rows, config)
     now = [
         row.old_logprobs + shift * (np.arange(len(row.positions)) > 0) for row, shift in zip(rows, shifts, strict=True)
     ]
@@ -44,7 +43,7 @@ def shared_token_gradient(shifts, *overrides):
         assign_passes(samples, Packing.SHARED, 99, 1).passes[0], samples, Packing.SHARED, torch.device("cpu")
     )
     logprobs = torch.tensor(np.concatenate(now), dtype=torch.float32, requires_grad=True)
-    loss = policy_loss(batch, LossSettings.of(config.algorithm), logprobs, logprobs.detach())
+    loss = policy_loss(batch, config.algorithm, logprobs, logprobs.detach())
     loss.total.backward()
     assert logprobs.grad[[1, 3, 6]].any()
     return float(logprobs.grad[[0, 2, 5]].sum()), shared_token_drift(episodes, samples, loss.weights[[0, 2, 5]].numpy())

@@ -7,23 +7,27 @@ from dataclasses import replace
 
 from erl.chat.chat import Chat
 from erl.credit.leaks import holds_answer
-from erl.credit.terms import group_of
+from erl.credit.rows import group_of
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.prompts import characters_that_fit
-from erl.types import Attempt, Briefing, Episode, Ids
+from erl.types import Attempt, Episode, Hint, Ids
 
 
-def with_briefings(episodes: Sequence[Episode], experience: Experience) -> list[Episode]:
+def with_hints(episodes: Sequence[Episode], experience: Experience) -> list[Episode]:
+    """A model that teaches itself knows better only by these."""
+    algorithm = experience.config.algorithm
+    if not algorithm.weights.teacher or algorithm.teacher_is_named:
+        return list(episodes)
     successes = {group_of(episode): episode.first for episode in reversed(episodes) if episode.first.success}
     return [
-        replace(episode, briefing=_briefing(episode, successes.get(group_of(episode)), experience))
+        replace(episode, hint=_hint(episode, successes.get(group_of(episode)), experience))
         if deserves_retry(episode.first)
         else episode
         for episode in episodes
     ]
 
 
-def _briefing(episode: Episode, sibling: Attempt | None, experience: Experience) -> Briefing | None:
+def _hint(episode: Episode, sibling: Attempt | None, experience: Experience) -> Hint | None:
     """The feedback, and the lessons that led to a success or else a sibling's success. None if there is nothing."""
     prompts = experience.prompts
     chat = experience.actor.chat
@@ -44,9 +48,9 @@ def _briefing(episode: Episode, sibling: Attempt | None, experience: Experience)
     if not text:
         return None
     if list(openings.values()) == [chat.prompt(first.system, first.observation)]:
-        return Briefing(text, {0: chat.prompt(prompts.appended(first.system, text), first.observation)})
+        return Hint(text, {0: chat.prompt(prompts.appended(first.system, text), first.observation)})
     note_ids = _encoded(chat, prompts.appended("", text))
-    return Briefing(text, {row: _in_last_message(chat, ids, note_ids) for row, ids in openings.items()})
+    return Hint(text, {row: _in_last_message(chat, ids, note_ids) for row, ids in openings.items()})
 
 
 def _encoded(chat: Chat, text: str) -> Ids:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from erl.config.schema import AlgorithmConfig
-from erl.credit.terms import Group, group_of
-from erl.types import Episode, Sample, Term
+from erl.credit.rows import Group, group_of
+from erl.types import Episode, Sample
 
 _LOG_RATIO_BOUND = 20
 
@@ -61,7 +61,7 @@ def _groups(episodes: Sequence[Episode], samples: Sequence[Sample]) -> list[list
     """For each group, for each of its first attempts, the indices of its rows."""
     groups: dict[Group, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, sample in enumerate(samples):
-        if sample.term is Term.FIRST and len(sample.positions):
+        if sample.term == "first" and len(sample.positions):
             groups[group_of(episodes[sample.episode])][sample.episode].append(index)
     return [list(attempts.values()) for attempts in groups.values()]
 
