@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import io
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from types import TracebackType
+from typing import Any
 
 from erl import __version__
-from erl.cli.terminal import terminal
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.planning.memory.hardware import rank_count
@@ -25,21 +24,26 @@ from erl.system.text import printable
 
 @redacting()
 def run_command(command: Callable[[], int | None]) -> int:
-    """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may not fit the locale's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Run with erl's log on standard error. Returns 0 when done, 2 for wrong input, 1 for any other known failure.
+
+    Progress shows there too, if it is a terminal. Ranks other than the first show errors only.
+    """
     sys.excepthook = _show_traceback
+    logger = logging.getLogger("erl")
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    handler = _Messages()
+    logger.addHandler(handler)
     try:
-        with terminal():
-            return command() or 0
+        from erl.terminal.screen import open_screen
+
+        with open_screen(status=is_first_rank()) as screen:
+            status = command() or 0
+        return 1 if screen.stdout.pipe_closed else status  # which interrupted nothing
     except (InputError, RunError) as error:
         _show_error(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         _say("Interrupted.")
-        return 1
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         if error.strerror is None:
@@ -47,7 +51,18 @@ def run_command(command: Callable[[], int | None]) -> int:
         _show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
         return 1
     finally:
+        logger.removeHandler(handler)
         exit_despite_threads()
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        _say(prefix + printable(record.getMessage()))
 
 
 def _show_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -62,10 +77,10 @@ def _show_error(message: str) -> None:
 
 def _say(line: str) -> None:
     """The terminal may have gone, and the exit status should still tell what happened."""
-    try:
-        print(line, file=sys.stderr, flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    from erl.terminal.screen import open_screen
+
+    with open_screen():
+        print(f"{line}\n", end="", file=sys.stderr, flush=True)  # in one write
 
 
 def start_ranks(config: Config, preflight: Callable[[], object], module: str, argv: Sequence[str] | None) -> int | None:
@@ -78,13 +93,18 @@ def start_ranks(config: Config, preflight: Callable[[], object], module: str, ar
         return launch(module, sys.argv[1:] if argv is None else argv, rank_count(config))
 
 
+def command_parser(prog: str, description: str, **options: Any) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False, **options)
+    parser.add_argument("--version", action="version", version=f"erl {__version__}")
+    return parser
+
+
 def config_parser(prog: str, description: str, target: str = "RECIPE | FILE.yaml") -> argparse.ArgumentParser:
     """A parser for `[RECIPE] [key=value ...]`, to be read with `parse_config_arguments`."""
-    parser = argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
+    parser = command_parser(prog, description)
     parser.usage = f"{prog} [{target}] [key=value ...] [options]"
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
-    parser.add_argument("--version", action="version", version=f"erl {__version__}")
     return parser
 
 

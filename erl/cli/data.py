@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from erl import __version__
-from erl.cli.command import config_parser, parse_config_arguments, run_command
+from erl.cli.command import command_parser, config_parser, parse_config_arguments, run_command
 from erl.errors import InputError
 from erl.system.text import printable
 from erl.tasks import downloads
@@ -23,20 +22,15 @@ _ACTIONS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="erl-data",
-        description="\n".join(f"{name:10}{summary}" for name, summary in _ACTIONS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    description = "\n".join(f"{name:10}{summary}" for name, summary in _ACTIONS.items())
+    parser = command_parser("erl-data", description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=_ACTIONS, help="`erl-data ACTION --help` says more")
-    parser.add_argument("--version", action="version", version=f"erl {__version__}")
     action = parser.parse_args(words[:1]).action
     return run_command(lambda: _download(words[1:]) if action == "download" else _on_config(action, words[1:]))
 
 
 def _download(words: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="erl-data download", description=_ACTIONS["download"], allow_abbrev=False)
+    parser = command_parser("erl-data download", _ACTIONS["download"])
     parser.add_argument("name", choices=downloads.DATA_SETS)
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="by default the cache, where the recipes look")
     parser.add_argument("--mirror", metavar="URL", help="an address that serves the same file names")

@@ -6,14 +6,20 @@ import argparse
 import contextlib
 import functools
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.cli.command import add_step_option, config_parser, parse_config_arguments, run_command, start_ranks
+from erl.cli.command import (
+    add_step_option,
+    config_parser,
+    is_first_rank,
+    parse_config_arguments,
+    run_command,
+    start_ranks,
+)
 from erl.errors import InputError
 from erl.system.progress import report_progress
 from erl.system.text import printable
@@ -64,7 +70,7 @@ def _evaluate(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int 
 
     with contextlib.redirect_stdout(sys.stderr):  # libraries and environments may print
         metrics = jobs.evaluate(inputs, arguments.probe)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(json.dumps(metrics) if arguments.json else printable("\n".join(_lines(metrics, config.eval.samples))))
     return None
 

@@ -11,8 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from erl import __version__
-from erl.cli.command import add_step_option, run_command
+from erl.cli.command import add_step_option, command_parser, run_command
 from erl.errors import InputError
 from erl.system.files import PARTIAL, begin_folder, publish_folder, require_utf8
 from erl.system.processes.signals import interruptible
@@ -22,14 +21,13 @@ from erl.system.text import printable
 
 def main(argv: Sequence[str] | None = None) -> int:
     description = "Write a run's newest weights as a plain Hugging Face folder. The run may be going on."
-    parser = argparse.ArgumentParser(prog="erl-export", description=description, allow_abbrev=False)
+    parser = command_parser("erl-export", description)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="model.* keys, if the starting model has moved"
     )
     add_step_option(parser)
-    parser.add_argument("--version", action="version", version=f"erl {__version__}")
     arguments = parser.parse_intermixed_args(argv)
     return run_command(lambda: _export(arguments))
 

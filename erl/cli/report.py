@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from erl import __version__
-from erl.cli.command import run_command
+from erl.cli.command import command_parser, run_command
 from erl.errors import InputError
 from erl.system.files import write_atomically
 from erl.system.progress import report_progress
@@ -15,11 +13,10 @@ from erl.system.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="erl-report",
-        description="Write one self-contained HTML page for a run, or overlay several. Runs whose configs differ only "
+    parser = command_parser(
+        "erl-report",
+        "Write one self-contained HTML page for a run, or overlay several. Runs whose configs differ only "
         "in seed, run.* and train.steps are drawn as one line, with a band across the seeds.",
-        allow_abbrev=False,
     )
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument(
@@ -29,7 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--success", type=float, metavar="0.8", help="give the cost of reaching this evaluation success, from 0 to 1"
     )
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the figures, a row for each group and run")
-    parser.add_argument("--version", action="version", version=f"erl {__version__}")
     arguments = parser.parse_intermixed_args(argv)
     return run_command(lambda: _report(arguments.runs, arguments.output, arguments.success, arguments.csv))
 

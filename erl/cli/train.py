@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
+from erl.cli.command import config_parser, is_first_rank, parse_config_arguments, run_command, start_ranks
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.system.progress import report_progress
@@ -45,7 +44,6 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
     if status is not None:
         return status
     inputs = preflight()
-    first = os.environ.get("RANK", "0") == "0"
 
     report_progress("loading PyTorch")
     from erl import jobs
@@ -53,11 +51,11 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
 
     if arguments.check:
         findings = jobs.check(inputs)
-        if first:
+        if is_first_rank():
             print(findings)
     else:
         jobs.train(inputs)
-        if first:
+        if is_first_rank():
             show_ending(Path(config.run.dir), inputs.config)
     return None
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import linear_regression
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -13,10 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from erl.report.analysis.wording import duration, one_line, percent
-from erl.terminal.activity import Activity, bar_width
-from erl.terminal.pace import Goal, Pace
-from erl.terminal.printing import grid, print_line, print_plainly
-from erl.terminal.screen import open_screen, plain_console
+from erl.terminal.screen import Draw, bar_width, grid, open_screen, print_plainly
 
 # Metric: its label in the live panel, its label in a plain line, and its colour.
 _RATES = {
@@ -25,6 +25,29 @@ _RATES = {
     "eval/success": ("evaluation", "eval", "green"),
 }
 _BLOCKS = "▁▂▃▄▅▆▇█"
+_PACE_STEPS = 100  # whose mean length is the pace
+_TREND_EVALUATIONS = 3  # through which the trend is drawn
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Training ends at the first evaluation that reaches `success`."""
+
+    success: float
+    every: int  # steps between evaluations
+
+    def expected_step(self, evaluations: Sequence[tuple[int, float]]) -> float:
+        """By the trend of these steps and successes. Infinite if it does not lead there."""
+        if not evaluations:
+            return math.inf
+        step, success = evaluations[-1]
+        if success >= self.success:
+            return step
+        slope = linear_regression(*zip(*evaluations, strict=True)).slope if len(evaluations) > 1 else 0
+        if slope <= 1e-12:
+            return math.inf
+        further_evaluations = math.ceil((self.success - success) / slope / self.every)
+        return step + further_evaluations * self.every
 
 
 class Display:
@@ -43,26 +66,24 @@ class Display:
         self._title = one_line(title, 200)
         self._goal = goal
         self._done = max(first_step - 1, 0)
-        self._history: dict[str, list[float]] = {key: [] for key in _RATES}
+        self._history: dict[str, list[tuple[int, float]]] = {key: [] for key in _RATES}  # steps and values
         self._latest: Mapping[str, Any] = {}  # of the last step that trained
-        self._evaluated_step = 0
         self._lesson: str | None = None
         for metrics in earlier:
             self._remember(metrics)
         self._started = time.monotonic()
-        evaluations = [(each["step"], each["eval/success"]) for each in earlier if _measured(each.get("eval/success"))]
-        self._pace = Pace(steps, goal, self._started, evaluations)
-        self._activity: Activity | None = None  # while the display is open
+        self._step_ends = deque([self._started], maxlen=_PACE_STEPS + 1)
         self._live = False
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Display:
         screen = self._stack.enter_context(open_screen())
-        self._activity = screen.activity
         self._stack.callback(self._leave_last_frame)
-        self._live = self._stack.enter_context(screen.panel(self._draw))
+        if screen.stdout.in_foreground():
+            panel = screen.showing(screen.stdout, lambda width: self._draw(width, screen.status))
+            self._live = self._stack.enter_context(panel)
         if not self._live:
-            print_line(self._title)
+            print(self._title, flush=True)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -70,23 +91,22 @@ class Display:
 
     def step(self, metrics: Mapping[str, Any], lesson: str | None) -> None:
         """A finished step, and its lesson if it had one. Step 0 is the evaluation before training."""
-        success = metrics.get("eval/success")
-        self._pace.note(metrics["step"], success if _measured(success) else None, time.monotonic())
+        if metrics["step"] == 0:
+            self._step_ends.clear()  # that evaluation says nothing of a step's pace
+        self._step_ends.append(time.monotonic())
         self._done = metrics["step"]
         self._remember(metrics)
         new_lesson = lesson if lesson != self._lesson else None
         self._lesson = lesson or self._lesson
         if not self._live:
-            print_line(self._line(metrics, new_lesson))
+            print(self._line(metrics, new_lesson), flush=True)
 
     def _remember(self, metrics: Mapping[str, Any]) -> None:
         if metrics["step"] > 0:
             self._latest = metrics
         for key, history in self._history.items():
             if _measured(metrics.get(key)):
-                history.append(metrics[key])
-        if _measured(metrics.get("eval/success")):
-            self._evaluated_step = metrics["step"]
+                history.append((metrics["step"], metrics[key]))
 
     def _line(self, metrics: Mapping[str, Any], lesson: str | None) -> str:
         parts = [f"step {metrics['step']}/{self._steps}"]
@@ -94,55 +114,60 @@ class Display:
             f"{word} {percent(metrics[key])}" for key, (_, word, _) in _RATES.items() if _measured(metrics.get(key))
         ]
         parts += _speed(metrics)
-        parts += self._time_left()[:1]
+        parts += self._time_left(self._step_ends[-1])[:1]
         if lesson:
             parts.append(f"lesson: {one_line(lesson, 80)}")
         return "  ".join(parts)
 
-    def _time_left(self, now: float | None = None) -> list[str]:
-        """The best estimate first."""
-        left = self._pace.left(now)
-        if left is None:
+    def _time_left(self, now: float) -> list[str]:
+        """The best estimate first. There is none before a step has been timed, and when the run is over."""
+        ends = list(self._step_ends)
+        evaluations = self._history["eval/success"][-_TREND_EVALUATIONS:]
+        goal_step = self._goal.expected_step(evaluations) if self._goal else math.inf
+        if len(ends) < 2 or self._done >= min(goal_step, self._steps):
             return []
+        pace = (ends[-1] - ends[0]) / (len(ends) - 1)
+
+        def until(step: float) -> str:
+            return duration(max((step - self._done) * pace - (now - ends[-1]), 0))
+
         if self._goal is None:
-            return [f"{duration(left.at_most)} left"]
-        if left.to_goal is None:
-            return [f"at most {duration(left.at_most)} left"]
-        return [f"about {duration(left.to_goal)} left", f"at most {duration(left.at_most)}"]
+            return [f"{until(self._steps)} left"]
+        if goal_step >= self._steps:
+            return [f"at most {until(self._steps)} left"]
+        return [f"about {until(goal_step)} left", f"at most {until(self._steps)}"]
 
     def _leave_last_frame(self) -> None:
-        self._activity = None
         if self._live:
-            print_line("")  # the cursor's line, which may hold a ^C
-            print_plainly(self._draw(plain_console().width))
+            print()  # the cursor's line, which may hold a ^C
+            print_plainly(self._draw)
 
-    def _draw(self, terminal_width: int) -> RenderableType:
+    def _draw(self, terminal_width: int, status: Draw | None = None) -> RenderableType:
+        """The last frame has no `status`, and no time left."""
         now = time.monotonic()
-        activity = self._activity
         width = bar_width(terminal_width)
-        clock = [f"{duration(now - self._started)} gone", *(self._time_left(now) if activity else [])]
+        clock = [f"{duration(now - self._started)} gone", *(self._time_left(now) if status else [])]
 
         rows = grid(3)
         bar = ProgressBar(total=self._steps, completed=self._done, width=width, complete_style="cyan")
         rows.add_row(f"step {self._done}/{self._steps}", bar, ", ".join(clock))
         for key, (label, _, colour) in _RATES.items():
-            history = self._history[key][:]
-            if history:
-                rows.add_row(label, Text(_sparkline(history, width), colour), self._rate(key, history[-1]))
+            if history := self._history[key][:]:
+                sparkline = _sparkline([value for _, value in history], width)
+                rows.add_row(label, Text(sparkline, colour), self._rate(key, *history[-1]))
 
         notes = grid(2)
-        speed = _speed(self._latest)
-        if speed:
+        if speed := _speed(self._latest):
             notes.add_row("last step", ", ".join(speed))
         if self._lesson:
             notes.add_row("latest lesson", Text(one_line(self._lesson, 7 * width), "italic", no_wrap=False))
         parts: list[RenderableType] = [Text(self._title, "bold"), rows, notes]
-        return Group(*parts, activity.draw(terminal_width)) if activity else Group(*parts)
+        return Group(*parts, status(terminal_width)) if status else Group(*parts)
 
-    def _rate(self, key: str, value: float) -> Text:
+    def _rate(self, key: str, step: int, value: float) -> Text:
         text = Text.assemble((f"{percent(value):>4}", "bold"))
         if key == "eval/success":
-            text.append(f" at step {self._evaluated_step}", "dim")
+            text.append(f" at step {step}", "dim")
             if self._goal is not None:
                 text.append(f", stops at {percent(self._goal.success)}", "dim")
         elif not _measured(self._latest.get(key)):

@@ -1,208 +1,258 @@
-"""The foot of the terminal: a frame that a thread keeps moving, under whatever the program prints.
-
-The frame lies below the cursor's line, and the cursor is put back where it was. So a prompt, an unfinished line and
-what a child process prints are never erased. rich's Live would erase them, and reflow what the two streams carry.
-"""
+"""The terminal while a command works: a live frame at its foot, and streams that outlive whoever reads them."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import io
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleRenderable, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.segment import Segment, Segments
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
 
+from erl.report.analysis.wording import duration, one_line
 from erl.system.progress import listening
-from erl.terminal.activity import Activity
-from erl.terminal.streams import Outlet, StandIn
 
 Draw = Callable[[int], RenderableType]  # from the terminal's width
 
-_TICK = 0.25  # seconds between draws
-_ERASE_BELOW = "\x1b[J"
-_ERASE_RIGHT = "\x1b[K"
+# rich has no controls that keep the cursor's column.
+_DOWN = "\x1bD"  # scrolling if need be
 _UP = "\x1b[A"
-_DOWN = "\x1bD"  # in the same column, scrolling if need be
-_SAVE_CURSOR = "\x1b7"
-_RESTORE_CURSOR = "\x1b8"
-_NO_WRAP = "\x1b[?7l"
-_WRAP = "\x1b[?7h"
+_LEAVE_PLACE = "\x1b7\x1b[?7l"  # saves it, and wraps no line until the return
+_RETURN_TO_PLACE = "\x1b[?7h\x1b8"
+_ERASE_RIGHT = "\x1b[K"
+_ERASE_BELOW = "\x1b[J"
+
+_plain_console = functools.partial(Console, markup=False, emoji=False, highlight=False)  # takes text as text
 
 _screens: list[Screen] = []  # the open one, if any
 _lock = threading.RLock()  # for every write; a signal handler may print too
+# A user's code may fork. Were Live's thread writing just then, the child's first print would wait for ever.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-@dataclass(frozen=True)
-class _View:
-    outlet: Outlet
-    console: Console
-    draw: Draw
+class _Phase(NamedTuple):
+    name: str  # empty while progress is hidden
+    done: int
+    total: int
+    since: float
 
 
 class Screen:
-    def __init__(self, status: bool) -> None:
-        """With `status`, the activity shows on standard error, if that is a terminal."""
-        self.activity = Activity()
-        self._out = Outlet(sys.stdout or io.StringIO())  # None if the command was started with it closed
-        self._err = Outlet(sys.stderr or io.StringIO())
-        self.stdout = self._stand_in(self._out)
-        self.stderr = self._stand_in(self._err)
-        self._view = _view_on(self._err, self.stderr, self.activity.draw) if status else None
-        self._frame = ""  # as last drawn; empty once there is nothing to draw again
-        self._covered = False  # there may be a frame under the cursor
-        self._forked = False
+    """Knows what the command is doing, and keeps the frame out of the way of what it prints."""
 
-    @property
-    def reader_gone(self) -> bool:
-        return self._out.pipe_closed
+    def __init__(self) -> None:
+        self.stdout = _Stream(sys.stdout)
+        self.stderr = _Stream(sys.stderr)
+        self.phase = _Phase("starting", 0, 0, time.monotonic())
+        self.frame: _Frame | None = None
+        self._spinner = Spinner("dots", style="cyan")
 
     def note(self, name: str, done: int = 0, total: int = 0) -> None:
         """Listens to `report_progress`."""
-        if self.activity.hidden:  # a rank may have died and left its frame
-            self._covered = True
-        self.activity.note(name, done, total)
-        if not name:
-            self.clear()
+        with _lock:
+            if self.frame and not name:
+                self.frame.erase()
+            goes_on = name == self.phase.name and done >= self.phase.done
+            self.phase = _Phase(name, done, total, self.phase.since if goes_on else time.monotonic())
+
+    def status(self, width: int) -> RenderableType:
+        """The phase, as one line."""
+        phase = self.phase
+        now = time.monotonic()
+        cells: list[RenderableType] = [self._spinner.render(now), Text(one_line(phase.name, 60), no_wrap=True)]
+        if phase.total:
+            cells.append(ProgressBar(phase.total, phase.done, width=bar_width(width), complete_style="dim cyan"))
+            cells.append(Text(f"{phase.done:,}/{phase.total:,}", no_wrap=True))
+        cells.append(Text(duration(now - phase.since), "dim", no_wrap=True))
+        row = Table.grid(padding=(0, 1))
+        row.add_row(*cells)
+        return row
 
     @contextlib.contextmanager
-    def panel(self, draw: Draw) -> Iterator[bool]:
-        """Shows `draw` on standard output in place of the status. Yields False if it cannot be drawn there."""
-        status = self._view
-        view = _view_on(self._out, self.stdout, draw) if self._out.in_foreground() else None
-        self._show(view or status)
+    def showing(self, stream: _Stream, draw: Draw) -> Iterator[bool]:
+        """Keeps `draw` moving in place of the frame so far. Yields False if `stream` is no terminal to draw on."""
+        frame = _Frame(self, stream, draw)
+        if not (stream.isatty() and frame.console.is_interactive):
+            yield False
+            return
+        earlier, self.frame = self.frame, frame
         try:
-            yield view is not None
+            with frame:
+                yield True
         finally:
-            self._show(status)
+            frame.erase()
+            self.frame = earlier
+
+    def write(self, stream: _Stream, text: str) -> int:
+        with _lock:
+            if self.frame and stream.may_be_seen:
+                self.frame.erase()
+            stream.write(text)
+            if stream.isatty():
+                stream.flush()
+                if self.frame and text.endswith("\n"):
+                    self.frame.refresh()
+        return len(text)
+
+
+class _Frame(Live):
+    """Lies below the cursor's line, and leaves the cursor where it was.
+
+    Live would keep the cursor at the frame's end, and so erase what a child process or another rank prints there.
+    """
+
+    def __init__(self, screen: Screen, stream: Any, draw: Draw) -> None:
+        console = _plain_console(file=stream, soft_wrap=True)
+        # Live hides the cursor, which a killed or suspended job would never bring back.
+        console.show_cursor = lambda show=True: False  # type: ignore[method-assign]
+        super().__init__(
+            console=console, get_renderable=lambda: draw(console.width), redirect_stdout=False, redirect_stderr=False
+        )
+        self._lock = _lock
+        self._screen = screen
+        self._stream = stream
 
     def refresh(self) -> None:
-        view = self._view
-        if view is None or self.activity.hidden or not view.outlet.in_foreground():
-            self._frame = ""
-            self._covered = False
-            return
-        frame = _frame_of(view)
         with _lock:
-            if view is self._view and not self.activity.hidden:
-                self._frame = frame
-                self._paint()
+            if self.is_started and self._has_the_terminal():
+                super().refresh()
 
-    def clear(self) -> None:
+    def erase(self) -> None:
         with _lock:
-            self._erase()
-            self._frame = ""
+            if self._has_the_terminal():
+                self._stream.write(_ERASE_BELOW)
+                self._stream.flush()
 
-    def close(self) -> None:
-        self._show(None)
-        self._flush(self._out)
+    def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
+        lines = self.console.render_lines(self._live_render.renderable, pad=False)[: max(self.console.height - 2, 1)]
+        room = _DOWN * len(lines) + _UP * len(lines)  # so that nothing scrolls while the cursor's place is saved
+        segments = [Segment(_ERASE_RIGHT + room + _LEAVE_PLACE)]
+        for number, line in enumerate(lines, 1):
+            eraser = _ERASE_RIGHT if number < len(lines) else _ERASE_BELOW  # line by line, which does not flicker
+            segments.append(Segment(f"\r\n{eraser}"))
+            segments += [Segment(self._stream.encodable(text, "replace"), style) for text, style, _ in line]
+        return [*renderables, Segments([*segments, Segment(_RETURN_TO_PLACE)])]
 
-    def leave_to_parent(self) -> None:
-        """In a forked child, which has no drawing thread."""
-        self._frame = ""
-        self._forked = True
+    def _has_the_terminal(self) -> bool:
+        return self is self._screen.frame and bool(self._screen.phase.name) and self._stream.in_foreground()
 
-    def _show(self, view: _View | None) -> None:
-        with _lock:
-            self.clear()
-            self._view = view
 
-    def _stand_in(self, outlet: Outlet) -> Any:
-        return StandIn(outlet.stream, functools.partial(self._write, outlet), functools.partial(self._flush, outlet))
+class _Stream:
+    """Standard output or error. It raises nothing, and falls silent, once its pipe is closed or its terminal gone."""
 
-    def _write(self, outlet: Outlet, text: str) -> None:
-        with _lock:
-            if outlet.may_be_seen:
-                self._erase()
-            outlet.write(text)
-            if outlet.is_terminal:
-                outlet.flush()
-                if text.endswith("\n"):
-                    self._paint()
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self.isatty = file.isatty
+        self.encoding = file.encoding or "utf-8"
+        self.pipe_closed = False
+        self.may_be_seen = file.isatty() or not file.seekable()  # a pipe may lead to the terminal, as through tee
+        self._write = file.write
+        self._flush = file.flush
 
-    def _flush(self, outlet: Outlet) -> None:
-        with _lock:
-            outlet.flush()
+    def write(self, text: str) -> None:
+        with self._surviving():
+            try:
+                self._write(text)
+            except UnicodeEncodeError as error:  # a model's text may not fit the locale; the error has it redacted
+                self._write(self.encodable(error.object, "backslashreplace"))
 
-    def _paint(self) -> None:
-        if self._frame:
-            self._covered = True
-            self._control(self._frame)
+    def encodable(self, text: str, errors: str) -> str:
+        return text.encode(self.encoding, errors).decode(self.encoding)
 
-    def _erase(self) -> None:
-        if self._covered or self._forked:
-            self._covered = False
-            self._control(_ERASE_BELOW)
+    def flush(self) -> None:
+        with self._surviving():
+            self._flush()
 
-    def _control(self, text: str) -> None:
-        if self._view is not None and self._view.outlet.is_terminal:
-            self._view.outlet.write(text)
-            self._view.outlet.flush()
+    def in_foreground(self) -> bool:
+        """Whether it is a terminal, and not that of a background job, where a person types at the shell's prompt."""
+        try:
+            foreground = os.tcgetpgrp(self.file.fileno())
+        except OSError:  # not this process's controlling terminal
+            return self.isatty()
+        is_rank = "RANK" in os.environ  # which has a process group of its own, and follows its launcher
+        return foreground == os.getpgrp() or (is_rank and foreground == os.getpgid(os.getppid()))
+
+    @contextlib.contextmanager
+    def written_through(self, screen: Screen) -> Iterator[None]:
+        """The file itself is changed, and not replaced, since libraries' log handlers already hold it."""
+        self.file.write = functools.partial(screen.write, self)
+        self.file.flush = self.flush
+        try:
+            yield
+        finally:
+            self.file.write = self._write
+            self.file.flush = self._flush
+            self.flush()
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            with _lock:
+                yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            self.pipe_closed = error.errno == errno.EPIPE
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.file.fileno())
 
 
 @contextlib.contextmanager
 def open_screen(status: bool = False) -> Iterator[Screen]:
-    """The screen that is open, or a new one. Within it, printing survives a closed pipe and a dropped terminal."""
+    """The screen that is open, or a new one. Within it, printing survives a closed pipe and a dropped terminal.
+
+    With `status`, the phase shows on standard error, if that is a terminal.
+    """
     if _screens:
         yield _screens[0]
         return
-    screen = Screen(status)
-    closing = threading.Event()
-
-    def keep_moving() -> None:
-        while not closing.wait(_TICK):
-            screen.refresh()
-
-    thread = threading.Thread(target=keep_moving, name="erl-screen", daemon=True)
-    with contextlib.redirect_stdout(screen.stdout), contextlib.redirect_stderr(screen.stderr), listening(screen.note):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stdout or io.StringIO()))  # None if closed from the start
+        stack.enter_context(contextlib.redirect_stderr(sys.stderr or io.StringIO()))
+        screen = Screen()
         _screens.append(screen)
-        try:
-            if screen.stdout.isatty() or screen.stderr.isatty():
-                thread.start()
-            yield screen
-        finally:
-            _screens.clear()
-            closing.set()
-            screen.close()
+        stack.callback(_screens.clear)
+        stack.enter_context(listening(screen.note))
+        for stream in (screen.stdout, screen.stderr):
+            stack.enter_context(stream.written_through(screen))
+        if status:
+            stack.enter_context(screen.showing(screen.stderr, screen.status))
+        yield screen
 
 
 def reader_gone() -> bool:
     """Whether standard output is a pipe whose reader, such as `head`, has seen enough."""
-    return any(screen.reader_gone for screen in _screens)
+    return any(screen.stdout.pipe_closed for screen in _screens)
 
 
-def plain_console(stream: Any = None) -> Console:
-    """One that takes text as text."""
-    return Console(file=stream, markup=False, emoji=False, highlight=False)
+def bar_width(terminal_width: int) -> int:
+    return 24 if terminal_width >= 72 else 10
 
 
-def _view_on(outlet: Outlet, stream: Any, draw: Draw) -> _View | None:
-    console = plain_console(stream)
-    return _View(outlet, console, draw) if outlet.is_terminal and console.is_interactive else None
+def grid(columns: int) -> Table:
+    """A column of labels, and others that wrap."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(min_width=14, no_wrap=True)
+    for _ in range(columns - 1):
+        table.add_column(overflow="fold")
+    return table
 
 
-def _frame_of(view: _View) -> str:
-    console = view.console
+def print_plainly(draw: Draw) -> None:
+    """To standard output, with no spaces at the ends of its lines."""
+    console = _plain_console()
     with console.capture() as capture:
-        console.print(view.draw(console.width))
-    text = capture.get().encode(console.encoding, "replace").decode(console.encoding)
-    lines = text.splitlines()[: max(console.height - 2, 1)]
-    room = _DOWN * len(lines) + _UP * len(lines)  # so that nothing scrolls while the cursor's place is saved
-    erasers = [_ERASE_RIGHT] * (len(lines) - 1) + [_ERASE_BELOW]  # line by line, which does not flicker
-    body = "".join(f"\r\n{eraser}{line}" for eraser, line in zip(erasers, lines, strict=True))
-    return f"{_ERASE_RIGHT}{room}{_SAVE_CURSOR}{_NO_WRAP}{body}{_WRAP}{_RESTORE_CURSOR}"
-
-
-def _after_fork_in_child() -> None:
-    _lock.release()
-    for screen in _screens:
-        screen.leave_to_parent()
-
-
-# A user's code may fork. Were the thread writing just then, the child's first print would wait for ever.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
+        console.print(draw(console.width))
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from erl.report.analysis.wording import one_line
 from erl.runs.episodes import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
-from erl.terminal.printing import grid, print_plainly
+from erl.terminal.screen import grid, print_plainly
 
 _SHOWN_TURNS = 8
 _SHOWN_HISTORY = 4  # messages, the latest
@@ -28,7 +28,7 @@ def show_episode(episode: Stored) -> None:
             _add_attempt(rows, f"retry {number}" if len(rounds) > 1 else "retry", retry)
             if number < len(rounds):
                 _add_feedback(rows, retry)
-    print_plainly(rows)
+    print_plainly(lambda _: rows)
 
 
 def _add_feedback(rows: Table, attempt: Stored) -> None:

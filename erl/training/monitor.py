@@ -18,8 +18,7 @@ from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.system.secrets import without_secrets
 from erl.terminal.alerts import Alerts
-from erl.terminal.display import Display
-from erl.terminal.pace import Goal
+from erl.terminal.display import Display, Goal
 from erl.terminal.screen import open_screen
 from erl.training.step.metrics import Metrics
 from erl.training.step.trainer import StepResult

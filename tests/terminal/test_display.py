@@ -6,8 +6,7 @@ import types
 import pytest
 
 from erl.terminal import display
-from erl.terminal.display import Display
-from erl.terminal.pace import Goal
+from erl.terminal.display import Display, Goal
 from tests.report.folders import steps
 
 

@@ -105,7 +105,7 @@ def test_nothing_is_drawn_over_a_prompt():
         wait()
         with progress_hidden():
             print("> ", end="", flush=True)
-            screen._screens[0].refresh()
+            screen._screens[0].frame.refresh()
             print("?", end="", flush=True)
             print("got", wait().strip())
         wait()
@@ -124,7 +124,7 @@ def test_what_a_child_process_prints_and_a_line_with_no_end_are_kept():
         from erl.terminal import screen
         wait()
         subprocess.run(["printf", "a child\\\\nand its"])
-        screen._screens[0].refresh()
+        screen._screens[0].frame.refresh()
         print(" line with no end", end="")
         wait()
         print(", ended")
@@ -141,7 +141,7 @@ def test_what_a_child_process_prints_and_a_line_with_no_end_are_kept():
 def test_no_trace_of_the_frame_is_left_where_a_child_has_moved_the_cursor():
     body = """
         from erl.terminal import screen
-        screen._screens[0].refresh()
+        screen._screens[0].frame.refresh()
         subprocess.run(["echo", "a child"])
         report_progress("saving")
         wait()
@@ -178,7 +178,7 @@ def test_a_child_that_is_forked_while_the_frame_is_being_written_can_print():
 def test_only_a_job_in_the_foreground_draws(ending):
     body = """
         from erl.terminal import screen
-        screen._screens[0].refresh()
+        screen._screens[0].frame.refresh()
     """
     with Terminal(["bash", "-mc", f'"$@" {ending}\nwait', "bash", *command(body)]) as terminal:
         assert terminal.finish() == 0
@@ -214,3 +214,28 @@ def test_a_closed_pipe_interrupts_nothing_and_ends_in_status_1():
     result = subprocess.run(command(body), stdout=writing, stderr=subprocess.PIPE, text=True, cwd=needs.ROOT)
     os.close(writing)
     assert (result.returncode, result.stderr) == (1, "saved; the reader has gone: True\n")
+
+
+def test_a_log_handler_that_already_holds_the_stream_writes_above_the_frame():
+    body = """
+        wait()
+        logging.getLogger("library").warning("one\\nby one")
+        wait()
+    """
+    code = command(body)
+    code[-1] = "import logging; logging.basicConfig(format='%(message)s')\n" + code[-1]
+    with Terminal(code, stdin=subprocess.PIPE) as terminal:
+        terminal.wait_for("starting")
+        go_on(terminal)
+        terminal.wait_for(r"^one\nby one\n\n. starting")
+    assert "\x1b[?25l" not in terminal.raw  # killed, it has left the cursor in sight
+
+
+def test_a_secret_stays_hidden_in_a_terminal_that_cannot_encode_it():
+    body = """
+        print("→ " + os.environ["DB_PASSWORD"])
+        wait()
+    """
+    variables = {"DB_PASSWORD": "m0t-de-passé", "PYTHONIOENCODING": "ascii"}
+    with started(body, variables=variables) as terminal:
+        terminal.wait_for(r"^\\u2192 \(hidden\)\n\n\? starting")
