@@ -23,9 +23,8 @@ from erl.planning.checkpoint_export import Export
 from erl.planning.memory.plan import Plan
 from erl.planning.memory.remedies import advice
 from erl.planning.preflight import Inputs
-from erl.system.cache import cache_folder
 from erl.system.cuda import tuned_for_gpu
-from erl.system.files import require_utf8
+from erl.system.files import cache_folder, require_utf8
 from erl.system.hardware import keep_freed_memory, return_freed_memory
 from erl.system.processes.ranks import Ranks, joined_ranks
 from erl.system.progress import report_progress

@@ -11,7 +11,7 @@ from runner import ROOT, curves, table
 
 from erl.demo.tiny_model import save_tiny_model
 from erl.planning.demo_architecture import ARCHITECTURE
-from erl.system.cache import build_once
+from erl.system.files import build_once
 
 SEEDS, ESTIMATORS, TURNS, STEPS, GOAL = range(3), ("grpo", "ppo"), 4, 300, 0.8
 FOLDER = ROOT / "density" / "start"

@@ -14,7 +14,7 @@ from erl.envs.catalog import open_suites
 from erl.envs.grids.boards import MOVES
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.sft.demonstrations import Demonstration, Exchange
-from erl.system.cache import build_once
+from erl.system.files import build_once
 
 SEEDS, TUNING_SEED, RATES = range(3), 3, (5e-4, 1.5e-3)
 SYMBOLS, ROLES, TURNS = "ABCD", ("agent", "goal", "hole"), 4

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from erl.config.fields import build, leaves
-from erl.config.moves import Move
+from erl.config.paths import Move
 from erl.config.schema import Config, command_of
 from erl.system.secrets import without_secrets
 

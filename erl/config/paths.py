@@ -1,10 +1,12 @@
-"""Makes a config's paths absolute, so that a run folder's config means the same from any folder."""
+"""A config's paths: made absolute, so that it means the same from any folder, and followed if its project moves."""
 
 from __future__ import annotations
 
 import dataclasses
+import filecmp
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from erl.config.fields import build
@@ -56,15 +58,19 @@ def _model(name: str) -> str:
 
 def _code(value: Any) -> Any:
     """Every `file.py:name`, at any depth."""
+    return _with_files(value, lambda path, name: _file(path) if name else path)
+
+
+def _with_files(value: Any, change: Callable[[str, str], str]) -> Any:
+    """Every text, at any depth, with its file as `change` gives it from the two parts of `_split`."""
     if isinstance(value, dict):
-        return {key: _code(item) for key, item in value.items()}
+        return {key: _with_files(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_code(item) for item in value]
-    if isinstance(value, str):
-        file, _, name = value.rpartition(":")
-        if file.endswith(".py"):
-            return f"{_file(file)}:{name}"
-    return value
+        return [_with_files(item, change) for item in value]
+    if not isinstance(value, str):
+        return value
+    path, name = _split(value)
+    return change(path, name) + name
 
 
 def _command(words: Any) -> Any:
@@ -80,3 +86,54 @@ _OPTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "hotpotqa": {"corpus": _file},
     "table": {"reward": _code, "rewards": _code},
 }
+
+
+@dataclass(frozen=True)
+class Move:
+    """Where a run folder was when its config was written, and where it is."""
+
+    old: str
+    new: str
+
+    def is_same(self, stored: Any, given: Any) -> bool:
+        """Whether two values of a setting are equal, but for where their files lie."""
+        if isinstance(stored, dict) and isinstance(given, dict):
+            return stored.keys() == given.keys() and all(self.is_same(stored[key], given[key]) for key in stored)
+        if isinstance(stored, list | tuple) and isinstance(given, list | tuple):
+            return len(stored) == len(given) and all(map(self.is_same, stored, given))
+        if stored == given or not (_is_path(stored) and _is_path(given)):
+            return stored == given
+        old_path, old_name = _split(stored)
+        new_path, new_name = _split(given)
+        return old_name == new_name and self._is_same_file(old_path, new_path)
+
+    def applied_to(self, config: Config) -> Config:
+        """The config with each path that is gone replaced by the one that moved along with the run folder."""
+        tree = _with_files(dataclasses.asdict(config), lambda path, _: self._followed(path))
+        tree["run"]["dir"] = self.new
+        return build(Config, tree)
+
+    def _is_same_file(self, old: str, new: str) -> bool:
+        """Tasks, prompts and weights have fingerprints besides, and code may be edited in place too."""
+        if new == self._along(old):
+            return True
+        if not os.path.exists(old):
+            return os.path.exists(new) and os.path.basename(old) == os.path.basename(new)
+        return os.path.exists(new) and (os.path.samefile(old, new) or filecmp.cmp(old, new, shallow=False))
+
+    def _along(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.new, os.path.relpath(path, self.old)))
+
+    def _followed(self, path: str) -> str:
+        has_moved = _is_path(path) and not os.path.exists(path) and os.path.exists(self._along(path))
+        return self._along(path) if has_moved else path
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and os.path.isabs(value)
+
+
+def _split(value: str) -> tuple[str, str]:
+    """The file, and for `file.py:name` the colon and the name."""
+    file, colon, name = value.rpartition(":")
+    return (file, colon + name) if file.endswith(".py") else (value, "")

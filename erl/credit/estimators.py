@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from erl.config.schema import AlgorithmConfig
-from erl.system.extensions import Extension
+from erl.system.user_code import Extension
 
 EPSILON = 1e-6
 _SAME = 1e-12  # relative; 0.1 + 0.2 and 0.3 are one reward

@@ -12,7 +12,7 @@ from erl.demo.tiny_model import save_tiny_model
 from erl.errors import RunError
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
 from erl.sft.demonstrations import Demonstration
-from erl.system.cache import build_once, cache_folder
+from erl.system.files import build_once, cache_folder
 from erl.system.progress import listening, report_progress
 from erl.system.seeds import stable_seed
 

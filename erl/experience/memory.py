@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from erl.config.schema import AlgorithmConfig
 from erl.experience.bank import Bank
-from erl.system.extensions import Extension
+from erl.system.user_code import Extension
 from erl.types import Episode, Remembered, Round, Task
 
 

@@ -11,8 +11,7 @@ from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.envs.replies import split_thought, with_thought_opened
 from erl.errors import RunError, warn_once
 from erl.experience.reflectors import characters_for_reflector
-from erl.system.chat_server import ServerReply, ask, completions_url, inert, require_key
-from erl.system.http import Client, Server, ServerFailed
+from erl.system.http import Client, Server, ServerFailed, ServerReply, ask, completions_url, inert, require_key
 from erl.types import Completion, Cut, Reflection, Reply, Stop
 
 _SETTINGS = "algorithm.reflector_server"

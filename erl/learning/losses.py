@@ -14,7 +14,7 @@ from torch import Tensor
 
 from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import Batch
-from erl.system.extensions import Extension
+from erl.system.user_code import Extension
 from erl.types import SoftSample, Tokens
 
 _LOG_RATIO_BOUND = 20.0  # keeps exp, and so the gradient, finite

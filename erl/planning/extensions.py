@@ -5,7 +5,7 @@ from __future__ import annotations
 from erl.config.schema import AlgorithmConfig
 from erl.experience.memory import open_memory
 from erl.experience.served_reflector import reflector_server
-from erl.system.extensions import Extension
+from erl.system.user_code import Extension
 
 
 def check_extensions(config: AlgorithmConfig) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from erl.system.extensions import Extension
 from erl.system.progress import report_progress
+from erl.system.user_code import Extension
 from erl.types import Episode
 
 _KEY = "run.callbacks"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from erl.config.moves import Move
+from erl.config.paths import Move
 from erl.config.schema import Config
 
 DIGEST = "eval/digest"  # equal for evaluations that may be compared

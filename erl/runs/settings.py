@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from erl.config.changes import differences, with_stored
 from erl.config.load import read_stored_config
-from erl.config.moves import Move
+from erl.config.paths import Move
 from erl.config.schema import Config, command_of
 from erl.runs.consent import code_in_env, code_in_training, require_consent, served_reflector
 from erl.runs.history import check_run, flattened

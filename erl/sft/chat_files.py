@@ -1,7 +1,8 @@
-"""Reads the chats of `sft.data`, in OpenAI's form or ShareGPT's."""
+"""Reads the chats of `sft.data`, in OpenAI's form or ShareGPT's, and the flags that mark some as not to imitate."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError, warn_once
-from erl.sft.chat_flags import is_wanted
 from erl.sft.demonstrations import Demonstration
 from erl.system.text import NamedEncoding
 from erl.tasks.files import Row, stream_rows
@@ -29,6 +29,16 @@ _ROLES = {
     "function": "tool",
     "observation": "tool",
 }
+
+# As OpenAI, ms-swift, slime, axolotl, LLaMA-Factory, TRL and published logs of agents name them.
+_FLAGS = (
+    *("weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"),
+    *("train", "training", "trainable", "train_detail", "train_details"),
+    *("reward", "kto_tag", "success", "resolved", "is_correct"),
+)
+_LABELS = ("label", "correct")  # these may hold a class or an answer instead
+_GOOD = ("true", "yes", "good", "chosen", "correct", "desirable", "thumbs_up")
+_BAD = ("false", "bad", "rejected", "incorrect", "wrong", "undesirable", "thumbs_down", "fail", "failed")
 
 
 def read_chats(path: Path, encoding: str | None = None) -> list[Demonstration]:
@@ -97,13 +107,13 @@ def _chat(row: Row) -> Demonstration:
         else:
             messages.append(message)
         parts = item["content"] if _are_parts(item.get("content")) else []
-        if role == "assistant" and not all(is_wanted(Row(each, turn.where, number)) for each in (item, *parts)):
+        if role == "assistant" and not all(_is_wanted(Row(each, turn.where, number)) for each in (item, *parts)):
             switched_off.add(len(messages) - 1)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         raise InputError(f"{row.where}: the chat has no assistant message to train on.")
     messages = in_call_order(messages, row.where)
-    trained = [index for index in replies if index not in switched_off] if is_wanted(row) else []
+    trained = [index for index in replies if index not in switched_off] if _is_wanted(row) else []
     tools = _functions(row.find("tools", "functions"), f"{row.where}: `tools`")
     schemas = tuple({"type": "function", "function": function} for function in tools)
     return Demonstration(tuple(messages), tuple(trained), schemas, row.where)
@@ -216,3 +226,41 @@ def _decoded(value: Any) -> Any:
 
 def _first(item: Mapping[str, Any], *keys: str) -> Any:
     return next((item[key] for key in keys if item.get(key) is not None), None)
+
+
+def _is_wanted(row: Row) -> bool:
+    """Whether it may be imitated. A flag that says neither yes nor no, such as a weight of 0.5, is refused."""
+    for name in _LABELS:
+        label = row.find(name)
+        if _said(label) in (*_BAD, -1):
+            return False
+        if _said(label) in (0, "no", "negative"):
+            raise InputError(
+                f"{row.where}: `{name}` is {label!r}, which may mark it as bad or be its class. "
+                "Write true and false for good and bad, or rename the column."
+            )
+    is_masked = _is_set(row, "masked")  # torchtune's flag
+    return not is_masked and all(_is_set(row, name) is not False for name in _FLAGS)
+
+
+def _is_set(row: Row, name: str) -> bool | None:
+    value = row.find(name)
+    if value is None:
+        return None
+    said = _said(value)
+    if said in (*_GOOD, 1):
+        return True
+    if said in (*_BAD, "no") or (isinstance(said, float) and said <= 0):
+        return False
+    raise InputError(
+        f"{row.where}: `{name}` is {value!r:.60}, but a reply is either imitated or not. "
+        "Make it 1 or 0, or drop it to imitate every reply."
+    )
+
+
+def _said(value: object) -> float | str:
+    """The same for a value in JSON and for its text in a CSV cell."""
+    text = str(value).strip().lower()
+    with contextlib.suppress(ValueError):
+        return float(text)
+    return text

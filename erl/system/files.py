@@ -1,7 +1,11 @@
-"""Writing so that a crash or a full disk leaves the old state or the new, and nothing between."""
+"""Writing so that a crash or a full disk leaves the old state or the new, and the cache that is written so."""
 
+from __future__ import annotations
+
+import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from erl.errors import InputError
@@ -61,3 +65,30 @@ def require_utf8(key: str, path: str) -> None:
         raise InputError(
             f"{key}: {path} is not UTF-8 to Python. Rename it, or if its name is UTF-8, set PYTHONUTF8=1."
         ) from None
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "erl"
+    return Path(os.environ.get("ERL_CACHE") or default).expanduser().absolute()
+
+
+def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Have `build` fill an empty folder that then becomes `folder`, unless it exists. Safe among processes."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as stack:
+        try:
+            if folder.exists():
+                return folder
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock")))
+            if folder.exists():
+                return folder
+            partial = begin_folder(folder)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {folder} in the cache: {error.strerror}. Set ERL_CACHE to another folder."
+            ) from error
+        build(partial)
+        publish_folder(partial, folder)
+    return folder

@@ -1,4 +1,4 @@
-"""Loads the classes and functions that a config names as `file.py:name` or `module:name`."""
+"""Loads the classes and functions that a config names as `file.py:name` or `module:name`, and calls them."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
-from erl.errors import InputError, suggest
+from erl.errors import InputError, RunError, suggest
 from erl.system.imports import UserModule, file_of, import_folders, import_graph
+
+T = TypeVar("T")
 
 _importing = threading.RLock()
 _module_names: dict[Path, str] = {}
@@ -143,3 +146,34 @@ def _make_importable(folder: str) -> None:
         sys.path.append(folder)  # last, so that a stray file there cannot stand in for an installed package
         _added_folders.add(folder)
         importlib.invalidate_caches()
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Nothing is imported until it is loaded or called, so a config that names one runs no code."""
+
+    key: str  # where it stands in the config
+    reference: str
+
+    def load(self) -> Any:
+        found = load_object(self.reference, self.key)
+        if not callable(found):
+            raise self.misuse(f"must be a function or class, not {type(found).__name__}")
+        return found
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.guarded(self.load(), *arguments)
+
+    def guarded(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a part of it. Whatever that raises becomes a message with the place."""
+        try:
+            return function(*arguments)
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            own_frames = traceback.extract_tb(error.__traceback__)[1:]
+            place = "".join(f" ({os.path.basename(frame.filename)}, line {frame.lineno})" for frame in own_frames[:1])
+            raise RunError(f"{self.key}: {self.reference} failed{place}: {type(error).__name__}: {error}") from error
+
+    def misuse(self, problem: str) -> InputError:
+        return InputError(f"{self.key}: {self.reference} {problem}.")

@@ -1,30 +1,39 @@
-"""Fetches data sets, with pooch. A file gets its final name only once it is whole."""
+"""Fetches data sets, with pooch, and turns them into the files that the environments read.
+
+Work is done beside the downloads, and a file gets its final name only once it is whole.
+"""
 
 from __future__ import annotations
 
+import bz2
 import contextlib
+import json
 import logging
 import os
+import shutil
+import stat
 import tarfile
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import urlsplit
 
 from erl.errors import InputError, RunError
 from erl.system.addresses import is_local, is_url
-from erl.system.cache import cache_folder
+from erl.system.files import cache_folder
 from erl.system.progress import report_progress
-from erl.tasks import unpacking
+from erl.tasks.files import Row, stream_rows
 
 log = logging.getLogger(__name__)
 
 DOWNLOADED = {"train": "hotpot_train_v1.1.json", "eval": "hotpot_dev_distractor_v1.json"}
 BANKING77 = {"train": "train.csv", "eval": "test.csv"}
 WIKIPEDIA = "wikipedia.jsonl"
+MAX_BYTES = 16 << 30  # of one download, and of what it unpacks to
 
 _ABSTRACTS = "enwiki-20171001-pages-meta-current-withlinks-abstracts.tar.bz2"
 _HOTPOTQA = "{hub}/datasets/hotpotqa/hotpot_qa/resolve/1908d6afbbead072334abe2965f91bd2709910ab/distractor"
@@ -42,53 +51,6 @@ class Part:
     checksums: dict[str, str]  # by address
     result: str  # the file whose presence means done
     finish: Callable[[list[Path], Path], None]  # makes the result from the downloads
-
-
-def _questions(split: str, shards: dict[str, str]) -> Part:
-    checksums = {f"{_HOTPOTQA}/{shard}.parquet": checksum for shard, checksum in shards.items()}
-    return Part(DOWNLOADED[split], checksums, DOWNLOADED[split], unpacking.gather_questions)
-
-
-def _games(release: str, name: str, checksum: str) -> Part:
-    return Part(name, {f"{_ALFWORLD}/{release}/{name}": checksum}, f".{name}.unpacked", unpacking.unzip)
-
-
-def _messages(split: str, checksum: str) -> Part:
-    name = BANKING77[split]
-    return Part(name, {f"{_BANKING77}/{name}": checksum}, name, unpacking.keep_messages)
-
-
-DATA_SETS = {
-    "hotpotqa": [
-        _questions(
-            "train",
-            {
-                "train-00000-of-00002": "76d3bb3048a7cc73c1958107c0c5872a00d7e7d00c105b81e92f6769e7822e68",
-                "train-00001-of-00002": "713661628434fbb19fff7392e2e321e4ed107e3c7c7784d0690946e5f722763f",
-            },
-        ),
-        _questions(
-            "eval", {"validation-00000-of-00001": "c20b638ca82b21d04fe12e14ff417ad05153d4d215a65de54497fca4e972f7c6"}
-        ),
-    ],
-    "hotpotqa-wikipedia": [
-        Part(
-            _ABSTRACTS,
-            {f"https://nlp.stanford.edu/projects/hotpotqa/{_ABSTRACTS}": "md5:01edf64cd120ecc03a2745352779514c"},
-            WIKIPEDIA,
-            unpacking.gather_abstracts,
-        )
-    ],
-    "alfworld": [
-        _games("0.2.2", "json_2.1.1_json.zip", "25171f16e20ad7b048c47275c45b0babf3aa1cbab29cec97387922350a9844bc"),
-        _games("0.2.2", "json_2.1.1_pddl.zip", "913942ebed06659ea0da2f8122512d98bc6add30d84961ca803132d8fbcad585"),
-        _games("0.4.0", "json_2.1.2_tw-pddl.zip", "eea90499df27b9cb3147d1d1927264146d38194b575e25f70a82875545742dcb"),
-    ],
-    "banking77": [
-        _messages("train", "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b"),
-        _messages("eval", "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d"),
-    ],
-}
 
 
 def default_folder(name: str) -> Path:
@@ -155,8 +117,8 @@ class _Meter:
     def update(self, size: int) -> None:
         self._done += size
         report_progress(f"downloading {self._name} (MB)", self._done >> 20, self.total >> 20)
-        if max(self._done - _CHUNK, self.total) > unpacking.MAX_BYTES:  # the last chunk is counted as a full one
-            raise _unavailable(self._name, f"it is over {unpacking.MAX_BYTES:,} bytes")
+        if max(self._done - _CHUNK, self.total) > MAX_BYTES:  # the last chunk is counted as a full one
+            raise _unavailable(self._name, f"it is over {MAX_BYTES:,} bytes")
 
     def reset(self) -> None:
         self._done = 0
@@ -175,3 +137,139 @@ def _as_damage(file_name: str) -> Iterator[None]:
         yield
     except (InputError, zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, ValueError, KeyError) as error:
         raise _unavailable(file_name, f"what came is not that file: {error}") from error
+
+
+def _gather_questions(fetched: list[Path], result: Path) -> None:
+    """HotpotQA as its makers published it: one JSON list. A mirror serves that file, and the Hub parquet shards."""
+    gathered = fetched[0].with_name(result.name)
+    if not gathered.exists():
+        with gathered.open("w", encoding="utf-8") as file:
+            rows = (row for shard in fetched for row in stream_rows(shard))
+            for number, row in enumerate(rows):
+                file.write((",\n" if number else "[") + json.dumps(_official_layout(row)))
+            file.write("]\n")
+    for row in stream_rows(gathered, ("question", "query")):  # a server may answer with a web page and status 200
+        row.need("question", "query")
+    gathered.rename(result)
+
+
+def _official_layout(row: Row) -> dict[str, Any]:
+    """The Hub keeps a list for each field where the makers kept pairs."""
+    values = dict(row.values)
+    facts = values["supporting_facts"]
+    context = values["context"]
+    values["_id"] = values.pop("id")
+    values["supporting_facts"] = list(zip(facts["title"], facts["sent_id"], strict=True))
+    values["context"] = list(zip(context["title"], context["sentences"], strict=True))
+    return values
+
+
+def _keep_messages(fetched: list[Path], result: Path) -> None:
+    (table,) = fetched
+    for row in stream_rows(table, ("text", "category")):
+        row.need("category")
+    table.rename(result)
+
+
+def _unzip(fetched: list[Path], marker: Path) -> None:
+    """Unpack beside `marker`. Files that exist are kept."""
+    (packed,) = fetched
+    folder = marker.parent
+    staging = packed.with_name("unpacked")
+    unpacked = []
+    with zipfile.ZipFile(packed) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        _check_members(members, packed)
+        log.info(f"Unpacking {len(members):,} files")
+        for member in members:
+            unpacked.append(Path(archive.extract(member, staging)))
+            report_progress(f"unpacking {packed.name}", len(unpacked), len(members))
+    for file in unpacked:
+        target = folder / file.relative_to(staging)
+        if not os.path.lexists(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
+    marker.touch()
+
+
+def _check_members(members: list[zipfile.ZipInfo], packed: Path) -> None:
+    for member in members:
+        name = PurePosixPath(member.filename.replace("\\", "/"))
+        if name.is_absolute() or ".." in name.parts or stat.S_ISLNK(member.external_attr >> 16):
+            raise ValueError(f"{member.filename!r} is a link, or lies outside the folder")
+    size = sum(member.file_size for member in members)
+    if size > MAX_BYTES:
+        raise ValueError(f"it unpacks to {size:,} bytes")
+    if size > shutil.disk_usage(packed).free:
+        raise OSError(f"{packed.name} needs {size >> 20:,} MiB of free space")
+
+
+def _gather_abstracts(fetched: list[Path], result: Path) -> None:
+    """The archive holds thousands of compressed JSON Lines files. No name in it is ever used as a path."""
+    (packed,) = fetched
+    log.info(f"Gathering the passages into {result.name}")
+    gathered = packed.with_name(result.name)
+    size = 0
+    with tarfile.open(packed, "r|bz2") as archive, gathered.open("w", encoding="utf-8") as file:
+        for member in archive:
+            part = archive.extractfile(member) if member.isfile() and member.name.endswith(".bz2") else None
+            if part is None:
+                continue
+            report_progress("gathering the passages (MB)", size >> 20)
+            with bz2.open(part) as lines:
+                while line := lines.readline(1 << 24):
+                    page = json.loads(line)
+                    if text := "".join(page["text"]).strip():
+                        size += file.write(json.dumps({"title": page["title"], "text": text}) + "\n")
+                    if size > MAX_BYTES:
+                        raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes")
+    if not size:
+        raise ValueError("it holds no passages")
+    gathered.rename(result)
+
+
+def _questions(split: str, shards: dict[str, str]) -> Part:
+    checksums = {f"{_HOTPOTQA}/{shard}.parquet": checksum for shard, checksum in shards.items()}
+    return Part(DOWNLOADED[split], checksums, DOWNLOADED[split], _gather_questions)
+
+
+def _games(release: str, name: str, checksum: str) -> Part:
+    return Part(name, {f"{_ALFWORLD}/{release}/{name}": checksum}, f".{name}.unpacked", _unzip)
+
+
+def _messages(split: str, checksum: str) -> Part:
+    name = BANKING77[split]
+    return Part(name, {f"{_BANKING77}/{name}": checksum}, name, _keep_messages)
+
+
+DATA_SETS = {
+    "hotpotqa": [
+        _questions(
+            "train",
+            {
+                "train-00000-of-00002": "76d3bb3048a7cc73c1958107c0c5872a00d7e7d00c105b81e92f6769e7822e68",
+                "train-00001-of-00002": "713661628434fbb19fff7392e2e321e4ed107e3c7c7784d0690946e5f722763f",
+            },
+        ),
+        _questions(
+            "eval", {"validation-00000-of-00001": "c20b638ca82b21d04fe12e14ff417ad05153d4d215a65de54497fca4e972f7c6"}
+        ),
+    ],
+    "hotpotqa-wikipedia": [
+        Part(
+            _ABSTRACTS,
+            {f"https://nlp.stanford.edu/projects/hotpotqa/{_ABSTRACTS}": "md5:01edf64cd120ecc03a2745352779514c"},
+            WIKIPEDIA,
+            _gather_abstracts,
+        )
+    ],
+    "alfworld": [
+        _games("0.2.2", "json_2.1.1_json.zip", "25171f16e20ad7b048c47275c45b0babf3aa1cbab29cec97387922350a9844bc"),
+        _games("0.2.2", "json_2.1.1_pddl.zip", "913942ebed06659ea0da2f8122512d98bc6add30d84961ca803132d8fbcad585"),
+        _games("0.4.0", "json_2.1.2_tw-pddl.zip", "eea90499df27b9cb3147d1d1927264146d38194b575e25f70a82875545742dcb"),
+    ],
+    "banking77": [
+        _messages("train", "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b"),
+        _messages("eval", "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d"),
+    ],
+}

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from erl.cli.data import main
-from erl.tasks import downloads, unpacking
+from erl.tasks import downloads
 from tests import needs
 from tests.envs.playing import serving, write_lines
 
@@ -106,7 +106,7 @@ def test_a_file_with_another_checksum_is_refused(cache, capsys, monkeypatch):
 
 
 def test_a_download_past_the_limit_is_stopped_and_a_password_is_not_shown(cache, capsys, monkeypatch):
-    monkeypatch.setattr(unpacking, "MAX_BYTES", 100)
+    monkeypatch.setattr(downloads, "MAX_BYTES", 100)
     with serving(lambda *_: (200, QUESTIONS)) as url:
         assert main(["download", "hotpotqa", "--mirror", url.replace("//", "//me:hunter2@")]) == 1
     said = capsys.readouterr().err
@@ -148,7 +148,7 @@ def test_alfworld_archives_are_merged_into_alfworld_data_and_keep_existing_files
 
 @pytest.mark.parametrize("kind", ["parent", "absolute", "link", "huge"])
 def test_an_unsafe_archive_is_refused_whole(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(unpacking, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(downloads, "MAX_BYTES", 10_000)
     link = zipfile.ZipInfo("link")
     link.external_attr = stat.S_IFLNK << 16
     member = {

@@ -12,8 +12,7 @@ from erl.config.schema import SamplerConfig
 from erl.errors import InputError
 from erl.sampling.vllm.server import connect
 from erl.system.addresses import is_local
-from erl.system.chat_server import ask
-from erl.system.http import Client, Server, ServerFailed
+from erl.system.http import Client, Server, ServerFailed, ask
 from erl.system.loops import run_to_end
 
 DONE = 200, {"done": True}, {}

@@ -13,7 +13,7 @@ from erl.envs.adapters.row_suite import RowSuite
 from erl.envs.protocol import Env
 from erl.errors import InputError
 from erl.system.user_code import load_object
-from erl.tasks.row_tasks import as_row
+from erl.tasks.files import as_row
 
 
 class CustomSuite(RowSuite[dict[str, Any]]):

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.envs.suite import OptionsT, Split, Suite
-from erl.tasks.files import stream_rows
-from erl.tasks.row_tasks import row_task, without_id
+from erl.tasks.files import row_task, stream_rows, without_id
 from erl.types import Task
 
 

@@ -26,7 +26,7 @@ from erl.envs.games.text_games import (
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split
 from erl.errors import InputError, require_extra
-from erl.system.cache import cache_folder
+from erl.system.files import cache_folder
 from erl.system.progress import report_progress
 from erl.tasks.files import read_rows
 from erl.types import Task

@@ -17,8 +17,7 @@ from typing import Any
 import fast_downward
 from textworld.envs.pddl.logic import GameLogic
 
-from erl.system.cache import cache_folder
-from erl.system.files import write_atomically
+from erl.system.files import cache_folder, write_atomically
 
 _FORMAT = 1
 _TASK = re.compile(r'(?<=")Your task is to: [\w ,.\'-]*(?=")')  # all that the grammars of a release's games differ in

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError
-from erl.system.cache import build_once, cache_folder
+from erl.system.files import build_once, cache_folder
 from erl.system.seeds import stable_seed
 
 FORMAT = 1  # of the cache

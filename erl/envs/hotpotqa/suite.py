@@ -17,12 +17,11 @@ from erl.envs.search.passages import Passage, Search, read_corpus
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, require_extra, warn_once
 from erl.system.addresses import check_url
-from erl.system.cache import cache_folder
+from erl.system.files import cache_folder
 from erl.system.progress import report_progress
 from erl.tasks.downloads import DOWNLOADED
-from erl.tasks.files import matching_files
+from erl.tasks.files import as_row, matching_files
 from erl.tasks.hub import local_path
-from erl.tasks.row_tasks import as_row
 from erl.types import Task
 
 _opening = threading.Lock()

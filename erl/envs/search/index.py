@@ -11,7 +11,7 @@ from pathlib import Path
 
 from erl.envs.search.passages import Passage, PassageStore, Search
 from erl.errors import InputError
-from erl.system.cache import build_once, cache_folder
+from erl.system.files import build_once, cache_folder
 from erl.system.progress import report_progress
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from erl.errors import RunError
-from erl.system.cache import build_once, cache_folder
+from erl.system.files import build_once, cache_folder
 from erl.system.progress import report_progress
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ from erl.envs.replies import CutOff, with_thought_opened, without_thoughts
 from erl.envs.table.rewards import accepted_answers
 from erl.errors import InputError, RunError
 from erl.system.addresses import check_url
-from erl.system.chat_server import ask, completions_url, inert, require_key
-from erl.system.http import Client, Server, ServerFailed
+from erl.system.http import Client, Server, ServerFailed, ask, completions_url, inert, require_key
 from erl.system.secrets import redact_known
 
 _KEY_VARIABLE = "ERL_JUDGE_API_KEY"

@@ -17,8 +17,7 @@ from erl.envs.table.rewards import REWARDS, accepted_answers
 from erl.envs.table.scoring import BUILT_IN, Reward, RewardOptions, check_rewards, combined, load_reward
 from erl.errors import InputError
 from erl.system.progress import report_progress
-from erl.tasks.files import Row, stream_rows
-from erl.tasks.row_tasks import as_row, row_task, without_id
+from erl.tasks.files import Row, as_row, row_task, stream_rows, without_id
 from erl.types import Task
 
 _ANSWER_FORMAT = 'End your reply with a line of the form "answer: ...".'
