@@ -121,7 +121,7 @@ class _Frame(Live):
             console=console, get_renderable=lambda: draw(console.width), redirect_stdout=False, redirect_stderr=False
         )
         self._lock = _lock
-        self._screen = screen
+        self._owner = screen  # `_screen` is Live's own
         self._stream = stream
 
     def refresh(self) -> None:
@@ -146,7 +146,7 @@ class _Frame(Live):
         return [*renderables, Segments([*segments, Segment(_RETURN_TO_PLACE)])]
 
     def _has_the_terminal(self) -> bool:
-        return self is self._screen.frame and bool(self._screen.phase.name) and self._stream.in_foreground()
+        return self is self._owner.frame and bool(self._owner.phase.name) and self._stream.in_foreground()
 
 
 class _Stream:

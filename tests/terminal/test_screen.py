@@ -228,7 +228,12 @@ def test_a_log_handler_that_already_holds_the_stream_writes_above_the_frame():
         terminal.wait_for("starting")
         go_on(terminal)
         terminal.wait_for(r"^one\nby one\n\n. starting")
-    assert "\x1b[?25l" not in terminal.raw  # killed, it has left the cursor in sight
+
+
+def test_a_killed_command_leaves_the_terminal_in_its_usual_modes():
+    with started("wait()") as terminal:
+        terminal.wait_for("starting 0:01")
+    assert set(re.findall(r"\x1b\[\?(\w+)", terminal.raw)) == {"7l", "7h"}  # no hidden cursor, no alternate screen
 
 
 def test_a_secret_stays_hidden_in_a_terminal_that_cannot_encode_it():
