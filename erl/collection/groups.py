@@ -6,16 +6,32 @@ import functools
 from dataclasses import dataclass, field, replace
 
 from erl.collection.collector import Job
+from erl.collection.feed import Draw, Groups
 from erl.experience.episode import Experience, deserves_retry
+from erl.experience.hints import with_hints
 from erl.experience.lessons import Failure
-from erl.experience.memory import Recaller
+from erl.experience.memory import Memory, Recaller, Recollection
 from erl.types import Attempt, End, Episode, Task
 
 
 @dataclass(frozen=True)
-class Group:
-    """Its jobs between them give its episodes, in the order of their members."""
+class TaskGroups(Groups[Task]):
+    experience: Experience
 
+    def jobs(self, item: Task, draw: Draw, memory: Memory) -> list[Job[list[Episode]]]:
+        config = self.experience.config
+        recaller = Recollection.of(memory, item) if config.rollout.max_staleness else memory
+        group = _Group(self.experience, item, draw.step, draw.slot, recaller)
+        per_task = config.algorithm.name == "erl" and config.algorithm.retry_per == "task"
+        play = group.first_then_shared_chain if per_task else group.whole_episode
+        return [functools.partial(play, member) for member in range(config.rollout.group_size)]
+
+    def finish(self, episodes: list[Episode]) -> list[Episode]:
+        return with_hints(episodes, self.experience)
+
+
+@dataclass(frozen=True)
+class _Group:
     experience: Experience
     task: Task
     step: int
@@ -23,16 +39,10 @@ class Group:
     memory: Recaller
     _firsts: dict[int, Attempt] = field(default_factory=dict)
 
-    def jobs(self) -> list[Job[list[Episode]]]:
-        config = self.experience.config
-        per_task = config.algorithm.name == "erl" and config.algorithm.retry_per == "task"
-        play = self._first_then_shared_chain if per_task else self._whole_episode
-        return [functools.partial(play, member) for member in range(config.rollout.group_size)]
-
-    async def _whole_episode(self, member: int) -> list[Episode]:
+    async def whole_episode(self, member: int) -> list[Episode]:
         return [await self.experience.episode(self.task, self.step, self.slot, member, self.memory)]
 
-    async def _first_then_shared_chain(self, member: int) -> list[Episode]:
+    async def first_then_shared_chain(self, member: int) -> list[Episode]:
         """Whichever member ends last goes on for the group, so none holds a slot just to wait."""
         self._firsts[member] = await self.experience.first_attempt(self.task, self._key(member))
         size = self.experience.config.rollout.group_size

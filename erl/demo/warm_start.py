@@ -6,9 +6,8 @@ import logging
 import random
 from pathlib import Path
 
+from erl.demo.student import Student, save_tiny_model
 from erl.demo.teacher import reflecting, retrying
-from erl.demo.teaching import Student
-from erl.demo.tiny_model import save_tiny_model
 from erl.errors import RunError
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
 from erl.sft.demonstrations import Demonstration

@@ -12,7 +12,7 @@ from typing import Any
 
 from erl.agents.actor import Actor, Key
 from erl.agents.agent import Agent, Lesson
-from erl.collection.collector import JobRunner
+from erl.collection.collector import Collector
 from erl.collection.faults import count_faults
 from erl.config.schema import Config
 from erl.evaluation.statistics import pass_at, rate
@@ -45,7 +45,7 @@ def evaluation_key(config: Config, task: Task, sample: int) -> Key:
 
 
 def play(
-    actor: Actor, agent: Agent, collector: JobRunner, sets: Mapping[str, Sequence[Task]], config: Config
+    actor: Actor, agent: Agent, collector: Collector, sets: Mapping[str, Sequence[Task]], config: Config
 ) -> Played:
     actor = actor.for_evaluation(config.eval)
     agent = ReplayingAgent(agent)

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from erl.collection.collector import Stopped
+from erl.system.loops import Stopped
 from erl.system.processes.signals import handling_stop_signals
 from erl.terminal.screen import open_screen, reader_gone
 

@@ -6,13 +6,13 @@ import logging
 import traceback
 from dataclasses import dataclass, field
 
-from erl.collection.collector import Stopped
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.evaluation.scores import summarise
 from erl.planning.remembered_lessons import lessons_for
 from erl.runs.callbacks import FinishedStep, call_back
 from erl.runs.scores import DIGEST, TRAINED_ON
+from erl.system.loops import Stopped
 from erl.system.secrets import redact
 from erl.training.agreement import Agreement
 from erl.training.monitor import Monitor

@@ -14,12 +14,10 @@ from erl.agents.agent import Agent
 from erl.agents.catalog import Agents
 from erl.chat.chat import Chat
 from erl.chat.loading import load_chat
-from erl.collection.carrier import Carrier
-from erl.collection.carrying_feed import CarryingFeed
-from erl.collection.collector import DEFAULT_CONCURRENCY, Collector
-from erl.collection.draws import FeedState, untrained_in
-from erl.collection.feed import ExperienceFeed
-from erl.collection.feeds import DemonstrationFeed, Feed, check_lengths, gather_demonstrations
+from erl.collection.collector import Collector
+from erl.collection.demonstrations import DemonstrationGroups, check_lengths, gather_demonstrations
+from erl.collection.feed import Feed, FeedState
+from erl.collection.groups import TaskGroups
 from erl.collection.schedule import Schedule
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
@@ -33,12 +31,15 @@ from erl.models.loading import arithmetic_dtype
 from erl.planning.preflight import Inputs
 from erl.planning.remembered_lessons import Lessons
 from erl.runs.checkpoints import Checkpoint
+from erl.sampling.pausable import PausableSampler
 from erl.sampling.protocol import Sampler
+from erl.sft.demonstrations import Demonstration
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.training.samplers import open_sampler
 from erl.training.step.guards import Guards
 from erl.training.step.trainer import Trainer
+from erl.types import Task
 
 
 @dataclass(frozen=True)
@@ -52,19 +53,14 @@ class Parts:
     pool: EnvPool
     agent: Agent
     sampler: Sampler | None
-    frozen: Sampler | None  # the starting model, for `algorithm.reflector=frozen`
-    carrier: Carrier | None = None  # under `rollout.max_staleness`, in the collector's place
+    policy: PausableSampler | None  # the sampler, as episodes use it
+    frozen: PausableSampler | None  # the starting model, for `algorithm.reflector=frozen`
+    collector: Collector
 
     @property
     def actor(self) -> Actor:
-        assert self.sampler is not None
-        return Actor.for_training(self.sampler, self.chat, self.inputs.plan.context, self.inputs.config.rollout)
-
-    @property
-    def collector(self) -> Collector:
-        sessions = [part.session for part in (self.sampler, self.frozen, self.agent) if part is not None]
-        concurrency = self.inputs.config.env.concurrency or DEFAULT_CONCURRENCY
-        return Collector(self.ranks, sessions, concurrency, self.should_stop)
+        assert self.policy is not None
+        return Actor.for_training(self.policy, self.chat, self.inputs.plan.context, self.inputs.config.rollout)
 
     @property
     def experience(self) -> Experience:
@@ -88,7 +84,7 @@ class Parts:
 
     def play_evaluation(self) -> Played:
         """First attempts at every evaluation task, with the weights that the sampler has."""
-        return play(self.actor, self.agent, self.carrier or self.collector, self.inputs.eval_tasks, self.inputs.config)
+        return play(self.actor, self.agent, self.collector, self.inputs.eval_tasks, self.inputs.config)
 
 
 @contextlib.contextmanager
@@ -112,25 +108,23 @@ def open_parts(
             report_progress("starting the sampler")
             learns = training and not config.algorithm.lessons_only
             sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks, training=learns))
+        policy = None if sampler is None else PausableSampler(sampler)
         frozen = None
         if training and inputs.plan.reflector_cache_tokens:
             report_progress("loading the reflector")
-            frozen = stack.enter_context(_open_frozen(inputs, ranks))
-        parts = Parts(inputs, ranks, should_stop, chat, pool, Agents.of(pool), sampler, frozen)
-        if training and config.rollout.max_staleness and not config.algorithm.supervised:
-            parts = stack.enter_context(_carrying(parts))
-        yield parts
-
-
-@contextlib.contextmanager
-def _carrying(parts: Parts) -> Iterator[Parts]:
-    """Sampling goes on during the update only if none of it is on the learner's devices."""
-    assert parts.sampler is not None
-    overlaps = parts.inputs.plan.backend == "server" and parts.frozen is None
-    carrier = Carrier(parts.ranks, parts.agent.session, parts.collector.concurrency, parts.should_stop, overlaps)
-    with contextlib.closing(carrier):
-        frozen = None if parts.frozen is None else carrier.gate(parts.frozen)
-        yield dataclasses.replace(parts, sampler=carrier.gate(parts.sampler), frozen=frozen, carrier=carrier)
+            frozen = PausableSampler(stack.enter_context(_open_frozen(inputs, ranks)))
+        agent = Agents.of(pool)
+        samples_elsewhere = inputs.plan.backend == "server" and frozen is None  # than on the learner's devices
+        collector = Collector(
+            ranks,
+            [each for each in (policy, frozen) if each is not None],
+            agent.session,
+            concurrency=config.env.concurrency,
+            should_stop=should_stop,
+            overlaps=training and config.rollout.max_staleness > 0 and samples_elsewhere,
+        )
+        with collector:
+            yield Parts(inputs, ranks, should_stop, chat, pool, agent, sampler, policy, frozen, collector)
 
 
 @contextlib.contextmanager
@@ -140,8 +134,7 @@ def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Traine
     config = inputs.config
     plan = inputs.plan
     feed_state = checkpoint.feed if checkpoint else None
-    feed = _demonstration_feed(parts) if config.algorithm.supervised else _experience_feed(parts, feed_state)
-    with _open_learner(parts, checkpoint) as learner:
+    with _open_feed(parts, feed_state) as feed, _open_learner(parts, checkpoint) as learner:
         yield Trainer(
             config=config,
             context=plan.context,
@@ -188,22 +181,19 @@ def _open_pool(inputs: Inputs) -> EnvPool:
     return EnvPool(suites, serial=inputs.config.sampler.deterministic, context=inputs.plan.context)
 
 
-def _experience_feed(parts: Parts, state: FeedState) -> Feed:
-    config = parts.inputs.config
-    weights = {name: source.weight for name, source in config.env.sources.items()}
-    schedule = Schedule(parts.inputs.rl_tasks, weights, config.train.tasks_per_step, config.seed)
-    untrained = untrained_in(state, schedule.per_step)
-    if parts.carrier is not None:
-        return CarryingFeed(parts.experience, schedule, parts.carrier, untrained)
-    return ExperienceFeed(parts.experience, schedule, parts.collector, untrained)
-
-
-def _demonstration_feed(parts: Parts) -> Feed:
+@contextlib.contextmanager
+def _open_feed(parts: Parts, state: FeedState) -> Iterator[Feed[Task] | Feed[Demonstration]]:
     inputs = parts.inputs
-    demonstrations = inputs.chats
-    if not demonstrations:
-        without_sampler = dataclasses.replace(parts.collector, sessions=())
-        demonstrations = gather_demonstrations(inputs.expert_tasks, parts.pool, without_sampler)
-    check_lengths(demonstrations, parts.chat, inputs.plan.context)
-    schedule = Schedule({"sft": demonstrations}, {}, inputs.config.train.tasks_per_step, inputs.config.seed)
-    return DemonstrationFeed(schedule.at, parts.chat, inputs.plan.context)
+    config = inputs.config
+    per_step = config.train.tasks_per_step
+    if not config.algorithm.supervised:
+        weights = {name: source.weight for name, source in config.env.sources.items()}
+        tasks = Schedule(inputs.rl_tasks, weights, per_step, config.seed)
+        yield Feed(tasks, TaskGroups(parts.experience), parts.collector, config, state)
+        return
+    # With no sampler, which is asleep between evaluations.
+    with Collector(parts.ranks, concurrency=config.env.concurrency, should_stop=parts.should_stop) as collector:
+        demonstrations = inputs.chats or gather_demonstrations(inputs.expert_tasks, parts.pool, collector)
+        check_lengths(demonstrations, parts.chat, inputs.plan.context)
+        schedule = Schedule({"sft": demonstrations}, {}, per_step, config.seed)
+        yield Feed(schedule, DemonstrationGroups(parts.chat, inputs.plan.context), collector, config)

@@ -8,7 +8,6 @@ import functools
 import logging
 from pathlib import Path
 
-from erl.collection.collector import Stopped
 from erl.errors import RunError
 from erl.planning.preflight import Inputs, sft_stage
 from erl.runs.branching import Branch, adopt, adopt_sft_stage
@@ -16,6 +15,7 @@ from erl.runs.checkpoints import Checkpoint, Checkpoints
 from erl.runs.history import SFT_STAGE, check_run
 from erl.runs.weights import MODEL, is_run, whole_export
 from erl.sampling.protocol import Sampler
+from erl.system.loops import Stopped
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.training.interrupts import StopRequest, stop_requests

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import erl
-from erl.collection.collector import Collector, Stopped
+from erl.collection.collector import Collector
+from erl.system.loops import Stopped
 from tests import made
 from tests.envs.playing import TASK, pool_of
 
@@ -40,8 +41,8 @@ def stopped_after(first_call, pool, texts):
                 await env.step(text)
 
     CALLS.clear()
-    with pytest.raises(Stopped):
-        Collector(made.ALONE, should_stop=lambda: first_call in CALLS).run("collecting", [[job] * 32])
+    with Collector(made.ALONE, should_stop=lambda: first_call in CALLS) as collector, pytest.raises(Stopped):
+        collector.run("collecting", [[job] * 32])
     return list(CALLS)
 
 
@@ -67,7 +68,8 @@ def test_results_keep_their_order_whichever_ends_first():
         return number
 
     groups = [[functools.partial(job, number) for number in group] for group in ([0, 1], [], [2, 3, 4])]
-    assert Collector(made.ALONE).run("collecting", groups) == [[0, 1], [], [2, 3, 4]]
+    with Collector(made.ALONE) as collector:
+        assert collector.run("collecting", groups) == [[0, 1], [], [2, 3, 4]]
 
 
 def test_one_ranks_error_is_raised_on_every_rank():
@@ -84,8 +86,9 @@ def test_one_ranks_error_is_raised_on_every_rank():
             if rank == 1:
                 raise erl.RunError("The server is down.")
 
-        with pytest.raises(erl.RunError, match="The server is down"):
-            Collector(SimpleNamespace(rank=rank, size=2, gather=gather)).run("collecting", [[job], [job]])
+        ranks = SimpleNamespace(rank=rank, size=2, gather=gather)
+        with Collector(ranks) as collector, pytest.raises(erl.RunError, match="The server is down"):
+            collector.run("collecting", [[job], [job]])
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(collect, range(2)))

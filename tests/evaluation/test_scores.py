@@ -45,13 +45,15 @@ class Taught(Experience):
 def evaluated(agent, ids, *overrides):
     config = made.config("eval.samples=2", *overrides)
     tasks = [Task(name, "env", {}, kind="hard" if name == "hangs" else "easy") for name in ids]
-    return play(ACTOR, agent, Collector(made.ALONE), {"env": tasks}, config), config
+    with Collector(made.ALONE) as collector:
+        return play(ACTOR, agent, collector, {"env": tasks}, config), config
 
 
 def probed(outcome, ids, *overrides):
     agent = Told(outcome)
     played, config = evaluated(agent, ids, *overrides)
-    return probe(Taught(None, agent, Prompts(config.algorithm), config), Collector(made.ALONE), played)
+    with Collector(made.ALONE) as collector:
+        return probe(Taught(None, agent, Prompts(config.algorithm), config), collector, played)
 
 
 def test_a_fault_is_played_once_more_with_its_seed_and_then_counts_as_not_solved():

@@ -13,7 +13,8 @@ from erl.agents.actor import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector
-from erl.collection.feed import ExperienceFeed
+from erl.collection.feed import Feed
+from erl.collection.groups import TaskGroups
 from erl.collection.schedule import Schedule
 from erl.config.schema import AlgorithmConfig, SourceConfig
 from erl.credit.rows import first_attempt_tokens
@@ -56,8 +57,9 @@ def step(chat):
     def run(replies, *overrides, memory=None, task=TASK):
         config = made.config("rollout.group_size=1", *overrides)
         experience, sampler = experience_of(chat, replies, config)
-        feed = ExperienceFeed(experience, Schedule({"lock": [task]}, {}, 1, 0), Collector(made.ALONE, concurrency=1))
-        return feed.episodes(1, memory or open_memory(config.algorithm)), sampler
+        with Collector(made.ALONE, concurrency=1) as collector:
+            feed = Feed(Schedule({"lock": [task]}, {}, 1, 0), TaskGroups(experience), collector, config)
+            return feed.episodes(1, memory or open_memory(config.algorithm)), sampler
 
     return run
 
@@ -201,7 +203,8 @@ def test_the_probes_placebo_is_another_tasks_lesson(chat):
     replies = ["Lesson A.", WIN, "x", "x", "x", "Lesson B.", WIN, "x", "x", "x"]
     experience, sampler = experience_of(chat, replies, made.config())
     failed = dataclasses.replace(made.attempt(0), feedback="Wrong words.")
-    metrics = probe(experience, Collector(made.ALONE, concurrency=1), [(task, [failed]) for task in tasks])
+    with Collector(made.ALONE, concurrency=1) as collector:
+        metrics = probe(experience, collector, [(task, [failed]) for task in tasks])
     assert [metrics[f"probe/{arm}"] for arm in ("reflection", "feedback", "placebo", "plain")] == [1, 0, 0, 0]
     assert "Wrong words." in sampler.prompt(2)
     assert "Lesson B." in sampler.prompt(10)

@@ -244,9 +244,8 @@ def test_a_stuck_episode_holds_up_no_other_episodes_retry(chat):
     tasks = [
         Task("t", "lock", {"code": "", "on_step": step}) for step in (lambda: waited.append(retried.wait(30)), quick)
     ]
-    Collector(made.ALONE, [sampler.session]).run(
-        "test", [[lambda task=task: experience.episode(task, 1, 0, 0, NoMemory())] for task in tasks]
-    )
+    with Collector(made.ALONE, [sampler]) as collector:
+        collector.run("test", [[lambda task=task: experience.episode(task, 1, 0, 0, NoMemory())] for task in tasks])
     pool.close()
     assert waited == [True, True]
 

@@ -6,7 +6,8 @@ from erl.agents.actor import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector
-from erl.collection.feed import ExperienceFeed
+from erl.collection.feed import Feed
+from erl.collection.groups import TaskGroups
 from erl.collection.schedule import Schedule
 from erl.config.schema import SourceConfig
 from erl.credit.rows import first_attempt_tokens
@@ -27,8 +28,9 @@ def test_the_worked_episodes_ids_and_weights_are_what_the_code_gives():
     experience = Experience(
         Actor.for_training(sampler, chat, 2000, config.rollout), agent, Prompts(config.algorithm), config
     )
-    feed = ExperienceFeed(experience, Schedule({"lock": [TASK]}, {}, 1, 0), Collector(made.ALONE, concurrency=1))
-    episodes = feed.episodes(1, NoMemory())
+    with Collector(made.ALONE, concurrency=1) as collector:
+        feed = Feed(Schedule({"lock": [TASK]}, {}, 1, 0), TaskGroups(experience), collector, config)
+        episodes = feed.episodes(1, NoMemory())
     samples = assign_credit(episodes, make_rows(episodes, config, 2000), config)
 
     page = (needs.ROOT / "docs" / "walkthrough.md").read_text()

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import erl
 from erl.chat.chat import Chat
-from erl.collection.feeds import check_lengths
+from erl.collection.demonstrations import check_lengths
 from erl.errors import InputError
 from erl.sft.chat_files import fingerprint, read_chats, whole_fingerprint
 from erl.sft.demonstrations import Demonstration, Exchange, encode, from_expert

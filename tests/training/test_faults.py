@@ -124,12 +124,12 @@ def test_a_signal_breaks_off_the_loading(settings_for, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(number, settings_for, tmp_path, monkeypatch):
-    from erl.collection.feed import ExperienceFeed
+    from erl.collection.feed import Feed
 
-    collect = ExperienceFeed.episodes
+    collect = Feed.episodes
     with monkeypatch.context() as patch:
         patch.setattr(
-            ExperienceFeed,
+            Feed,
             "episodes",
             lambda self, step, memory: (step == 3 and os.kill(os.getpid(), number)) or collect(self, step, memory),
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from erl.learning.learner import Learner
-from erl.sampling.tap import Drawn
+from erl.sampling.pausable import Drawn
 from erl.training.step.metrics import Metrics
 from erl.types import Episode, Sample
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from erl.collection.carrying_feed import CarryingFeed
-from erl.collection.feeds import Feed
+from erl.collection.feed import Feed
 from erl.config.schema import Config
 from erl.credit.terms import assign_credit, make_rows, no_signal, score, without_gradient
 from erl.experience.memory import Memory, NoMemory
@@ -34,7 +34,7 @@ class Trainer:
     config: Config
     context: int
     ranks: Ranks
-    feed: Feed
+    feed: Feed[Any]
     learner: Learner | None  # None under `algorithm.lessons_only`, where the sampler keeps the model's own weights
     sampler: Sampler | None
     guards: Guards
@@ -47,7 +47,7 @@ class Trainer:
         clock = Stopwatch(self.ranks.device)
         with clock("step"):
             with clock("sync"):
-                if self.feed.samples:
+                if not self.config.algorithm.supervised:
                     self.sync()
             with clock("collect"):
                 episodes, measured = self._collect(step)
@@ -63,6 +63,7 @@ class Trainer:
         """Wake the sampler with the learner's weights, unless it has them."""
         if self.learner is not None and self.sampler is not None and not self._synced:
             report_progress("sending weights to the sampler")
+            self.feed.pause()
             weights = self.learner.weights(checkpoint_format=self.sampler.reads_checkpoint_format)
             self.sampler.load_weights(weights, self.done)
             self._synced = True
@@ -70,7 +71,7 @@ class Trainer:
     def _collect(self, step: int) -> tuple[list[Episode], Metrics]:
         config = self.config
         episodes = self.feed.episodes(step, self.memory)
-        if not self.feed.samples:
+        if config.algorithm.supervised:
             return episodes, {}
         version = 0 if self.learner is None else self.done
         self.guards.check_episodes(episodes, version, config.rollout.max_staleness)
@@ -102,11 +103,11 @@ class Trainer:
     def _update(
         self, learner: Learner, episodes: list[Episode], rows: list[Sample], samples: list[Sample], step: int
     ) -> tuple[Metrics, list[Sample]]:
-        if not isinstance(self.feed, CarryingFeed):
+        if not self.config.rollout.max_staleness:
             metrics, trained = update(learner, episodes, rows, samples, self.config, step)
             self.guards.check_mismatch(metrics["sampler/mismatch"])
             return metrics, trained
-        mismatch = current_mismatch(self.feed.current, learner)
+        mismatch = current_mismatch(self.feed.fresh, learner)
         self.guards.check_mismatch(mismatch)
         metrics, trained = update(learner, episodes, rows, samples, self.config, step)
         return metrics | {"sampler/mismatch": mismatch, "lag/gap": metrics["sampler/mismatch"]}, trained

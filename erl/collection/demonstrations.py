@@ -1,51 +1,41 @@
-"""Where a step's episodes come from: the model's own experience, or demonstrations."""
+"""What SFT draws on: demonstrations, from a file or from the environments' experts."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from erl.chat.chat import Chat
-from erl.collection.collector import Collector
-from erl.collection.draws import FeedState
+from erl.collection.collector import Collector, Job
+from erl.collection.feed import Draw, Groups
 from erl.envs.runtime.pool import EnvFault, EnvPool
 from erl.errors import InputError
 from erl.experience.memory import Memory
 from erl.sft.demonstrations import Demonstration, encode, from_expert
-from erl.types import End, Episode, Task
+from erl.types import Attempt, End, Episode, Task
 
 log = logging.getLogger(__name__)
 
 
-class Feed(Protocol):
-    @property
-    def samples(self) -> bool:
-        """Whether the episodes are drawn from the policy."""
-
-    def episodes(self, step: int, memory: Memory) -> list[Episode]:
-        """The same list on every rank."""
-
-    def state(self) -> FeedState:
-        """JSON data for a checkpoint of the last step that it fed; None where that step's number says all."""
-
-
 @dataclass(frozen=True)
-class DemonstrationFeed:
-    at: Callable[[int], Sequence[Demonstration]]  # a step's demonstrations
+class DemonstrationGroups(Groups[Demonstration]):
+    """Each is a group of one episode."""
+
     chat: Chat
     context: int
-    samples = False
 
-    def episodes(self, step: int, memory: Memory) -> list[Episode]:
-        attempts = [encode(demonstration, self.chat, self.context) for demonstration in self.at(step)]
-        return [Episode(Task(str(slot), "sft", {}), slot, 0, attempt) for slot, attempt in enumerate(attempts)]
+    def jobs(self, item: Demonstration, draw: Draw, memory: Memory) -> list[Job[list[Episode]]]:
+        async def encoded() -> list[Episode]:
+            return [demonstrated(encode(item, self.chat, self.context), draw.slot)]
 
-    def state(self) -> None:
-        return None
+        return [encoded]
+
+
+def demonstrated(attempt: Attempt, slot: int) -> Episode:
+    return Episode(Task(str(slot), "sft", {}), slot, 0, attempt)
 
 
 def gather_demonstrations(tasks: Sequence[Task], pool: EnvPool, collector: Collector) -> list[Demonstration]:

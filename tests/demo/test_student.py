@@ -3,9 +3,8 @@ import random
 import transformers
 
 from erl.chat.chat import Chat
+from erl.demo.student import WordEncoder, save_tiny_model
 from erl.demo.teacher import reflecting, retrying
-from erl.demo.tiny_model import save_tiny_model
-from erl.demo.word_feed import WordFeed
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
 from erl.sft.demonstrations import encode
 
@@ -16,7 +15,7 @@ def test_the_demo_is_taught_the_ids_that_its_template_gives(tmp_path):
     rng = random.Random(0)
     for facts in range(7):
         for demonstration in (retrying(rng, 6, facts, only_known=False, slips=0.3), reflecting(rng, facts + 1)):
-            quick = WordFeed(chat).attempt(demonstration).calls
+            quick = WordEncoder(chat).attempt(demonstration).calls
             rendered = encode(demonstration, chat, 1024).calls
             assert quick
             assert [(c.added_ids, c.completion) for c in quick] == [(c.added_ids, c.completion) for c in rendered]
