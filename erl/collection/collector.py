@@ -9,10 +9,11 @@ from typing import Any, Self, TypeVar
 
 from erl.envs.runtime.call_thread import CallThread
 from erl.errors import InputError, RunError
-from erl.sampling.pausable import Drawn, PausableSampler
+from erl.sampling.pausable import PausableSampler
 from erl.system.loops import BackgroundLoop, PausingLoop, Stopped, first_exception, raise_if_stopped, stopping_when
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
+from erl.types import Sample
 
 T = TypeVar("T")
 Job = Callable[[], Awaitable[T]]
@@ -102,10 +103,10 @@ class Collector:
                 self._untaken.difference_update(chosen)
                 return {number: self._finished.pop(number) for number in chosen}
 
-    def fresh_replies(self, version: int) -> list[Drawn]:
+    def fresh_replies(self, version: int) -> list[Sample]:
         """From every rank, a few replies of the policy's current weights. For use before `end_collection`."""
         shares = self._on_each_rank(lambda: self._samplers[0].fresh_replies(version))
-        return [drawn for share in shares for drawn in share]
+        return [row for share in shares for row in share]
 
     def end_collection(self) -> None:
         """Leave the devices to the learner. Samplers that overlap with it go on, until they are to get new weights."""

@@ -11,8 +11,7 @@ from erl.collection.faults import check_faults, check_faults_so_far
 from erl.collection.schedule import Schedule
 from erl.config.schema import Config
 from erl.experience.memory import Memory
-from erl.sampling.pausable import Drawn
-from erl.types import Episode
+from erl.types import Episode, Sample
 
 T = TypeVar("T", contravariant=True)
 
@@ -63,7 +62,7 @@ class Feed(Generic[T]):
         self._config = config
         self._untrained = _untrained_in(state, schedule.per_step)
         self._open: dict[int, tuple[Draw, _Cohort]] = {}  # by the collector's number, oldest first
-        self.fresh: list[Drawn] = []  # where the last batch may be stale, a few replies that are not
+        self.fresh: list[Sample] = []  # where the last batch may be stale, a few replies that are not
 
     def episodes(self, step: int, memory: Memory) -> list[Episode]:
         """The same list on every rank."""

@@ -7,18 +7,14 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import NamedTuple
+
+import numpy as np
 
 from erl.sampling.protocol import Request, Sampler
-from erl.types import Completion
+from erl.types import Completion, Sample
 
 _KEPT = 4  # replies; the learner scores each in every step
 _PROBE_TOKENS = 32
-
-
-class Drawn(NamedTuple):
-    request: Request
-    completion: Completion
 
 
 class PausableSampler:
@@ -29,7 +25,7 @@ class PausableSampler:
         self._open = asyncio.Event()
         self._running = 0
         self._ended_one = asyncio.Event()
-        self._latest: deque[Drawn] = deque(maxlen=_KEPT)
+        self._latest: deque[tuple[Request, Completion]] = deque(maxlen=_KEPT)
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:
@@ -53,17 +49,27 @@ class PausableSampler:
             self._running -= 1
             self._ended_one.set()
         if _learner_can_score(request):
-            self._latest.append(Drawn(request, completion))
+            self._latest.append((request, completion))
         return completion
 
-    async def fresh_replies(self, version: int) -> list[Drawn]:
+    async def fresh_replies(self, version: int) -> list[Sample]:
         """A few replies of `version`, the sampler's. If it has ended none, the latest request is put again, shorter."""
-        if self._latest and self._latest[-1].completion.version != version:
-            request = self._latest[-1].request
-            await self.sample(replace(request, max_tokens=min(request.max_tokens, _PROBE_TOKENS)))
-        return [drawn for drawn in self._latest if drawn.completion.version == version]
+        if self._latest:
+            request, completion = self._latest[-1]
+            if completion.version != version:
+                await self.sample(replace(request, max_tokens=min(request.max_tokens, _PROBE_TOKENS)))
+        return [_as_row(request, completion) for request, completion in self._latest if completion.version == version]
 
 
 def _learner_can_score(request: Request) -> bool:
     """An evaluation may be greedy, or cut off the distribution's tail."""
     return request.temperature > 0 and request.top_p == 1 and not request.top_k
+
+
+def _as_row(request: Request, completion: Completion) -> Sample:
+    return Sample(
+        ids=(*request.prompt_ids, *completion.ids),
+        positions=len(request.prompt_ids) + np.arange(len(completion.ids)),
+        temperature=request.temperature,
+        sampler_logprobs=np.array(completion.logprobs),
+    )

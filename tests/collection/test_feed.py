@@ -13,7 +13,7 @@ from erl.experience.bank import Bank
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import read_episodes, read_metrics
 from erl.sampling.local.sampler import TransformersSampler
-from erl.training.step.lag import lag_metrics
+from erl.training.step.metrics import lag_metrics
 from erl.types import Round
 from tests import made, needs, tiny
 from tests.processes import wait_until

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from erl.collection.faults import CrashWatch
 from erl.errors import RunError, warn_once
-from erl.types import End, Episode
+from erl.learning.learner import Learner
+from erl.types import End, Episode, Sample
 
 # By whether the arithmetic is float32, where rounding gives about 1e-6. The room above that is for GPU kernels that
 # multiply in TF32.
@@ -51,6 +54,15 @@ class Guards:
         if not mismatch <= _STOP_ABOVE[self._float32]:
             raise RunError(message)
         warn_once(message, topic="mismatch")
+
+
+def spot_mismatch(rows: Sequence[Sample], learner: Learner, most: int | None = None) -> float | None:
+    """The mean gap to the sampler's log-probabilities, as the loss measures it, for rows that no update will see."""
+    chosen = [row for row in rows if row.sampler_logprobs is not None and len(row.positions)][:most]
+    if not chosen:
+        return None
+    gaps = [scores - row.sampler_logprobs for row, scores in zip(chosen, learner.logprobs(chosen), strict=True)]
+    return float(np.abs(np.concatenate(gaps)).mean())
 
 
 def _check_versions(episode: Episode, version: int, max_lag: int) -> None:

@@ -79,6 +79,15 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
     return metrics | environment_metrics(firsts, "env")
 
 
+def lag_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
+    completions = [completion for episode in episodes for completion in episode.completions]
+    if not completions:
+        return {}
+    lags = [version - completion.version for completion in completions]
+    lengths = [len(completion.ids) for completion in completions]
+    return {"lag/mean": float(np.average(lags, weights=lengths)), "lag/max": max(lags)}
+
+
 def replay_metrics(episodes: Sequence[Episode]) -> Metrics:
     """What `algorithm.retry_from=mistake` saved, and why retries began at the start after all."""
     retries = [

@@ -13,9 +13,8 @@ from erl.learning.learner import Learner
 from erl.sampling.protocol import Sampler
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.training.step.guards import Guards
-from erl.training.step.lag import current_mismatch, lag_metrics
-from erl.training.step.metrics import Metrics, Stopwatch, episode_metrics, peak_memory_gb, replay_metrics
+from erl.training.step.guards import Guards, spot_mismatch
+from erl.training.step.metrics import Metrics, Stopwatch, episode_metrics, lag_metrics, peak_memory_gb, replay_metrics
 from erl.training.step.updates import update
 from erl.types import Episode, Remembered, Sample
 
@@ -103,14 +102,14 @@ class Trainer:
     def _update(
         self, learner: Learner, episodes: list[Episode], rows: list[Sample], samples: list[Sample], step: int
     ) -> tuple[Metrics, list[Sample]]:
-        if not self.config.rollout.max_staleness:
-            metrics, trained = update(learner, episodes, rows, samples, self.config, step)
-            self.guards.check_mismatch(metrics["sampler/mismatch"])
-            return metrics, trained
-        mismatch = current_mismatch(self.feed.fresh, learner)
-        self.guards.check_mismatch(mismatch)
+        """Only on replies of the learner's own weights is a gap the sampler's fault. On older ones it is the lag."""
+        fresh = spot_mismatch(self.feed.fresh, learner)
+        self.guards.check_mismatch(fresh)
         metrics, trained = update(learner, episodes, rows, samples, self.config, step)
-        return metrics | {"sampler/mismatch": mismatch, "lag/gap": metrics["sampler/mismatch"]}, trained
+        if self.config.rollout.max_staleness:
+            metrics |= {"sampler/mismatch": fresh, "lag/gap": metrics["sampler/mismatch"]}
+        self.guards.check_mismatch(metrics["sampler/mismatch"])
+        return metrics, trained
 
     def _rest_sampler(self) -> None:
         if self.sampler is not None:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from erl.config.schema import Config
 from erl.credit.rows import first_attempt_tokens, group_of
 from erl.credit.shared_tokens import shared_token_drift
 from erl.credit.terms import has_gradient, terms_of
 from erl.learning.learner import Learner
+from erl.training.step.guards import spot_mismatch
 from erl.training.step.metrics import Metrics, critic_metrics, mean, update_metrics
 from erl.training.step.rates import learning_rates
 from erl.types import Episode, Sample
@@ -28,7 +27,7 @@ def update(
     rates = learning_rates(config, step, has_critic="critic" in learner.optimizers)
     trained = _with_gradient(samples, rates.policy, config)
     measures_mismatch = any(sample.sampler_logprobs is not None for sample in trained)
-    spot = None if measures_mismatch else spot_mismatch(rows, learner)
+    spot = None if measures_mismatch else spot_mismatch(rows, learner, most=2)  # a broken sampler makes such steps
 
     policy_updates = []
     critic_updates = []
@@ -72,12 +71,3 @@ def _minibatches(episodes: Sequence[Episode], samples: Sequence[Sample], count: 
         )
         for part in range(count)
     ]
-
-
-def spot_mismatch(rows: Sequence[Sample], learner: Learner) -> float | None:
-    """The mismatch on a few rows, for a step whose update would not measure it. A broken sampler makes such steps."""
-    chosen = [row for row in rows if row.sampler_logprobs is not None and len(row.positions)][:2]
-    if not chosen:
-        return None
-    gaps = [scores - row.sampler_logprobs for row, scores in zip(chosen, learner.logprobs(chosen), strict=True)]
-    return float(np.abs(np.concatenate(gaps)).mean())
