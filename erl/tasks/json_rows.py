@@ -1,4 +1,4 @@
-"""Rows from JSON in its published layouts, read a block at a time."""
+"""Rows from JSON in its published layouts, read a line at a time."""
 
 from __future__ import annotations
 
@@ -13,20 +13,18 @@ from erl.errors import InputError
 from erl.system.nesting import deeper_than
 
 MAX_DEPTH = 200
-_BLOCK = 1 << 20
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")  # joined files leave byte-order marks inside, and DOS an end-of-file mark
+_BLOCK = 1 << 20  # characters to read on by, at least, where a value takes several lines
+_GAP = re.compile(r"[\s,\ufeff\x1a]+")  # joined files leave byte-order marks inside, and DOS an end-of-file mark
 _WRAPPERS = ("data", "rows", "tasks", "examples", "instances", "records", "items", "questions")
 
 
 def json_rows(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
     """(place, row) from a list of objects, a sequence of objects, or one object that wraps or keys the rows."""
-    scanner = _Scanner(file, path)
-    if scanner.peek() == "[":
-        yield from scanner.lists()
-        return
-    rows = scanner.values()
+    first = next(itertools.filterfalse(_GAP.match, iter(lambda: file.read(1), "")), "")
+    file.seek(0)
+    rows = _values(file, path, listed=first == "[")
     opening = list(itertools.islice(rows, 2))
-    alone = len(opening) == 1 and not {".jsonl", ".ndjson"} & set(path.suffixes)
+    alone = first != "[" and len(opening) == 1 and not {".jsonl", ".ndjson"} & set(path.suffixes)
     if alone and (inner := _unwrap(opening[0][1], path)) is not None:
         yield from ((f"row {number}", row) for number, row in enumerate(inner, 1))
     else:
@@ -66,79 +64,59 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _Scanner:
-    """Decodes one value after another and keeps count of lines, which `json.load` cannot do."""
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self._file = file
-        self._path = path
-        self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-        self._text = ""
-        self._position = 0
-        self._line = 1
 
-    def values(self) -> Iterator[tuple[str, Any]]:
-        while self.peek():
-            place = f"line {self._line}"
-            yield place, self._value(place)
-
-    def lists(self) -> Iterator[tuple[str, Any]]:
-        number = 0
-        while (mark := self.peek()) == "[":
-            self._advance(self._position + 1)
-            while (mark := self.peek()) != "]":
-                if not mark:
-                    raise InputError(
-                        f"{self._path}, line {self._line}: the list has no closing ]. Is the file cut short?"
-                    )
-                number += 1
-                place = f"line {self._line}, row {number}"  # published lists are often one long line
-                yield place, self._value(place)
-            self._advance(self._position + 1)
-        if mark:
-            raise InputError(f"{self._path}, line {self._line}: there is more text after the list of rows.")
-
-    def peek(self) -> str:
-        """The first character of the next value, or nothing at the end."""
-        while True:
-            gap = _GAP.match(self._text, self._position)
-            self._advance(gap.end() if gap else self._position)
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
-
-    def _value(self, place: str) -> Any:
-        while True:
-            try:
-                value, end = self._decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                ran_out = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if ran_out and self._read_more():
+def _values(file: IO[str], path: Path, listed: bool) -> Iterator[tuple[str, Any]]:
+    """(place, value) for one after another, which if `listed` stand in lists. `json.load` would know of no lines."""
+    line = 1
+    number = 1
+    in_list = False
+    while text := file.readline():
+        start = 0
+        while start < len(text):
+            if gap := _GAP.match(text, start):
+                end = gap.end()
+            elif listed and text[start] == ("]" if in_list else "["):
+                in_list = not in_list
+                end = start + 1
+            elif listed and not in_list:
+                raise InputError(f"{path}, line {line}: there is more text after the list of rows.")
+            else:
+                place = f"line {line}, row {number}" if listed else f"line {line}"  # a list is often one long line
+                try:
+                    value, end = _decode(text, start)
+                except (ValueError, RecursionError) as error:
+                    ran_out = isinstance(error, json.JSONDecodeError) and error.pos == len(text)
+                    if not (ran_out and (more := file.readlines(len(text) - start + _BLOCK))):
+                        raise InputError(f"{path}, {place}: {_problem(error, start, line)}.") from error
+                    text = text[start:] + "".join(more)  # doubled, to keep the time linear if one value is the file
+                    start = 0
                     continue
-                line = self._line + self._text.count("\n", self._position, error.pos)
-                below = f" on line {line}" if line != self._line else ""
-                near = self._text[max(self._position, error.pos - 20) : error.pos + 20]
-                problem = error.msg.removesuffix(" at").removesuffix(" starting")
-                raise InputError(f"{self._path}, {place}: not valid JSON. {problem}{below}, near {near!r}.") from error
-            except RecursionError as error:
-                raise self._too_deep(place) from error
-            except ValueError as error:
-                raise InputError(f"{self._path}, {place}: {error}.") from error
-            brackets = self._text.count("[", self._position, end) + self._text.count("{", self._position, end)
-            if brackets > MAX_DEPTH and deeper_than(value, MAX_DEPTH):
-                raise self._too_deep(place)
-            self._advance(end)
-            return value
+                yield place, value
+                number += 1
+            line += text.count("\n", start, end)
+            start = end
+    if in_list:
+        raise InputError(f"{path}, line {line}: the list has no closing ]. Is the file cut short?")
 
-    def _too_deep(self, place: str) -> InputError:
-        return InputError(f"{self._path}, {place}: the row is nested too deeply. The limit is {MAX_DEPTH} levels.")
 
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """A value and where it ends."""
+    value, end = _DECODER.raw_decode(text, start)
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if brackets > MAX_DEPTH and deeper_than(value, MAX_DEPTH):
+        raise RecursionError
+    return value, end
 
-    def _read_more(self) -> bool:
-        # Doubling keeps the time linear when one value is the whole file.
-        if more := self._file.read(max(_BLOCK, len(self._text) - self._position)):
-            self._text = self._text[self._position :] + more
-            self._position = 0
-        return bool(more)
+
+def _problem(error: Exception, start: int, line: int) -> str:
+    """What is wrong with the value that begins at `start`, on `line`."""
+    if isinstance(error, RecursionError):
+        return f"the row is nested too deeply. The limit is {MAX_DEPTH} levels"
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    lower = error.doc.count("\n", start, error.pos)
+    below = f" on line {line + lower}" if lower else ""
+    near = error.doc[max(start, error.pos - 20) : error.pos + 20]
+    return f"not valid JSON. {error.msg.removesuffix(' at').removesuffix(' starting')}{below}, near {near!r}"
