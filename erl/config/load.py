@@ -167,8 +167,6 @@ def read_yaml(path: Path) -> Tree:
     """A YAML file that holds a mapping."""
     try:
         text = read_text(path)
-        if _nests_too_deeply(text):
-            raise InputError(f"{path}: {_TOO_DEEP}")
         if not isinstance(yaml.compose(text), yaml.MappingNode):
             raise InputError(f"{path}: expected a mapping of keys to values.")
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
@@ -178,22 +176,11 @@ def read_yaml(path: Path) -> Tree:
         raise InputError(f"{path}, line {line}: {error.problem}{advice}") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from error
-    except RecursionError:  # through aliases
+    except RecursionError:
         raise InputError(f"{path}: {_TOO_DEEP}") from None
+    if deeper_than(tree, _MAX_DEPTH):
+        raise InputError(f"{path}: {_TOO_DEEP}")
     return tree
-
-
-def _nests_too_deeply(text: str) -> bool:
-    """From the parser's events, which need no recursion."""
-    depth = 0
-    for event in yaml.parse(text):
-        if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
-        if depth > _MAX_DEPTH:
-            return True
-    return False
 
 
 def _parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Tree:
@@ -209,8 +196,7 @@ def _parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Tree:
             raise InputError(f"Expected key=value, not {override!r}.")
         key, _, value = override.partition("=")
         try:
-            if _nests_too_deeply(value):
-                raise InputError(f"{key:.80}: {_TOO_DEEP}")
+            yaml.compose(value)  # this raises RecursionError where OmegaConf's parser, in C, would overflow its stack
             change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
         except (yaml.YAMLError, OmegaConfBaseException) as error:
             raise InputError(f"Cannot read {override!r}: the value must be YAML. Quote it if it is text.") from error
