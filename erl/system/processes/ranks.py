@@ -46,17 +46,7 @@ class Ranks:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or raises its error."""
-        result = None
-        failure = None
-        if self.rank == 0:
-            try:
-                result = action()
-            except (InputError, RunError, OSError) as error:
-                failure = error
-        result, first_failure = self.gather((result, failure))[0]
-        if first_failure is not None:
-            raise failure or first_failure
-        return result  # type: ignore[return-value]
+        return self.on_each(lambda: action() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank. Each gets all the results, or raises the first error."""
@@ -67,9 +57,9 @@ class Ranks:
         except (InputError, RunError, OSError) as error:
             failure = error
         results, failures = zip(*self.gather((result, failure)), strict=True)
-        for each in failures:
+        for rank, each in enumerate(failures):
             if each is not None:
-                raise each
+                raise failure if failure and rank == self.rank else each  # a copy has lost its cause
         return list(results)
 
     def separate(self) -> Ranks:
