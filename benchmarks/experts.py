@@ -12,7 +12,8 @@ from erl.cli.command import config_parser, parse_config_arguments, run_command
 from erl.config.load import load_config
 from erl.config.schema import Config
 from erl.envs.catalog import load_sources
-from erl.envs.runtime.pool import EnvFault, EnvPool
+from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.pool import EnvPool
 from erl.errors import RunError
 from erl.types import Task
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import erl
-from erl.agents.calls import CallLog
+from erl.agents.agent import CallLog
 from erl.credit.terms import assign_credit, score
 from erl.learning.learner import Learner, Setup
 from erl.system.processes.ranks import Ranks

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Agent, Lesson
+from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.agents.env_agent import EnvAgent
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.runtime.pool import EnvPool

@@ -6,13 +6,11 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Lesson, Replay, bounded
-from erl.agents.calls import CallLog
+from erl.agents.agent import Actor, CallLog, Key, Lesson, Replay, bounded
 from erl.chat.chat import Chat, TooLong
-from erl.envs.runtime.checks import CheckedStart
-from erl.envs.runtime.pool import EnvFault, EnvHandle, EnvPool
-from erl.envs.runtime.turns import Answer, Outcome, opening
+from erl.envs.runtime.checks import CheckedStart, EnvFault
+from erl.envs.runtime.pool import EnvHandle, EnvPool
+from erl.envs.runtime.turns import Answer, opening
 from erl.types import Attempt, End, Ids, Reply, Task
 
 
@@ -24,15 +22,14 @@ class EnvAgent:
         return contextlib.nullcontext()
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
-        max_turns = self.pool.suites[task.source].source.max_turns
         try:
             if lesson is not None and lesson.replay is not None:
                 async with self.pool.open(task) as env:
-                    resumed = await _resume(actor, env, max_turns, key, lesson.replay, lesson.text)
+                    resumed = await _resume(actor, env, key, lesson.replay, lesson.text)
                 if resumed is not None:
                     return resumed
             async with self.pool.open(task) as env:
-                return await _play(actor, env, max_turns, key, lesson)
+                return await _play(actor, env, key, lesson)
         except EnvFault as fault:
             return Attempt.fault(str(fault))
 
@@ -40,14 +37,12 @@ class EnvAgent:
 class _Position(NamedTuple):
     """An attempt just before its first sampled reply."""
 
-    start: CheckedStart
     system: str  # as the model sees it
-    outcome: Outcome
     prompt_ids: Ids
     lessonless_ids: Ids
 
 
-async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: Lesson | None) -> Attempt:
+async def _play(actor: Actor, env: EnvHandle, key: Key, lesson: Lesson | None) -> Attempt:
     chat = actor.chat
     start = await env.reset()
     system = start.system if lesson is None else lesson.added_to(start.system)
@@ -55,22 +50,18 @@ async def _play(actor: Actor, env: EnvHandle, max_turns: int, key: Key, lesson: 
     if prompt_ids is None:
         return _never_begun(actor, system, start)
     lessonless_ids = prompt_ids if lesson is None else _rendered(chat, start.system, start)
-    return await _sample(
-        actor, env, max_turns, key, _Position(start, system, Outcome(start), prompt_ids, lessonless_ids)
-    )
+    return await _sample(actor, env, key, _Position(system, prompt_ids, lessonless_ids))
 
 
-async def _resume(actor: Actor, env: EnvHandle, max_turns: int, key: Key, replay: Replay, text: str) -> Attempt | None:
+async def _resume(actor: Actor, env: EnvHandle, key: Key, replay: Replay, text: str) -> Attempt | None:
     """None if the environment answers otherwise than it did, or the lesson does not fit after the replayed turns."""
     start = await env.reset()
     lessonless_ids = _first_prompt(actor, start.system, start)
     if lessonless_ids is None or start.observation != replay.observation:
         return None
-    outcome = Outcome(start)
     for call in replay.calls:
         answer = await env.answer(call.reply)
-        outcome.add(answer)
-        if outcome.end(max_turns) or (answer.observation, answer.reward) != (call.observation, call.reward):
+        if env.outcome.end or (answer.observation, answer.reward) != (call.observation, call.reward):
             return None
         replied_ids = lessonless_ids + call.completion.ids
         room = actor.context - len(replied_ids)
@@ -83,15 +74,17 @@ async def _resume(actor: Actor, env: EnvHandle, max_turns: int, key: Key, replay
         answer_ids = _answer_ids(actor, call.completion.ids, call.reply, answer, start, room)
     if answer_ids is None:
         return None
-    position = _Position(start, start.system, outcome, replied_ids + answer_ids, lessonless_ids)
-    attempt = await _sample(actor, env, max_turns, key, position)
+    position = _Position(start.system, replied_ids + answer_ids, lessonless_ids)
+    attempt = await _sample(actor, env, key, position)
     return replace(attempt, replayed=replay.calls, resumed_with=answer.observation)
 
 
-async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, position: _Position) -> Attempt:
+async def _sample(actor: Actor, env: EnvHandle, key: Key, position: _Position) -> Attempt:
     """Play on until the attempt ends."""
     chat = actor.chat
-    start, system, outcome, prompt_ids, lessonless_ids = position
+    outcome = env.outcome
+    start = outcome.start
+    system, prompt_ids, lessonless_ids = position
     calls = CallLog()
     end = None
     while end is None:
@@ -99,16 +92,14 @@ async def _sample(actor: Actor, env: EnvHandle, max_turns: int, key: Key, positi
         reply = chat.read(prompt_ids, completion, start.tools)
         index = calls.add(prompt_ids, completion, reply, lessonless_ids)
         answer = await env.answer(reply)
-        outcome.add(answer)
         reward = answer.reward
-        end = outcome.end(max_turns)
+        end = outcome.end
         if end is None:
             room = actor.context - len(prompt_ids) - len(completion.ids)
             answer_ids = _answer_ids(actor, completion.ids, reply, answer, start, room)
             if answer_ids is None:
                 end = End.CONTEXT
                 grade = await env.on_full_context()
-                outcome.add(grade)
                 reward += grade.reward
             else:
                 prompt_ids += completion.ids + answer_ids

@@ -19,8 +19,6 @@ from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.errors import InputError, warn_once
 from erl.types import Completion, Ids, Message, Reply, Stop, ToolCall
 
-__all__ = ["Chat", "Demonstrated", "TooLong", "Tools", "reply_message"]
-
 log = logging.getLogger(__name__)
 
 TOOLS_TEMPLATE = "tools_template.jinja"

@@ -14,8 +14,8 @@ from erl.cli.play_screen import Screen
 from erl.config.load import load_config
 from erl.config.schema import Config
 from erl.envs.catalog import load_sources
-from erl.envs.runtime.pool import EnvFault, EnvPool
-from erl.envs.runtime.turns import Outcome
+from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.pool import EnvPool
 from erl.errors import InputError, RunError
 from erl.experience.prompts import Prompts
 from erl.system.loops import run_to_end
@@ -58,14 +58,14 @@ def play(config: Config, number: int, as_json: bool, show_prompts: bool = False)
         with contextlib.closing(pool):
             suite.prepare([task])
             try:
-                attempt = run_to_end(_play(pool, task, suite.source.max_turns, screen))
+                attempt = run_to_end(_play(pool, task, screen))
             except EnvFault as fault:
                 raise RunError(f"The environment failed: {fault}") from fault
     if prompts is not None:
         screen.show_prompts(what_follows(attempt, prompts, config))
 
 
-async def _play(pool: EnvPool, task: Task, max_turns: int, screen: Screen) -> Attempt | None:
+async def _play(pool: EnvPool, task: Task, screen: Screen) -> Attempt | None:
     """None if the input ends first."""
     with contextlib.suppress(ValueError):  # raised off the main thread, which no signal reaches
         # asyncio's own handler waits for an `await`, and so would sit out a Ctrl-C at the prompt.
@@ -74,7 +74,6 @@ async def _play(pool: EnvPool, task: Task, max_turns: int, screen: Screen) -> At
         report_progress(_WAITING)
         start = await env.reset()
         screen.show_start(start)
-        outcome = Outcome(start)
         calls: list[Call] = []
         end = None
         while end is None:
@@ -83,8 +82,7 @@ async def _play(pool: EnvPool, task: Task, max_turns: int, screen: Screen) -> At
                 return None
             report_progress(_WAITING)
             answer = await env.answer(reply)
-            outcome.add(answer)
             calls.append(Call(0, (), _TYPED, reply, answer.observation, answer.reward))
-            end = outcome.end(max_turns)
-            screen.show_turn(answer, outcome, end)
-    return outcome.attempt(start.system, tuple(calls), end)
+            end = env.outcome.end
+            screen.show_turn(answer, env.outcome, end)
+    return env.outcome.attempt(start.system, tuple(calls), end)

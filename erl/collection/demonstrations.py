@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector, Job
 from erl.collection.feed import Draw, Groups
-from erl.envs.runtime.pool import EnvFault, EnvPool
+from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.pool import EnvPool
 from erl.errors import InputError
 from erl.experience.memory import Memory
 from erl.sft.demonstrations import Demonstration, encode, from_expert

@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from erl.agents.calls import CallLog
+from erl.agents.agent import CallLog
 from erl.chat.chat import Chat
 from erl.chat.loading import load_chat
 from erl.collection.demonstrations import demonstrated

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from erl.agents.actor import Key
+from erl.agents.agent import Key
 from erl.collection.collector import Collector
 from erl.evaluation.advice import Estimate, advise
 from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key, interval

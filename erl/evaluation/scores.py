@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Agent, Lesson
+from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.collection.collector import Collector
 from erl.collection.faults import count_faults
 from erl.config.schema import Config

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Agent, Lesson
+from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.experience.prompts import Prompts
 from erl.types import Attempt, Task
 

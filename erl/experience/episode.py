@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Agent, Lesson
+from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.config.schema import Config
 from erl.experience.lessons import LESSON_WRITERS, Failure, Writers, Writing, recalled
 from erl.experience.memory import Recaller

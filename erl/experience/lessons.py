@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from erl.agents.actor import Actor, Key
+from erl.agents.agent import Actor, Key
 from erl.credit.leaks import holds_answer
 from erl.experience.prompts import Prompts, characters_that_fit
 from erl.experience.reflectors import ModelReflector, Reflector

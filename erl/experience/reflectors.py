@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from erl.agents.actor import Actor, Key
+from erl.agents.agent import Actor, Key
 from erl.experience.prompts import characters_that_fit
 from erl.types import Attempt, Ids, Reflection
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from erl.agents.actor import Actor, Key
+from erl.agents.agent import Actor, Key
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.envs.replies import split_thought, with_thought_opened
 from erl.errors import RunError, warn_once

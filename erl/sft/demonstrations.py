@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from erl.agents.calls import CallLog
-from erl.chat.chat import Chat, TooLong, Tools, reply_message
-from erl.envs.runtime.expert import play_expert
+from erl.agents.agent import CallLog
+from erl.chat.call_formats import Tools
+from erl.chat.chat import Chat, TooLong
+from erl.chat.messages import reply_message
+from erl.envs.runtime.pool import play_expert
 from erl.envs.runtime.turns import opening
 from erl.errors import InputError
 from erl.types import Attempt, Completion, End, Message, Stop, Task

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from erl.agents.actor import Actor
-from erl.agents.agent import Agent
+from erl.agents.agent import Actor, Agent
 from erl.agents.catalog import Agents
 from erl.chat.chat import Chat
 from erl.chat.loading import load_chat

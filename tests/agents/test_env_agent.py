@@ -10,8 +10,7 @@ import pytest
 import transformers
 
 import erl
-from erl.agents.actor import Actor
-from erl.agents.agent import Lesson
+from erl.agents.agent import Actor, Lesson
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.envs.runtime.pool import EnvPool

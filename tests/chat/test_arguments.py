@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from erl.chat.call_formats import FORMATS
-from erl.chat.chat import reply_message
+from erl.chat.messages import reply_message
 from erl.types import Completion, Reply, Stop, ToolCall
 from tests.chat import published
 

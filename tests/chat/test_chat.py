@@ -1,7 +1,8 @@
 import pytest
 import transformers
 
-from erl.chat.chat import Chat, reply_message
+from erl.chat.chat import Chat
+from erl.chat.messages import reply_message
 from erl.errors import InputError
 from erl.types import Completion, Reply, Stop, ToolCall
 from tests import tiny

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import erl
-from erl.agents.actor import Actor
+from erl.agents.agent import Actor
 from erl.agents.catalog import Agents
 from erl.collection.faults import CrashWatch
 from erl.config.schema import EnvConfig

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from erl.chat.chat import reply_message
+from erl.chat.messages import reply_message
 from erl.types import Completion, Reply, Stop, ToolCall
 from tests.chat import published
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from erl.chat.chat import Chat, reply_message
+from erl.chat.chat import Chat
+from erl.chat.messages import reply_message
 from erl.types import Completion, Cut, Reply, Stop, ToolCall
 from tests.chat import published
 

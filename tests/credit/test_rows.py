@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from erl.agents.calls import CallLog
+from erl.agents.agent import CallLog
 from erl.credit.rows import first_attempt_tokens
 from erl.credit.shared_tokens import repair
 from erl.credit.terms import assign_credit, make_rows, score

@@ -9,7 +9,7 @@ import transformers
 from pytest import approx
 
 import erl
-from erl.agents.actor import Actor
+from erl.agents.agent import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector

@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import erl
-from erl.agents.actor import Actor
+from erl.agents.agent import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector

@@ -2,7 +2,7 @@ import re
 
 import transformers
 
-from erl.agents.actor import Actor
+from erl.agents.agent import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
 from erl.collection.collector import Collector

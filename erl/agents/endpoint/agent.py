@@ -9,8 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Lesson
+from erl.agents.agent import Actor, Key, Lesson
 from erl.agents.endpoint.inbox import Inbox, Ticket
 from erl.agents.endpoint.recording import Prompt, Recording
 from erl.agents.endpoint.requests import Refusal

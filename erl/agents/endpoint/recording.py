@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from erl.agents.actor import Actor, Key
-from erl.agents.agent import Lesson, bounded
-from erl.agents.calls import CallLog
+from erl.agents.agent import Actor, CallLog, Key, Lesson, bounded
 from erl.agents.endpoint.requests import ChatRequest, Refusal, read_arguments
 from erl.agents.endpoint.responses import Answer, arguments_text
 from erl.agents.endpoint.stops import cut_at_stop, without_ending
 from erl.agents.endpoint.tree import MessageTree, Sampled
-from erl.chat.chat import TooLong, reply_message
+from erl.chat.chat import TooLong
+from erl.chat.messages import reply_message
 from erl.envs.protocol import Step, succeeded
 from erl.types import Attempt, End, Ids, Message, Reply, ToolCall
 

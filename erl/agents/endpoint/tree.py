@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from erl.chat.chat import Tools
+from erl.chat.call_formats import Tools
 from erl.types import Ids, Message, Reply
 
 

@@ -25,7 +25,8 @@ from erl.envs.games.text_games import (
 )
 from erl.envs.games.textworld_games import check_name, compiled_game
 from erl.envs.protocol import Env, Start, Step
-from erl.envs.runtime.pool import EnvFault, EnvPool
+from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Split
 from erl.errors import InputError, RunError, require_extra
 from erl.system.loops import run_to_end

@@ -17,15 +17,14 @@ from erl.envs.programs.process import Finished, running_process
 from erl.envs.programs.program import MAX_CHARACTERS, Llm
 from erl.envs.protocol import Step
 from erl.envs.runtime.call_thread import CallThread
-from erl.envs.runtime.checks import EnvFault, WrongType, checked_reward, copied_task
-from erl.envs.runtime.endings import crash_of, crash_of_process
-from erl.errors import InputError, RunError
+from erl.envs.runtime.checks import WrongType, checked_reward, copied_task
+from erl.envs.runtime.endings import PASSED_ON, crash_of, crash_of_process, picklable
+from erl.errors import InputError
 from erl.system.loops import submit
+from erl.system.processes.keeper import python_calling
 from erl.system.processes.signal_use import SignalUse, refusing_signals
 from erl.system.user_code import load_object
 from erl.types import Crash
-
-_PROGRAM = "import sys; sys.path[:] = {path!r}; from erl.envs.programs.function import main; main()"
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,7 @@ class AgentFunction:
             left.set_result(None)
 
     def in_process(self, task: Mapping[str, Any], llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
-        words = [sys.executable, "-c", _PROGRAM.format(path=list(map(str, sys.path)))]
-        return running_process(words, pickle.dumps((self, task, llm)), llm, _unpickled)
+        return running_process(python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), llm, _unpickled)
 
     def call(self, task: Mapping[str, Any], llm: Llm, resolve: Callable[[Any], Any]) -> Step | Crash:
         """Raises only EnvFault, InputError and RunError. `resolve` gives the result of an awaitable."""
@@ -94,11 +92,11 @@ def main() -> None:
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     function, task, llm = pickle.load(sys.stdin.buffer)
+    result: Step | Crash | Exception
     try:
         result = function.call(task, llm, asyncio.run)
-    except (EnvFault, InputError, RunError) as error:
-        # As the base class: the trainer may not be able to rebuild a subclass.
-        result = next(kind for kind in (EnvFault, InputError, RunError) if isinstance(error, kind))(str(error))
+    except PASSED_ON as error:
+        result = picklable(error)
     pickle.dump(result, results)
     results.close()
     os._exit(0)  # without waiting for threads that the function left

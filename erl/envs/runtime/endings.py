@@ -15,9 +15,12 @@ from collections.abc import Iterator
 
 from erl.envs.runtime.checks import EnvFault, described, located, original
 from erl.errors import InputError, RunError
+from erl.system.processes.signal_use import SignalUse
 from erl.system.secrets import redact
 from erl.system.text import cut_middle
 from erl.types import Crash
+
+PASSED_ON = (SignalUse, EnvFault, InputError, RunError)  # by another process, for the trainer to raise
 
 _TRACEBACK_CHARACTERS = 6000
 _FEEDBACK_CHARACTERS = 800  # of a process's standard error
@@ -97,6 +100,11 @@ def crash_of_process(status: int, errors: str) -> Crash:
         raise EnvFault(reason)
     classes = [name for name, _ in _reported(errors) if _ERROR_CLASS.fullmatch(name)]
     return Crash(classes[-1] if classes else f"status {status}", reason, errors[-_TRACEBACK_CHARACTERS:])
+
+
+def picklable(error: Exception) -> Exception:
+    """One of PASSED_ON as its base class, since the trainer may not be able to rebuild a subclass."""
+    return next(kind for kind in PASSED_ON if isinstance(error, kind))(str(error))
 
 
 def killing_signal(status: int) -> int:

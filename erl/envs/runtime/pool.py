@@ -1,54 +1,38 @@
-"""Runs environments where they belong, and gives coroutines one way to play them."""
+"""Runs each attempt's environment where `env.run_in` says, and gives coroutines one way to play it."""
 
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
-import functools
 import itertools
 import logging
+import math
 import os
 import time
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from erl.envs.protocol import Step
+from erl.envs.replies import text_of
 from erl.envs.runtime.call_thread import CallThread
-from erl.envs.runtime.checked_env import CheckedEnv
-from erl.envs.runtime.checks import LONGEST_TOKEN, EnvFault
-from erl.envs.runtime.handle import EnvHandle
-from erl.envs.runtime.runners import InlineRunner, ProcessRunner, Runner, ThreadRunner
-from erl.envs.runtime.worker import Record, Worker
+from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
+from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, EnvFault
+from erl.envs.runtime.turns import Answer, Outcome
+from erl.envs.runtime.worker import Record, Worker, Workers
 from erl.envs.suite import Suite
 from erl.errors import InputError
-from erl.system.loops import Stopped
+from erl.system.loops import Stopped, raise_if_stopped
 from erl.system.processes.signal_use import SignalUse
-from erl.types import Task
-
-__all__ = ["EnvFault", "EnvHandle", "EnvPool"]
+from erl.types import Reply, Task, ToolCall
 
 log = logging.getLogger(__name__)
 
-_MAX_DEFAULT_WORKERS = 16
-_REMEMBERED_TASKS = 256
 _CLOSE_SECONDS = 3.0
 
-
-class _Workers:
-    """The workers of one source."""
-
-    def __init__(self, suite: Suite[Any]) -> None:
-        self.workers = [Worker(suite) for _ in range(suite.source.workers or _default_workers())]
-        self._sticky = suite.shares_loads
-        self._recent: dict[str, Worker] = {}  # by task id, oldest first
-
-    def choose(self, task: Task) -> Worker:
-        worker = self._recent.pop(task.id, None) or min(self.workers, key=lambda worker: worker.load)
-        if self._sticky:
-            self._recent[task.id] = worker
-            if len(self._recent) > _REMEMBERED_TASKS:
-                del self._recent[next(iter(self._recent))]
-        return worker
+_POLL = 0.1  # seconds
 
 
 class EnvPool:
@@ -64,16 +48,15 @@ class EnvPool:
         self._max_characters = None if context is None else context * LONGEST_TOKEN
         self._numbers = itertools.count()
         self._using_signals: set[str] = set()  # sources that were moved to worker processes for that
-        self._workers: dict[str, _Workers] = {}
+        self._workers: dict[str, Workers] = {}
         self._slots: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._threads: weakref.WeakSet[CallThread] = weakref.WeakSet()  # each is held by its thread while that runs
         weakref.finalize(self, _dismiss_if_ours, os.getpid(), self._workers)
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[EnvHandle]:
-        async with self._slot(task.source):
-            record = Record(next(self._numbers), task, self._max_characters)
-            handle = EnvHandle(record, self._runner(record), functools.partial(self._move_to_process, record))
+        async with self.slot(task.source):
+            handle = EnvHandle(self, Record(next(self._numbers), task, self._max_characters))
             wait = True
             try:
                 yield handle
@@ -91,33 +74,33 @@ class EnvPool:
         for suite in self.suites.values():
             suite.close()
 
-    def _slot(self, source: str) -> contextlib.AbstractAsyncContextManager[None]:
+    def slot(self, source: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """Waits until the source may have another attempt open."""
         limit = self.suites[source].max_at_once
         if limit is None:
             return contextlib.nullcontext()
         # A semaphore belongs to one event loop. It lasts while an attempt holds it or waits for it.
         return self._slots.setdefault((asyncio.get_running_loop(), source), asyncio.Semaphore(limit))
 
-    def _runner(self, record: Record) -> Runner:
+    def runner_for(self, record: Record) -> _Runner:
         source = record.task.source
         suite = self.suites[source]
         place = suite.run_in if suite.source.run_in == "auto" else suite.source.run_in
         if place == "process" or source in self._using_signals:
             if source not in self._workers:
-                self._workers[source] = _Workers(suite)
-            return ProcessRunner(suite, self._workers[source].choose(record.task), record, self.serial)
+                self._workers[source] = Workers(suite)
+            return _ProcessRunner(suite, self._workers[source].choose(record.task), record, self.serial)
         env = CheckedEnv(suite, record.task.data, record.max_characters)
         if place == "inline":
-            return InlineRunner(env)
+            return _InlineRunner(env)
         thread = CallThread()
         self._threads.add(thread)
-        return ThreadRunner(suite, env, thread, self.serial)
+        return _ThreadRunner(suite, env, thread, self.serial)
 
-    def _move_to_process(self, record: Record, unfit: Runner, use: SignalUse) -> Runner:
-        """A worker calls its environments on its main thread."""
-        source = record.task.source
+    def move_to_processes(self, source: str, unfit: _Runner, use: SignalUse) -> None:
+        """For a source that turns out to use signals. A worker calls its environments on its main thread."""
         suite = self.suites[source]
-        if isinstance(unfit, ProcessRunner) or suite.source.run_in != "auto":
+        if isinstance(unfit, _ProcessRunner) or suite.source.run_in != "auto":
             raise InputError(
                 f"{suite.key}: {use}. Call it from a plain function, not an async one, with {suite.key}.run_in=process."
             )
@@ -127,15 +110,176 @@ class EnvPool:
                 f"{suite.key}: {use}, so its attempts move to worker processes. "
                 f"Set {suite.key}.run_in=process to begin there, or inline to stay in this process."
             )
-        return self._runner(record)
 
 
-def _dismiss_if_ours(owner: int, by_source: dict[str, _Workers]) -> None:
+class EnvHandle:
+    """One attempt's environment. Its calls raise EnvFault, or InputError or RunError if the environment did."""
+
+    outcome: Outcome  # of the answers since `reset`
+
+    def __init__(self, pool: EnvPool, record: Record) -> None:
+        self._pool = pool
+        self._record = record
+        self._runner = pool.runner_for(record)
+
+    async def reset(self) -> CheckedStart:
+        start = await self._call("reset")
+        self.outcome = Outcome(start, self._pool.suites[self._record.task.source].source.max_turns)
+        return start
+
+    async def answer(self, reply: Reply) -> Answer:
+        """The results of the reply's tool calls, or, if it makes none, the environment's step."""
+        if reply.tool_calls:
+            return await self._turn("tools", reply.tool_calls)
+        return await self._turn("step", text_of(reply))
+
+    async def step(self, text: str) -> Step:
+        answer = await self._call("step", text)
+        return answer.steps[0]
+
+    async def on_full_context(self) -> Answer:
+        """It has no text, and a step only if the environment grades what has been done so far."""
+        return await self._turn("on_full_context")
+
+    async def expert(self) -> Sequence[str | ToolCall] | None:
+        return await self._call("expert")
+
+    async def close(self, wait: bool) -> None:
+        """Never suspends unless `wait`."""
+        await self._close(self._runner, wait)
+
+    async def _close(self, runner: _Runner, wait: bool) -> None:
+        try:
+            await runner.close(wait)
+        except (EnvFault, SignalUse) as error:  # the attempt itself is whole, and keeps its reward
+            log.warning(f"Closing an attempt of {self._record.task.source} failed: {error}")
+
+    async def _turn(self, method: Method, argument: Any = None) -> Answer:
+        answer = await self._call(method, argument)
+        self.outcome.add(answer)
+        return answer
+
+    async def _call(self, method: Method, argument: Any = None) -> Any:
+        raise_if_stopped()
+        try:
+            answer = await self._runner.call(method, argument)
+        except SignalUse as use:
+            unfit = self._runner
+            self._pool.move_to_processes(self._record.task.source, unfit, use)
+            self._runner = self._pool.runner_for(self._record)
+            await self._close(unfit, wait=True)
+            return await self._call(method, argument)
+        if method != "expert":
+            self._record.calls.append((method, argument, answer))
+        return answer
+
+
+@dataclass(frozen=True)
+class ExpertAttempt:
+    start: CheckedStart
+    turns: tuple[tuple[Reply, Answer], ...]
+    success: bool
+
+
+async def play_expert(pool: EnvPool, task: Task) -> ExpertAttempt | None:
+    """Plays the environment's own expert. None if it knows no replies for this task. Raises EnvFault."""
+    turns = []
+    async with pool.open(task) as env:
+        start = await env.reset()
+        plan = await env.expert()
+        if not plan:
+            return None
+        for planned in plan:
+            reply = Reply(planned) if isinstance(planned, str) else Reply("", tool_calls=(planned,))
+            turns.append((reply, await env.answer(reply)))
+            if env.outcome.end:
+                break
+    return ExpertAttempt(start, tuple(turns), env.outcome.success)
+
+
+@dataclass
+class _InlineRunner:
+    env: CheckedEnv
+
+    async def call(self, method: Method, argument: Any) -> Any:
+        return self.env.call(method, argument)
+
+    async def close(self, wait: bool) -> None:
+        self.env.call("close")
+
+
+@dataclass
+class _ThreadRunner:
+    """Has a thread to itself, so any number of waiting environments overlap."""
+
+    suite: Suite[Any]
+    env: CheckedEnv
+    thread: CallThread
+    serial: bool
+    hung: bool = False
+
+    async def call(self, method: Method, argument: Any) -> Any:
+        return await self._wait(self.thread.submit(self.env.call, method, argument), method)
+
+    async def close(self, wait: bool) -> None:
+        future = self.thread.submit(self.env.call, "close")
+        self.thread.submit(self.env.call, "close")  # in case a cancelled wait withdraws the first
+        self.thread.finish()
+        if wait and not self.hung:
+            await self._wait(future, "close")
+
+    async def _wait(self, future: concurrent.futures.Future[Any], method: Method) -> Any:
+        seconds = self.suite.source.timeout
+        try:
+            if self.serial:
+                return _block_on(future, seconds)
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(future)
+        except TimeoutError:
+            if future.done() and not future.cancelled():  # it was the event loop that was late
+                return future.result()
+            self.hung = True
+            raise timed_out(self.suite, method) from None
+
+
+@dataclass
+class _ProcessRunner:
+    suite: Suite[Any]
+    worker: Worker
+    record: Record
+    serial: bool
+
+    async def call(self, method: Method, argument: Any) -> Any:
+        future = self.worker.thread.submit(self.worker.call, self.record, method, argument)
+        return _block_on(future) if self.serial else await asyncio.wrap_future(future)
+
+    async def close(self, wait: bool) -> None:
+        self.worker.load -= 1
+        future = self.worker.thread.submit(self.worker.release, self.record)
+        if self.serial and wait:
+            _block_on(future)
+        elif self.suite.max_at_once and wait:  # else the reflection need not wait behind other attempts' steps
+            await asyncio.shield(asyncio.wrap_future(future))
+
+
+_Runner = _InlineRunner | _ThreadRunner | _ProcessRunner
+
+
+def _block_on(future: concurrent.futures.Future[Any], seconds: float = math.inf) -> Any:
+    deadline = time.monotonic() + seconds
+    while not concurrent.futures.wait([future], _POLL).done:
+        raise_if_stopped()
+        if time.monotonic() > deadline:
+            raise TimeoutError
+    return future.result()
+
+
+def _dismiss_if_ours(owner: int, by_source: dict[str, Workers]) -> None:
     if os.getpid() == owner:  # and not a child that the user's code forked
         _dismiss(by_source)
 
 
-def _dismiss(by_source: dict[str, _Workers]) -> None:
+def _dismiss(by_source: dict[str, Workers]) -> None:
     workers = [worker for source in by_source.values() for worker in source.workers]
     by_source.clear()
     for worker in workers:
@@ -146,8 +290,3 @@ def _dismiss(by_source: dict[str, _Workers]) -> None:
         worker.thread.join(deadline - time.monotonic())
         worker.abort()
         worker.thread.join(_CLOSE_SECONDS)
-
-
-def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), _MAX_DEFAULT_WORKERS))

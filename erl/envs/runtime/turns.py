@@ -52,10 +52,11 @@ class Answer:
 class Outcome:
     """An attempt so far."""
 
-    def __init__(self, start: CheckedStart) -> None:
+    def __init__(self, start: CheckedStart, max_turns: int) -> None:
+        self.start = start
+        self._max_turns = max_turns
         self.turns = 0
         self.reward = 0.0
-        self._start = start
         self._tool_calls = 0
         self._tool_errors = 0
         self._crash: Crash | None = None
@@ -76,15 +77,16 @@ class Outcome:
             for name, value in step.metrics.items():
                 self._metrics[name].append(value)
 
-    def end(self, max_turns: int) -> End | None:
+    @property
+    def end(self) -> End | None:
         """None while the attempt goes on."""
         if self._last.done:
             return End.DONE
-        return End.TURNS if self.turns >= max_turns else None
+        return End.TURNS if self.turns >= self._max_turns else None
 
     def attempt(self, system: str, calls: tuple[Call, ...], end: End) -> Attempt:
         """`system` is the one that the model saw."""
-        start = self._start
+        start = self.start
         return Attempt(
             system,
             start.observation,
@@ -111,6 +113,6 @@ class Outcome:
     def metrics(self) -> dict[str, float]:
         """Each one's mean over the steps that gave it, and the counts of tool calls."""
         means = {name: fmean(values) for name, values in self._metrics.items()}
-        if not self._start.tools:
+        if not self.start.tools:
             return means
         return {"tool_calls": float(self._tool_calls), "tool_errors": float(self._tool_errors)} | means

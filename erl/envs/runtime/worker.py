@@ -1,4 +1,4 @@
-"""A worker process as its parent sees it: started on demand, timed out, replaced and recycled."""
+"""Worker processes: started on demand, timed out, replaced and recycled. Each holds many attempts at once."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ import os
 import pickle
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from erl.envs.runtime.call_thread import CallThread
-from erl.envs.runtime.checked_env import Method, timed_out
+from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.checks import EnvFault, copied_task
-from erl.envs.runtime.endings import killing_signal
+from erl.envs.runtime.endings import PASSED_ON, killing_signal, picklable
 from erl.envs.suite import Suite
 from erl.errors import InputError
-from erl.system.processes.keeper import kept
+from erl.system.processes.keeper import kept, python_calling
+from erl.system.secrets import note_secrets_in, redacting
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ MAX_ATTEMPTS = 2000
 MAX_GROWTH = 512 * 2**20  # bytes, since its first attempt ended
 
 _START_SECONDS = 120.0  # not the user's time-out, which is about their steps
-_PROGRAM = "import sys; sys.path[:] = {path!r}; from erl.envs.runtime.worker_main import main; main({descriptor})"
+_MAX_DEFAULT_WORKERS = 16
+_REMEMBERED_TASKS = 256
 
 
 @dataclass
@@ -58,11 +60,10 @@ class _Process:
         self.first_size: int | None = None
         self._scratch = tempfile.mkdtemp(prefix="erl-worker-")  # so that a killed environment leaves no files
         self._connection, theirs = Pipe()
-        program = _PROGRAM.format(path=list(map(str, sys.path)), descriptor=theirs.fileno())
+        program = python_calling(__name__, f"main({theirs.fileno()})")
         with theirs:
-            # Not multiprocessing, which would import the user's main module again.
             self._keeper = subprocess.Popen(
-                kept([sys.executable, "-c", program], daemons=False, folder=self._scratch),
+                kept(program, daemons=False, folder=self._scratch),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # an environment's prints stay out of a command's output
@@ -194,3 +195,66 @@ class Worker:
             f"{self._suite.source.name} cannot be moved to a worker process ({error}). "
             f"Keep its class in a file of its own, or set {key}.run_in=thread."
         )
+
+
+class Workers:
+    """The workers of one source."""
+
+    def __init__(self, suite: Suite[Any]) -> None:
+        self.workers = [Worker(suite) for _ in range(suite.source.workers or _default_workers())]
+        self._sticky = suite.shares_loads
+        self._recent: dict[str, Worker] = {}  # by task id, oldest first
+
+    def choose(self, task: Task) -> Worker:
+        """The worker for a new attempt, which counts as its load from now."""
+        worker = self._recent.pop(task.id, None) or min(self.workers, key=lambda worker: worker.load)
+        if self._sticky:
+            self._recent[task.id] = worker
+            if len(self._recent) > _REMEMBERED_TASKS:
+                del self._recent[next(iter(self._recent))]
+        worker.load += 1
+        return worker
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), _MAX_DEFAULT_WORKERS))
+
+
+@redacting()
+def main(descriptor: int) -> None:
+    """What a worker process runs. It answers one call at a time."""
+    connection = Connection(descriptor)
+    # A child that held the connection open would hide our death from the parent.
+    os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=connection.close)
+    try:
+        _serve(connection)
+    except (EOFError, ConnectionError):  # the parent has finished with us
+        return
+
+
+def _serve(connection: Connection) -> None:
+    """Every message gets one answer: a result, or an exception for the parent to raise."""
+    pickled_suite = connection.recv()
+    try:
+        suite = pickle.loads(pickled_suite)
+    except Exception as error:
+        connection.send(InputError(f"{type(error).__name__}: {error}"))
+        return
+    note_secrets_in(suite.source.options)
+    connection.send(os.getpid())
+    attempts: dict[int, CheckedEnv] = {}
+    while True:
+        number, method, argument = connection.recv()
+        try:
+            if method == "open":
+                attempts[number] = CheckedEnv(suite, *argument)
+                answer = None
+            elif method == "close":
+                answer = attempts.pop(number).call(method)
+            else:
+                answer = attempts[number].call(method, argument)
+        except PASSED_ON as error:
+            answer = picklable(error)
+        connection.send(answer)

@@ -27,6 +27,12 @@ def kept(words: Sequence[str], *, daemons: bool, folder: str = "") -> list[str]:
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(int(daemons)), folder, *words]
 
 
+def python_calling(module: str, call: str) -> list[str]:
+    """The words for a Python that runs `module.call`. multiprocessing would import the user's main module again."""
+    path = list(map(str, sys.path))
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!r}; import {module}; {module}.{call}"]
+
+
 def kill_group(process_group: int) -> None:
     _kill(-process_group)
 

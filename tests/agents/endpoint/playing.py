@@ -8,7 +8,7 @@ import openai
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from erl.agents.actor import Actor
+from erl.agents.agent import Actor
 from erl.agents.endpoint.agent import EndpointAgent
 from erl.chat.chat import Chat
 from erl.config.schema import EnvConfig

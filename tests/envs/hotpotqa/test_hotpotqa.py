@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import erl
 from erl.envs.catalog import load_sources
 from erl.envs.replies import CutOff
-from erl.envs.runtime.expert import play_expert
-from erl.envs.runtime.pool import EnvFault, EnvPool
+from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.pool import EnvPool, play_expert
 from erl.errors import InputError
 from tests import needs
 from tests.envs.playing import load, play, serving, write_lines

@@ -12,7 +12,7 @@ import pytest
 
 from erl.envs.protocol import Step
 from erl.envs.runtime import worker
-from erl.envs.runtime.pool import EnvFault
+from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError
 from erl.types import Task
 from tests import needs

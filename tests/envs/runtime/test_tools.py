@@ -17,7 +17,7 @@ from transformers.utils import get_json_schema
 
 import erl
 from erl.envs.runtime.checks import EnvFault, WrongType
-from erl.envs.runtime.expert import play_expert
+from erl.envs.runtime.pool import play_expert
 from erl.envs.runtime.tools import BadCall, Tool, Toolbox, result_text
 from erl.types import Reply, ToolCall
 from tests.envs.playing import TASK, pool_of

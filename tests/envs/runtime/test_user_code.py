@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from erl.envs.runtime.pool import EnvFault
+from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError
 from tests.envs.playing import TASK, pool_of
 from tests.envs.runtime import wayward

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from erl.envs.runtime.pool import EnvFault
+from erl.envs.runtime.checks import EnvFault
 from erl.envs.search.passages import Passage
 from erl.envs.search.server import ServerSearch
 from erl.errors import InputError, RunError

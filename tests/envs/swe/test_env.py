@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from erl.agents.actor import Actor
+from erl.agents.agent import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.swe.actions import SYSTEM
