@@ -48,4 +48,4 @@ def _agent_for(suite: Suite[Any], pool: EnvPool) -> Agent:
         return EnvAgent(pool)
     from erl.agents.endpoint.agent import EndpointAgent  # the HTTP server is slow to import
 
-    return EndpointAgent(suite, pool.serial)
+    return EndpointAgent(suite, pool)

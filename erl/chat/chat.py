@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from erl.chat.call_formats import Tools
-from erl.chat.demonstrating import after_prompt, written_turn
 from erl.chat.messages import reply_message, with_reasoning_apart
 from erl.chat.probing import THINKING, probe
 from erl.chat.template import ANSWER, QUESTION, REPLY, USER, uses_tools
@@ -48,7 +47,8 @@ class Chat:
             raise InputError(f"model.name: {tokenizer.name_or_path} has no chat template. Set model.chat_template.")
         self.tokenizer = tokenizer
         known_stops = {*stop_ids, tokenizer.eos_token_id} - {None}
-        self._template, self._ends = probe(tokenizer, dict(options or {}), known_stops)
+        self._template = probe(tokenizer, dict(options or {}), known_stops)
+        self._ends = self._template.ends
         self._codec = self._template.codec
         self.stop_ids = frozenset(known_stops | {self._codec.added[end] for end in self._ends.spellings})
         self._opening_length = len(self._codec.encode(self._template.after(USER, [QUESTION]))) + _SLACK
@@ -114,7 +114,7 @@ class Chat:
         for index in indexes:
             message = messages[index]
             turn = self._turn(message, tools)
-            prompt, body = after_prompt(self._template, self._template.write(messages[:index], tools), turn)
+            prompt, body = self._template.after_prompt(self._template.write(messages[:index], tools), turn)
             self._within(limit, prompt + body)
             if text and prompt.startswith(text):
                 prompt_ids = ids + self._codec.encode_after(text, prompt.removeprefix(text))
@@ -144,11 +144,11 @@ class Chat:
 
     def _turn(self, reply: Message, tools: Tools) -> str:
         if tools or reply.keys() != {"role", "content"}:
-            return written_turn(self._template, self._ends, reply, tools)
+            return self._template.demonstrated_turn(reply, tools)
         return self._plain_turn(reply["content"])
 
     def _write_plain_turn(self, text: str) -> str:
-        return written_turn(self._template, self._ends, Message(role="assistant", content=text), ())
+        return self._template.demonstrated_turn(Message(role="assistant", content=text), ())
 
     def _end_of(self, reply: Message, *, last: bool) -> str:
         ends = self._ends
@@ -183,7 +183,7 @@ class Chat:
     def _rewrites_history(self) -> bool:
         opened = self._template.write([QUESTION])
         for reply in (ANSWER, THINKING):
-            sampled = after_prompt(self._template, opened, self._turn(reply, ()))
+            sampled = self._template.after_prompt(opened, self._turn(reply, ()))
             if not self._template.write([QUESTION, reply, QUESTION]).startswith("".join(sampled)):
                 return True
         return False

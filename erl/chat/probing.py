@@ -6,14 +6,14 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from erl.chat.call_formats import FORMATS, CallFormat, json_between
 from erl.chat.channels import TAGS, Channel, known_channel
 from erl.chat.codec import Codec, any_of
 from erl.chat.messages import reply_message
-from erl.chat.template import ANSWER, QUESTION, REPLY, USER, Template
+from erl.chat.template import ANSWER, QUESTION, REPLY, USER, Ends, Template
 from erl.errors import InputError
 from erl.types import Message, Reply, ToolCall
 
@@ -35,26 +35,7 @@ THINKING = reply_message(Reply(REPLY, _MARKER))
 _LAST_MARKER = re.compile(r"(<[^<>]*>|\[[^\[\]]*\]|[^\s<>\[\]]+)\s*\Z")
 
 
-@dataclass(frozen=True)
-class Ends:
-    """The tokens that end a reply, as they are spelled. Empty where the template has none."""
-
-    last: str  # the chat's last reply
-    earlier: str  # one that the user answers
-    call: str  # one that calls tools
-    known: frozenset[str]  # those at which the checkpoint stops
-
-    @property
-    def spellings(self) -> frozenset[str]:
-        return self.known | {self.last, self.earlier, self.call} - {""}
-
-    def split(self, marked: str) -> tuple[str, str]:
-        """What stands before the first of them, and the rest."""
-        match = any_of(self.spellings).search(marked)
-        return (marked[: match.start()], marked[match.start() :]) if match else (marked, "")
-
-
-def probe(tokenizer: Any, options: Mapping[str, Any], stop_ids: Iterable[int]) -> tuple[Template, Ends]:
+def probe(tokenizer: Any, options: Mapping[str, Any], stop_ids: Iterable[int]) -> Template:
     codec = Codec(tokenizer)
     template = Template(tokenizer, codec, options, known_channel(str(tokenizer.chat_template), codec.added))
     template = replace(template, takes_parts=not _keeps(template, USER, [QUESTION]))
@@ -69,10 +50,10 @@ def probe(tokenizer: Any, options: Mapping[str, Any], stop_ids: Iterable[int]) -
     known = frozenset(spelling for spelling, id_ in codec.added.items() if id_ in stops)
     last = _end_at_start(template, known, written.partition(REPLY)[2])
     earlier = _end_at_start(template, known, template.after(REPLY, [QUESTION, ANSWER, QUESTION]))
-    ends = Ends(last, earlier, "", known)
+    template = replace(template, ends=Ends(last, earlier, "", known))
     with contextlib.suppress(InputError):
-        return _with_tools(template, ends)
-    return replace(template, has_tools=False), ends
+        return _with_tools(template)
+    return replace(template, has_tools=False)
 
 
 def _keeps(template: Template, marker: str, messages: Sequence[Message], *, open_reply: bool = True) -> bool:
@@ -106,8 +87,9 @@ def _with_reasoning(template: Template) -> Template:
     return replace(template, may_think=may_think or bool(start), usual_start=start.group() if start else "")
 
 
-def _with_tools(template: Template, ends: Ends) -> tuple[Template, Ends]:
+def _with_tools(template: Template) -> Template:
     """A template has tools if it writes their schemas and results, and a call that reads back as it was."""
+    ends = template.ends
     answered = template.after(USER, [QUESTION, _CALLING, _RESULT], _TOOLS)
     if _CALL.name in template.write([QUESTION], _TOOLS) and _MARKER in answered:
         turn = ends.split(template.turn(_CALLING, _TOOLS))[0]
@@ -117,9 +99,9 @@ def _with_tools(template: Template, ends: Ends) -> tuple[Template, Ends]:
                 following = ends.split(answered.partition(REPLY)[2])[1]
                 end = _end_at_start(template, ends.known, call_format.after_calls(answered) or following)
                 if end:
-                    ends = replace(ends, call=end)
-                    return replace(candidate, has_parallel_calls=_has_parallel_calls(candidate, ends)), ends
-    return replace(template, has_tools=False), ends
+                    candidate = replace(candidate, ends=replace(ends, call=end))
+                    return replace(candidate, has_parallel_calls=_has_parallel_calls(candidate))
+    return replace(template, has_tools=False)
 
 
 def _json_formats(turn: str) -> Iterator[CallFormat]:
@@ -132,10 +114,10 @@ def _json_formats(turn: str) -> Iterator[CallFormat]:
                 yield json_between(opening[1], turn[end:].strip())
 
 
-def _has_parallel_calls(template: Template, ends: Ends) -> bool:
+def _has_parallel_calls(template: Template) -> bool:
     reply = Reply("", tool_calls=(_CALL, _CALL))
     try:
-        turn = ends.split(template.turn(reply_message(reply), _TOOLS))[0]
+        turn = template.ends.split(template.turn(reply_message(reply), _TOOLS))[0]
     except InputError:
         return False
     return template.read("", turn, _TOOLS) == reply

@@ -13,8 +13,7 @@ import jinja2
 from erl.chat import messages as fitting
 from erl.chat.call_formats import HERMES, CallFormat, Tools
 from erl.chat.channels import TAGS, Channel
-from erl.chat.codec import Codec, as_text
-from erl.chat.plain_tools import with_plain_tools
+from erl.chat.codec import Codec, any_of, as_text
 from erl.envs.replies import with_thought_opened
 from erl.errors import InputError
 from erl.types import Cut, Message, Reply, ToolCall
@@ -26,6 +25,69 @@ ANSWER = Message(role="assistant", content=REPLY)
 _LONGEST_OPENING = 200  # characters of a thought that a prompt may hold
 _THINK_TAGS = re.compile("</?think>")
 
+# Tools for a template that has none, in Jinja, so that a server can use the very same template. This rewrites
+# `messages` into plain turns, with calls in Qwen's format, before the model's own template reads them.
+_PLAIN_TOOLS = r"""
+{%- set erl = namespace(turns=[], messages=[], text='', after_result=false) %}
+{%- for each in messages %}
+    {%- set given = each.content or '' %}
+    {%- set erl.text = given if given is string else given | map(attribute='text') | join('\n') %}
+    {%- for call in each.tool_calls or [] %}
+        {%- set written = {'name': call.function.name, 'arguments': call.function.arguments} | tojson %}
+        {%- set erl.text = erl.text ~ ('\n' if erl.text else '') ~ '<tool_call>\n' ~ written ~ '\n</tool_call>' %}
+    {%- endfor %}
+    {%- if each.role == 'tool' %}
+        {%- set erl.text = '<tool_response>\n' ~ erl.text ~ '\n</tool_response>' %}
+    {%- endif %}
+    {%- set role = 'user' if each.role == 'tool' else each.role %}
+    {%- if erl.after_result and role == 'user' %}
+        {%- set erl.text = erl.turns[-1].content ~ '\n' ~ erl.text %}
+        {%- set erl.turns = erl.turns[:-1] %}
+    {%- endif %}
+    {%- set kept = dict(each.items() | rejectattr(0, 'eq', 'tool_calls')) %}
+    {%- set erl.turns = erl.turns + [dict(kept, role=role, content=erl.text)] %}
+    {%- set erl.after_result = each.role == 'tool' %}
+{%- endfor %}
+{%- if tools %}
+    {%- set erl.text = 'You may call these tools:\n<tools>\n' ~ tools | map('tojson') | join('\n') ~ '\n</tools>\n\n'
+        ~ 'To call one, reply with its name and arguments as JSON:\n'
+        ~ '<tool_call>\n{"name": <tool-name>, "arguments": <arguments-object>}\n</tool_call>' %}
+    {%- set first = erl.turns[0] %}
+    {%- if first.role == 'system' %}
+        {%- set erl.turns = [dict(first, content=first.content ~ '\n\n' ~ erl.text)] + erl.turns[1:] %}
+    {%- elif HAS_SYSTEM %}
+        {%- set erl.turns = [{'role': 'system', 'content': erl.text}] + erl.turns %}
+    {%- else %}
+        {%- set erl.turns = [dict(first, content=erl.text ~ '\n\n' ~ first.content)] + erl.turns[1:] %}
+    {%- endif %}
+{%- endif %}
+{%- for each in erl.turns %}
+    {%- set parts = [{'type': 'text', 'text': each.content}] %}
+    {%- set erl.messages = erl.messages + [dict(each, content=parts) if TAKES_PARTS else each] %}
+{%- endfor %}
+{%- set messages = erl.messages %}
+{%- set tools = none %}
+"""
+
+
+@dataclass(frozen=True)
+class Ends:
+    """The tokens that end a reply, as they are spelled. Empty where the template has none."""
+
+    last: str = ""  # the chat's last reply
+    earlier: str = ""  # one that the user answers
+    call: str = ""  # one that calls tools
+    known: frozenset[str] = frozenset()  # those at which the checkpoint stops
+
+    @property
+    def spellings(self) -> frozenset[str]:
+        return self.known | {self.last, self.earlier, self.call} - {""}
+
+    def split(self, marked: str) -> tuple[str, str]:
+        """What stands before the first of them, and the rest."""
+        match = any_of(self.spellings).search(marked)
+        return (marked[: match.start()], marked[match.start() :]) if match else (marked, "")
+
 
 @dataclass(frozen=True)
 class Template:
@@ -33,6 +95,7 @@ class Template:
     codec: Codec
     options: Mapping[str, Any]
     channel: Channel = TAGS
+    ends: Ends = Ends()
     call_format: CallFormat = HERMES
     has_tools: bool = True  # it writes schemas, calls and results, and we can read its calls
     has_parallel_calls: bool = True
@@ -45,8 +108,9 @@ class Template:
 
     @functools.cached_property
     def with_plain_tools(self) -> str:
-        source = self.tokenizer.get_chat_template()
-        return with_plain_tools(source, has_system=self.has_system, takes_parts=self.takes_parts)
+        """A template that writes schemas, calls and results as text, and any other chat as the model's own does."""
+        preamble = _PLAIN_TOOLS.replace("HAS_SYSTEM", str(self.has_system))
+        return preamble.replace("TAKES_PARTS", str(self.takes_parts)) + self.tokenizer.get_chat_template()
 
     def write(self, messages: Sequence[Message], tools: Tools = (), *, open_reply: bool = True) -> str:
         messages = [message for message in messages if message["role"] != "system" or message["content"]]
@@ -80,6 +144,34 @@ class Template:
             header = opened.removesuffix(self.thought_start(opened))
         return written.removeprefix(header)
 
+    def demonstrated_turn(self, reply: Message, tools: Tools) -> str:
+        """The reply between its header and its end, with its reasoning even if the template keeps none."""
+        spelled = any_of(self.ends.spellings).search(repr(self.codec.escaped(reply)))  # an end that is no special token
+        if spelled:
+            raise InputError(f"A reply holds {spelled.group()}, at which this model stops. Take it out of the reply.")
+        turn, rest = self.ends.split(self.turn(reply, tools))
+        if not rest:
+            turn = turn.rstrip()
+        reasoning = self.codec.escaped(fitting.with_reasoning_apart(reply).get("reasoning_content", "").strip())
+        if not reasoning or self.channel.split(with_thought_opened(turn)).reasoning:
+            return turn
+        opening, closing = self.channel.written
+        return f"{opening}{reasoning}{closing}{self._without_empty_thought(turn)}"
+
+    def after_prompt(self, prompt: str, turn: str) -> tuple[str, str]:
+        """The prompt and what the model adds to it, where the prompt may already hold the start of a thought."""
+        channel = self.channel
+        start = self.thought_start(prompt)
+        if turn.startswith(start):
+            return prompt, turn.removeprefix(start)
+        if channel.split(start).unfinished:
+            if re.search(channel.closing, turn):
+                return prompt, re.sub(rf"\A\s*(?:{channel.opening})\s*", "", turn)
+            return prompt, channel.written[1] + turn
+        if channel.split(turn).reasoning:  # the prompt turns thinking off, but this reply is for when it is on
+            return prompt.removesuffix(start), turn
+        return prompt, self._without_empty_thought(turn)
+
     def thought_start(self, prompt: str) -> str:
         """What the end of a prompt holds of the reply's thought: its opening, an empty one, or nothing."""
         if self.usual_start and prompt.endswith(self.usual_start):
@@ -105,6 +197,9 @@ class Template:
             return start + marked if self.channel.split(start).unfinished else marked
         before_calls = re.split(self.call_format.opening, marked, maxsplit=1)[0]
         return with_thought_opened(before_calls) + marked.removeprefix(before_calls)
+
+    def _without_empty_thought(self, turn: str) -> str:
+        return re.sub(rf"\A\s*{self.channel.empty_thought}", "", turn)
 
     def _plain(self, marked: str) -> str:
         return self.codec.plain(self.channel.unframed(marked)).strip()

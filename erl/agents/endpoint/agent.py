@@ -10,37 +10,35 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from erl.agents.agent import Actor, Key, Lesson
-from erl.agents.endpoint.inbox import Inbox, Ticket
+from erl.agents.endpoint.inbox import Inbox, Pending
 from erl.agents.endpoint.recording import Prompt, Recording
 from erl.agents.endpoint.requests import Refusal
 from erl.agents.endpoint.server import Server
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.pool import EnvPool
 from erl.errors import warn_once
 from erl.types import Attempt, Crash, End, Task
 
 
 class EndpointAgent:
-    """With `serial`, an attempt waits for its program without yielding, so the sampler's batches repeat."""
+    """With a `serial` pool, an attempt waits for its program without yielding, so the sampler's batches repeat."""
 
-    def __init__(self, suite: AgentSuite, serial: bool) -> None:
+    def __init__(self, suite: AgentSuite, pool: EnvPool) -> None:
         self._suite = suite
-        self._serial = serial
+        self._pool = pool
         self._server: Server
-        self._seats: contextlib.AbstractAsyncContextManager[None]
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[None]:
-        limit = self._suite.max_at_once
-        self._seats = contextlib.nullcontext() if limit is None else asyncio.Semaphore(limit)
         with contextlib.closing(Server()) as self._server:
             yield
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         recording = Recording(actor, key, lesson, self._suite.source.max_turns)
-        inbox = Inbox(blocking=self._serial)
-        async with self._seats:
+        inbox = Inbox(blocking=self._pool.serial)
+        async with self._pool.slot(self._suite.name):
             with self._server.admitting(inbox) as llm, self._suite.running(task, llm) as outcome:
                 outcome.add_done_callback(lambda _: inbox.wake())
                 ended = await self._answer_until(outcome, inbox, recording)
@@ -64,31 +62,31 @@ class EndpointAgent:
         deadline = time.monotonic() + timeout
         sampling: set[asyncio.Task[None]] = set()
 
-        async def answer(prompt: Prompt, ticket: Ticket) -> None:
+        async def answer(prompt: Prompt, pending: Pending) -> None:
             nonlocal deadline
-            ticket.answer.set_result(await recording.answer(prompt))
+            pending.answer.set_result(await recording.answer(prompt))
             deadline = time.monotonic() + timeout
 
         async with asyncio.TaskGroup() as tasks:
             while not outcome.done():
                 sampling = {task for task in sampling if not task.done()}
-                letter = await inbox.receive(timeout if sampling else deadline - time.monotonic())
-                if letter is None:
+                posted = await inbox.receive(timeout if sampling else deadline - time.monotonic())
+                if posted is None:
                     if not sampling and time.monotonic() >= deadline:
                         break
                     continue
-                request, ticket = letter
+                request, pending = posted
                 self._warn_of_settings(request.ignored)
                 try:
                     prompt = recording.take(request)
                 except Refusal as refusal:
                     inbox.last_refusal = refusal
-                    ticket.answer.set_result(refusal)
+                    pending.answer.set_result(refusal)
                     continue
-                if self._serial:
-                    await answer(prompt, ticket)
+                if self._pool.serial:
+                    await answer(prompt, pending)
                 else:
-                    sampling.add(tasks.create_task(answer(prompt, ticket)))
+                    sampling.add(tasks.create_task(answer(prompt, pending)))
             for task in sampling:
                 task.cancel()
         return outcome.done()

@@ -2,18 +2,42 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from erl.agents.agent import Actor, CallLog, Key, Lesson, bounded
-from erl.agents.endpoint.requests import ChatRequest, Refusal, read_arguments
-from erl.agents.endpoint.responses import Answer, arguments_text
-from erl.agents.endpoint.stops import cut_at_stop, without_ending
-from erl.agents.endpoint.tree import MessageTree, Sampled
-from erl.chat.chat import TooLong
+from erl.agents.endpoint.requests import ChatRequest, ChatResponse, Refusal, arguments_text, read_arguments
+from erl.chat.call_formats import Tools
+from erl.chat.chat import Chat, TooLong
 from erl.chat.messages import reply_message
 from erl.envs.protocol import Step, succeeded
-from erl.types import Attempt, End, Ids, Message, Reply, ToolCall
+from erl.types import Attempt, Completion, End, Ids, Message, Reply, Stop, ToolCall
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A reply of the model. It holds only the ids that it adds to the reply before it."""
+
+    before: Sampled | None
+    added_ids: Ids
+    lessonless_added_ids: Ids
+    reply_ids: Ids
+    reply: Reply
+    index: int  # among the attempt's calls
+
+    def ids(self) -> tuple[Ids, Ids]:
+        """From the start of the history to the end of this reply: as the model saw them, and with no lesson."""
+        chain = [self]
+        while chain[-1].before is not None:
+            chain.append(chain[-1].before)
+        seen: list[int] = []
+        lessonless: list[int] = []
+        for each in reversed(chain):
+            seen += each.added_ids + each.reply_ids
+            lessonless += each.lessonless_added_ids + each.reply_ids
+        return tuple(seen), tuple(lessonless)
 
 
 @dataclass(frozen=True)
@@ -39,7 +63,7 @@ class Recording:
         self._key = key
         self._lesson = lesson
         self._max_calls = max_calls
-        self._tree = MessageTree()
+        self._tree = _MessageTree()
         self._opening: Sequence[Message] = ()  # of the first request that was taken
         self._seen: set[str] = set()  # every message that the model has read or written, as `_as_text` gives it
         self._unread = ""  # the news of a request that was refused, until another is taken
@@ -70,17 +94,17 @@ class Recording:
         self._taken += 1
         return prompt
 
-    async def answer(self, prompt: Prompt) -> Answer:
+    async def answer(self, prompt: Prompt) -> ChatResponse:
         request = prompt.request
         actor = self._actor
         if request.max_tokens is not None and request.max_tokens < actor.max_tokens:
             actor = replace(actor, max_tokens=request.max_tokens)
         prompt_ids, lessonless_ids = prompt.ids()
         completion = await actor.complete(prompt_ids, (*self._key, prompt.number))
-        completion, unseen = cut_at_stop(actor.chat, completion, request.stop)
+        completion, unseen = _cut_at_stop(actor.chat, completion, request.stop)
         reply = actor.chat.read(prompt_ids, completion, request.tools if request.may_call else ())
         if unseen:
-            reply = replace(reply, text=without_ending(reply.text, unseen))
+            reply = replace(reply, text=_without_ending(reply.text, unseen))
         index = self.calls.add(prompt_ids, completion, reply, lessonless_ids)
         self._note_news(prompt, index)
         self._seen.add(_as_text(_as_sent_back(reply)))
@@ -90,7 +114,7 @@ class Recording:
             )
             self._tree.add(request.tools, [*request.messages, _as_sent_back(reply)], sampled)
         # Even the count of tokens hides the lesson, or an agent that watches its context would act on it.
-        answer = Answer(reply, self._tool_calls, len(lessonless_ids), len(completion.ids))
+        answer = ChatResponse(reply, self._tool_calls, len(lessonless_ids), len(completion.ids))
         self._tool_calls += len(reply.tool_calls)
         return answer
 
@@ -184,3 +208,80 @@ def _joined(*texts: str) -> str:
 def _as_sent_back(reply: Reply) -> Message:
     calls = tuple(ToolCall(call.name, read_arguments(arguments_text(call))) for call in reply.tool_calls)
     return reply_message(replace(reply, tool_calls=calls))
+
+
+@dataclass
+class _Node:
+    label: Any  # the tools just under the root, and then one message
+    children: list[_Node] = field(default_factory=list)
+    sampled: Sampled | None = None
+
+    def child(self, label: Any) -> _Node | None:
+        return next((child for child in self.children if child.label == label), None)
+
+
+class _MessageTree:
+    """Every history that was sent, so that a reply that comes back as text is continued from its own ids."""
+
+    def __init__(self) -> None:
+        self._root = _Node(None)
+
+    def latest_reply(self, tools: Tools, messages: Sequence[Message]) -> tuple[Sampled | None, Sequence[Message]]:
+        """The last reply that was sampled after exactly the messages before it, and the messages after it."""
+        found = None
+        known = 0
+        node = self._root.child(list(tools))
+        for count, message in enumerate(messages, 1):
+            node = node and node.child(_label(message))
+            if node is None:
+                break
+            if node.sampled is not None:
+                found = node.sampled
+                known = count
+        return found, messages[known:]
+
+    def add(self, tools: Tools, messages: Sequence[Message], sampled: Sampled) -> None:
+        """The last of `messages` is the reply, as the agent was given it."""
+        node = self._root
+        for label in [list(tools), *map(_label, messages)]:
+            child = node.child(label)
+            if child is None:
+                child = _Node(label)
+                node.children.append(child)
+            node = child
+        node.sampled = sampled
+
+
+def _label(message: Message) -> Any:
+    """What identifies a message. Of a reply, clients strip the text, drop the reasoning and rename the calls."""
+    if message["role"] != "assistant":
+        return message["role"], message["content"], message.get("name")
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+    return message["role"], message["content"].strip(), calls
+
+
+def _cut_at_stop(chat: Chat, completion: Completion, stops: Sequence[str]) -> tuple[Completion, str]:
+    """The completion up to the token that completes the first stop string, and its text from that string on.
+
+    Samplers stop at ids only, so a reply is sampled whole and then cut.
+    """
+
+    def text_from_stop(tokens: int) -> str:
+        text = chat.tokenizer.decode(completion.ids[:tokens], skip_special_tokens=True)
+        starts = [text.index(stop) for stop in stops if stop in text]
+        return text[min(starts) :] if starts else ""
+
+    sampled = len(completion.ids)
+    if not stops or not text_from_stop(sampled):
+        return completion, ""
+    kept = bisect.bisect_left(range(sampled), True, key=lambda tokens: bool(text_from_stop(tokens)))
+    cut = replace(completion, ids=completion.ids[:kept], logprobs=completion.logprobs[:kept], stop=Stop.EOS)
+    return cut, text_from_stop(kept)
+
+
+def _without_ending(text: str, ending: str) -> str:
+    """A reply's text may have been stripped, and some of the ending with it."""
+    for form in (ending, ending.rstrip(), ending.strip()):
+        if text.endswith(form):
+            return text.removesuffix(form)
+    return text

@@ -1,4 +1,4 @@
-"""The HTTP side: chat completions on loopback, with a key for each attempt."""
+"""The HTTP side: the APIs on loopback, with a key for each attempt."""
 
 from __future__ import annotations
 
@@ -12,16 +12,20 @@ import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from types import ModuleType
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from erl.agents.endpoint import chat_completions
 from erl.agents.endpoint.inbox import Inbox, wrong_key
-from erl.agents.endpoint.requests import Refusal, read_request
-from erl.agents.endpoint.responses import MODEL, completion_body, error_body, event_stream, models_body
+from erl.agents.endpoint.requests import MODEL, Refusal
 from erl.envs.programs.program import HOST, Llm
 
 log = logging.getLogger(__name__)
+
+# By route. Each module has `read_request`, `response_body`, `event_stream` and `error_body`.
+_APIS = {"POST /v1/chat/completions": chat_completions}
 
 MAX_BODY_BYTES = 16 * 2**20
 _MAX_HEADER_BYTES = 2**16  # tracing headers pass aiohttp's own 8 KiB
@@ -77,13 +81,20 @@ class Server:
     async def _handle(self, request: web.Request) -> web.Response:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         inbox = self._inboxes.get(key.strip()) if scheme.lower() == "bearer" else None
+        route = f"{request.method} {request.path}"
+        api = _APIS.get(route, chat_completions)
         if inbox is None:
-            return _refused(wrong_key())
+            return _refused(api, wrong_key())
+        if route == "GET /v1/models":
+            return web.json_response(chat_completions.models_body())
         try:
-            return await _route(request, inbox)
+            if route not in _APIS:
+                way_out = "Have the agent use the Chat Completions API: POST /v1/chat/completions."
+                raise Refusal(f"{route} is not served. {way_out}", status=404, code="unknown_url")
+            return await _complete(api, request, inbox)
         except Refusal as refusal:
             inbox.last_refusal = refusal
-            return _refused(refusal)
+            return _refused(api, refusal)
 
 
 def _is_our_failure(record: logging.LogRecord) -> bool:
@@ -94,33 +105,23 @@ def _is_our_failure(record: logging.LogRecord) -> bool:
 log.addFilter(_is_our_failure)
 
 
-async def _route(request: web.Request, inbox: Inbox) -> web.Response:
-    route = f"{request.method} {request.path}"
-    if route == "POST /v1/chat/completions":
-        return await _complete(request, inbox)
-    if route == "GET /v1/models":
-        return web.json_response(models_body())
-    message = f"{route} is not served. Have the agent use the Chat Completions API: POST /v1/chat/completions."
-    raise Refusal(message, status=404, code="unknown_url")
-
-
-async def _complete(request: web.Request, inbox: Inbox) -> web.Response:
+async def _complete(api: ModuleType, request: web.Request, inbox: Inbox) -> web.Response:
     body = await _read_body(request)
-    chat_request = read_request(body)
+    chat_request = api.read_request(body)
     idempotency_key = request.headers.get("Idempotency-Key", "")
     retries = request.headers.get("X-Stainless-Retry-Count", "0")  # sent by OpenAI's clients in every language
     digest = hashlib.sha256(ascii(idempotency_key).encode() + body).digest()
-    ticket = inbox.post(chat_request, digest, is_retry=bool(idempotency_key) or retries != "0")
+    pending = inbox.post(chat_request, digest, is_retry=bool(idempotency_key) or retries != "0")
     try:
-        answer = await asyncio.shield(asyncio.wrap_future(ticket.answer))
+        answer = await asyncio.shield(asyncio.wrap_future(pending.answer))
     except asyncio.CancelledError:
-        inbox.hang_up(ticket)
+        inbox.hang_up(pending)
         raise
     if isinstance(answer, Refusal):
-        return _refused(answer)
+        return _refused(api, answer)
     if chat_request.stream:
-        return web.Response(text=event_stream(answer, chat_request.stream_usage), content_type="text/event-stream")
-    return web.json_response(completion_body(answer))
+        return web.Response(text=api.event_stream(answer, chat_request), content_type="text/event-stream")
+    return web.json_response(api.response_body(answer))
 
 
 async def _read_body(request: web.Request) -> bytes:
@@ -133,8 +134,8 @@ async def _read_body(request: web.Request) -> bytes:
         raise Refusal(f"The body cannot be read: {error}") from error
 
 
-def _refused(refusal: Refusal) -> web.Response:
-    return web.json_response(error_body(refusal), status=refusal.status)
+def _refused(api: ModuleType, refusal: Refusal) -> web.Response:
+    return web.json_response(api.error_body(refusal), status=refusal.status)
 
 
 def _allow_many_connections() -> None:

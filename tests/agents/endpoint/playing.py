@@ -13,6 +13,7 @@ from erl.agents.endpoint.agent import EndpointAgent
 from erl.chat.chat import Chat
 from erl.config.schema import EnvConfig
 from erl.envs.catalog import open_suites
+from erl.envs.runtime.pool import EnvPool
 from erl.system.loops import run_to_end
 from erl.types import Completion, Stop, Task
 
@@ -92,7 +93,7 @@ def endpoint(agent, serial=False, **env):
         functions.append(agent)
         agent = {"function": f"{__name__}:latest_function"}
     suite = open_suites(replace(EnvConfig(name="agent", options=agent), **env), 0)["agent"]
-    return EndpointAgent(suite, serial)
+    return EndpointAgent(suite, EnvPool({suite.name: suite}, serial=serial))
 
 
 def play_many(agent, sampler, tasks, lesson=None, context=1000):
