@@ -94,7 +94,10 @@ class Server:
             return await _complete(api, request, inbox)
         except Refusal as refusal:
             inbox.last_refusal = refusal
-            return _refused(api, refusal)
+            response = _refused(api, refusal)
+            if request.content.exception():  # aiohttp then hangs up, and the client must not send on this connection
+                response.force_close()
+            return response
 
 
 def _is_our_failure(record: logging.LogRecord) -> bool:
