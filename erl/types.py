@@ -162,8 +162,8 @@ class Round:
     """What follows a failure: a lesson, and a retry that has read it and those of earlier rounds."""
 
     lesson: str | None  # None for a plain retry, and after a malformed reflection
-    reflection: Reflection | None  # where the model wrote the lesson
-    retry: Attempt | None  # None after a malformed reflection
+    reflection: Reflection | None = None  # where the model wrote the lesson
+    retry: Attempt | None = None  # None after a malformed reflection
     leaked: bool = False  # a lesson that the retry read holds the task's gold answer
     recalled: tuple[str, ...] = ()  # the lessons of the bank that make up `lesson`
     mistake: int | None = None  # the turn from which the retry was to go on, counted from 1
@@ -196,16 +196,6 @@ class Episode:
     first: Attempt
     rounds: tuple[Round, ...] = ()
     hint: Hint | None = None
-
-    @property
-    def reflection(self) -> Reflection | None:
-        """That of the first round."""
-        return self.rounds[0].reflection if self.rounds else None
-
-    @property
-    def second(self) -> Attempt | None:
-        """The retry of the first round."""
-        return self.rounds[0].retry if self.rounds else None
 
     @property
     def attempts(self) -> list[Attempt]:

@@ -86,12 +86,14 @@ def erl_loss(model, reference, episodes, weights, beta, temperature):
     total, count = 0, 0
     for episode in episodes:
         group = [other for other in episodes if other.task.id == episode.task.id]
-        first, reflection, second = episode.first, episode.reflection, episode.second
+        first = episode.first
+        reflection, second = (episode.rounds[0].reflection, episode.rounds[0].retry) if episode.rounds else (None, None)
+        rounds = [e.rounds[0] for e in group if e.rounds]
         count += sum(len(call.completion.ids) for call in first.calls)
         value = advantage(first.reward, [e.first.reward for e in group])
         total += sum(rl(weights["first"], value, *call) for call in calls_of(first))
         if reflection:
-            rewards = [e.second.reward if e.second else 0 for e in group if e.reflection]
+            rewards = [each.retry.reward if each.retry else 0 for each in rounds if each.reflection]
             ids = reflection.prompt_ids + reflection.completion.ids
             value = advantage(second.reward if second else 0, rewards)
             total += rl(
@@ -102,7 +104,7 @@ def erl_loss(model, reference, episodes, weights, beta, temperature):
                 reflection.completion.logprobs,
             )
         if second:
-            value = advantage(second.reward, [e.second.reward for e in group if e.second])
+            value = advantage(second.reward, [each.retry.reward for each in rounds if each.retry])
             total += sum(rl(weights["second"], value, *call) for call in calls_of(second))
             better = second.success or all(second.reward > e.first.reward for e in group)
             for ids, positions, _ in calls_of(second, first.calls[0].added_ids) if better else ():

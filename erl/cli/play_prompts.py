@@ -9,9 +9,9 @@ from erl.agents.agent import Replay
 from erl.chat.messages import reply_message
 from erl.config.schema import Config
 from erl.envs.runtime.turns import opening
+from erl.experience.lessons import is_one_chat
 from erl.experience.mistakes import blamed_turn, replay_before
 from erl.experience.prompts import Prompts
-from erl.experience.reflectors import is_one_chat
 from erl.types import Attempt, Call, Message
 
 log = logging.getLogger(__name__)

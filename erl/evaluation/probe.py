@@ -13,7 +13,7 @@ from erl.evaluation.advice import Estimate, advise
 from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key, interval
 from erl.evaluation.statistics import difference, rate
 from erl.experience.episode import Experience, deserves_retry
-from erl.experience.lessons import Failure, Writing
+from erl.experience.lessons import Failure
 from erl.types import Attempt, End, Round, Task
 
 KINDS = {"reflection": "model", "feedback": "feedback", "transcript": "transcript", "plain": "none"}
@@ -57,8 +57,8 @@ def probe(experience: Experience, collector: Collector, played: Played) -> dict[
 async def _retry_in_each_way(experience: Experience, failed: _Failed) -> Arms:
     arms: Arms = {}
     for name, kind in KINDS.items():
-        writing = await experience.write_lesson(kind, Failure(failed.attempt), failed.key)
-        arms[name] = None if writing is None else await experience.retry(failed.task, writing, failed.key)
+        begun = await experience.write_lesson(kind, Failure(failed.attempt), failed.key)
+        arms[name] = None if begun is None else await experience.retry(failed.task, begun, failed.key)
     return arms
 
 
@@ -70,7 +70,7 @@ def _add_placebo(
     async def retry(failed: _Failed, other: Round | None) -> Round | None:
         if other is None:
             return None
-        return await experience.retry(failed.task, Writing(other.lesson, other.reflection), failed.key)
+        return await experience.retry(failed.task, Round(other.lesson, other.reflection), failed.key)
 
     jobs = [
         [

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.config.schema import Config
-from erl.experience.lessons import LESSON_WRITERS, Failure, Writers, Writing, recalled
+from erl.credit.leaks import holds_answer
+from erl.experience.lessons import Failure, ModelReflector, Reflector, quoted, recalled, reflected
 from erl.experience.memory import Recaller
 from erl.experience.mistakes import blamed_turn, replay_before
 from erl.experience.prompts import Prompts
-from erl.experience.reflectors import ModelReflector, Reflector
 from erl.types import Attempt, End, Episode, Round, Task
 
 
@@ -43,12 +43,12 @@ class Experience:
         for number in range(self.config.algorithm.retries):
             round_key = (*key, "round", number) if number else key
             if banked and not number:
-                writing: Writing | None = recalled(banked, failure)
+                begun: Round | None = recalled(banked, failure)
             else:
-                writing = await self.write_lesson(self.config.algorithm.reflection, failure, round_key)
-            if writing is None:
+                begun = await self.write_lesson(self.config.algorithm.reflection, failure, round_key)
+            if begun is None:
                 break
-            rounds.append(await self.retry(task, writing, round_key, earlier=rounds, failed=failure.attempt))
+            rounds.append(await self.retry(task, begun, round_key, earlier=rounds, failed=failure.attempt))
             retry = rounds[-1].retry
             if retry is None:  # the reflection was malformed, and the same failure is reflected on again
                 continue
@@ -57,29 +57,36 @@ class Experience:
             failure = Failure(retry, failure.memory)
         return tuple(rounds)
 
-    async def write_lesson(self, kind: str, failure: Failure, key: Key) -> Writing | None:
+    async def write_lesson(self, kind: str, failure: Failure, key: Key) -> Round | None:
         """`kind` is a value of `algorithm.reflection`. None if the task leaves no room for a lesson."""
+        prompts = self.prompts
+        if kind == "none":
+            return Round(None)
+        if kind == "transcript":
+            return Round(quoted(prompts.transcript, failure, prompts, self.actor))
+        if kind == "feedback":
+            lesson = quoted(prompts.feedback, failure, prompts, self.actor)
+            return Round(lesson or None, leaked=holds_answer(lesson, failure.attempt.gold))
         policy = ModelReflector(self.actor.for_reflection(self.config.rollout))
         in_attempt = policy if self.config.algorithm.reflect_in == "attempt" else None
-        writers = Writers(self.actor, self.reflector or policy, self.prompts, in_attempt)
-        return await LESSON_WRITERS[kind](writers, failure, key)
+        return await reflected(failure, prompts, key, self.reflector or policy, in_attempt)
 
     async def retry(
-        self, task: Task, writing: Writing, key: Key, earlier: Sequence[Round] = (), failed: Attempt | None = None
+        self, task: Task, begun: Round, key: Key, earlier: Sequence[Round] = (), failed: Attempt | None = None
     ) -> Round:
-        """A fresh attempt that has read the new lesson, and those of `earlier` rounds. It may resume `failed`."""
-        if writing.malformed:
-            return Round(None, writing.reflection, None)
-        text = self.prompts.joined([*(round_.lesson for round_ in earlier), writing.lesson])
+        """The round with a retry that has read its lesson, and those of `earlier` ones. It may resume `failed`."""
+        if begun.reflection is not None and begun.lesson is None:
+            return Round(None, begun.reflection)
+        chain = [*earlier, begun]
+        text = self.prompts.joined([round_.lesson for round_ in chain])
         mistake = None
         replay = None
         if failed is not None and self.config.algorithm.retry_from == "mistake":
-            mistake = blamed_turn(failed, writing.mistake)
+            mistake = blamed_turn(failed, begun.mistake)
             replay = replay_before(mistake, failed, self.prompts)
         lesson = Lesson(text, self.prompts.with_lesson, replay) if text or replay else None
         retry = await self.agent.attempt(self.actor, task, (*key, "second"), lesson)
-        leaked = writing.leaked or any(round_.leaked for round_ in earlier)
-        return Round(writing.lesson, writing.reflection, retry, leaked, writing.recalled, mistake)
+        return replace(begun, retry=retry, leaked=any(round_.leaked for round_ in chain), mistake=mistake)
 
 
 def deserves_retry(attempt: Attempt) -> bool:

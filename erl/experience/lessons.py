@@ -1,16 +1,16 @@
-"""The ways from a failure to the lesson that a retry reads: one for each value of `algorithm.reflection`."""
+"""The ways from a failure to the lesson that a retry reads. Each gives a `Round` whose retry is still to come."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from erl.agents.agent import Actor, Key
 from erl.credit.leaks import holds_answer
 from erl.experience.prompts import Prompts, characters_that_fit
-from erl.experience.reflectors import ModelReflector, Reflector
 from erl.system.secrets import redact
-from erl.types import Attempt, Ids, Reflection
+from erl.types import Attempt, Ids, Reflection, Round
 
 
 @dataclass(frozen=True)
@@ -22,32 +22,10 @@ class Failure:
     siblings: tuple[Attempt, ...] = ()  # the task's other failures, and one success for contrast
 
 
-@dataclass(frozen=True)
-class Writing:
-    lesson: str | None
-    reflection: Reflection | None = None
-    leaked: bool = False
-    recalled: tuple[str, ...] = ()
-    mistake: int | None = None  # the turn that the reflection blames
-
-    @property
-    def malformed(self) -> bool:
-        return self.reflection is not None and self.lesson is None
-
-
-@dataclass(frozen=True)
-class Writers:
-    """What a lesson is written with."""
-
-    actor: Actor  # who will read it
-    reflector: Reflector
-    prompts: Prompts
-    in_attempt: ModelReflector | None = None  # under `algorithm.reflect_in=attempt`
-
-
-async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | None:
-    """None if the task alone fills the context."""
-    prompts = writers.prompts
+async def reflected(
+    failure: Failure, prompts: Prompts, key: Key, reflector: Reflector, in_attempt: ModelReflector | None
+) -> Round | None:
+    """A model's lesson. `in_attempt` is asked first, where it can be. None if the task alone fills the context."""
 
     def message(keep: int) -> str:
         return redact(prompts.reflection(failure.attempt, failure.memory, keep, failure.siblings))
@@ -56,57 +34,91 @@ async def reflection(writers: Writers, failure: Failure, key: Key) -> Writing | 
         return redact(prompts.follow_up(failure.attempt, failure.memory, keep))
 
     written = None
-    if writers.in_attempt is not None and not failure.siblings and not prompts.needs_transcript(failure.attempt):
-        written = await writers.in_attempt.reflect_in(failure.attempt, follow_up, key)
-    written = written or await writers.reflector.reflect(prompts.system, message, key)
+    if in_attempt is not None and not failure.siblings and not prompts.needs_transcript(failure.attempt):
+        written = await in_attempt.reflect_in(failure.attempt, follow_up, key)
+    written = written or await reflector.reflect(prompts.system, message, key)
     if written is None:
         return None
     lesson = prompts.lesson_in(redact(str(written.reply.text)))
     leaked = holds_answer(written.reply.text, failure.attempt.gold)
     mistake = prompts.mistake_in(written.reply.text)
-    return Writing(lesson, replace(written, lesson=lesson, leaked=leaked), leaked, mistake=mistake)
+    return Round(lesson, replace(written, lesson=lesson, leaked=leaked), leaked=leaked, mistake=mistake)
 
 
-async def feedback(writers: Writers, failure: Failure, key: Key) -> Writing:
-    lesson = _fitted(writers, failure, writers.prompts.feedback)
-    return Writing(lesson or None, leaked=holds_answer(lesson, failure.attempt.gold))
-
-
-async def transcript(writers: Writers, failure: Failure, key: Key) -> Writing:
-    return Writing(_fitted(writers, failure, writers.prompts.transcript))
-
-
-async def no_lesson(writers: Writers, failure: Failure, key: Key) -> Writing:
-    return Writing(None)
-
-
-LESSON_WRITERS: dict[str, Callable[[Writers, Failure, Key], Awaitable[Writing | None]]] = {
-    "model": reflection,
-    "feedback": feedback,
-    "transcript": transcript,
-    "none": no_lesson,
-}
-
-
-def recalled(lessons: Sequence[str], failure: Failure) -> Writing:
+def recalled(lessons: Sequence[str], failure: Failure) -> Round:
     """Lessons of the bank, in place of a new one."""
     text = "\n".join(lessons)
-    return Writing(text, leaked=holds_answer(text, failure.attempt.gold), recalled=tuple(lessons))
+    return Round(text, leaked=holds_answer(text, failure.attempt.gold), recalled=tuple(lessons))
 
 
-def _fitted(writers: Writers, failure: Failure, lesson: Callable[[Attempt, int, Sequence[Attempt]], str]) -> str:
-    """As much of the lesson as leaves the retry half of the free context."""
-    chat = writers.actor.chat
+def quoted(
+    part: Callable[[Attempt, int, Sequence[Attempt]], str], failure: Failure, prompts: Prompts, reader: Actor
+) -> str:
+    """As much of a part of the failure as leaves the retry half of the free context."""
+    chat = reader.chat
     attempt = failure.attempt
 
     def text(keep: int) -> str:
-        return redact(lesson(attempt, keep, failure.siblings))
+        return redact(part(attempt, keep, failure.siblings))
 
     def prompt(keep: int) -> Ids:
-        system = writers.prompts.with_lesson(attempt.system, text(keep))
-        return chat.prompt(system, attempt.observation)
+        return chat.prompt(prompts.with_lesson(attempt.system, text(keep)), attempt.observation)
 
     opening = len(attempt.calls[0].added_ids)
     tools_and_history = opening - len(chat.prompt(attempt.system, attempt.observation))
-    limit = (writers.actor.context + opening) // 2 - tools_and_history
+    limit = (reader.context + opening) // 2 - tools_and_history
     return text(characters_that_fit(prompt, limit))
+
+
+class Reflector(Protocol):
+    async def reflect(self, system: str, message: Callable[[int], str], key: Key) -> Reflection | None:
+        """A reflection whose lesson is yet to be read out of it. None if the task alone fills the context.
+
+        `message` gives the reflector's message with about so many characters of the failed attempt.
+        """
+
+
+@dataclass(frozen=True)
+class ModelReflector:
+    actor: Actor
+    is_policy: bool = True
+
+    async def reflect(self, system: str, message: Callable[[int], str], key: Key) -> Reflection | None:
+        actor = self.actor
+        prompt_ids = actor.chat.prompt(system, message(characters_for_reflector(actor, system, message)))
+        return None if len(prompt_ids) >= actor.context else await self._write(prompt_ids, key)
+
+    async def reflect_in(self, attempt: Attempt, message: Callable[[int], str], key: Key) -> Reflection | None:
+        """As a further turn of the attempt's chat. None if there is no such chat, or no room in it."""
+        actor = self.actor
+        last = attempt.calls[-1]
+        if not is_one_chat(attempt):
+            return None
+        so_far = tuple(token for call in attempt.calls for token in (*call.added_ids, *call.completion.ids))
+
+        def prompt(keep: int) -> Ids:
+            return so_far + actor.chat.bridge(last.completion.ids, message(keep))
+
+        keep = characters_that_fit(prompt, actor.context - actor.max_tokens)
+        return await self._write(prompt(keep), key) if keep else None
+
+    async def _write(self, prompt_ids: Ids, key: Key) -> Reflection:
+        actor = self.actor
+        completion = await actor.complete(prompt_ids, (*key, "reflection", 0))
+        reply = actor.chat.read(prompt_ids, completion)
+        return Reflection(prompt_ids, completion, reply, lesson=None, leaked=False, by_policy=self.is_policy)
+
+
+def is_one_chat(attempt: Attempt) -> bool:
+    """Whether its calls make one row, after whose last reply a user may speak."""
+    calls = attempt.calls
+    return bool(calls) and not calls[-1].reply.tool_calls and not any(call.row for call in calls)
+
+
+def characters_for_reflector(actor: Actor, system: str, message: Callable[[int], str]) -> int:
+    """How much of the failed attempt leaves room for the reflection."""
+
+    def prompt(keep: int) -> Ids:
+        return actor.chat.prompt(system, message(keep))
+
+    return characters_that_fit(prompt, max(actor.context - actor.max_tokens, actor.context // 2))

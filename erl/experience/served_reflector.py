@@ -10,7 +10,7 @@ from erl.agents.agent import Actor, Key
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.envs.replies import split_thought, with_thought_opened
 from erl.errors import RunError, warn_once
-from erl.experience.reflectors import characters_for_reflector
+from erl.experience.lessons import characters_for_reflector
 from erl.system.http import Client, Server, ServerFailed, ServerReply, ask, completions_url, inert, require_key
 from erl.types import Completion, Cut, Reflection, Reply, Stop
 

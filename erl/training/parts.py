@@ -22,8 +22,8 @@ from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
 from erl.evaluation.with_lessons import AgentWithLessons
 from erl.experience.episode import Experience
+from erl.experience.lessons import ModelReflector, Reflector
 from erl.experience.memory import open_memory
-from erl.experience.reflectors import ModelReflector, Reflector
 from erl.experience.served_reflector import ServedReflector
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype

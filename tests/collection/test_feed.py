@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import erl
-from erl.experience.bank import Bank
+from erl.experience.memory import Bank
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import read_episodes, read_metrics
 from erl.sampling.local.sampler import TransformersSampler

@@ -12,9 +12,8 @@ from erl.errors import RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import play, summarise
 from erl.experience.episode import Experience
-from erl.experience.lessons import Writing
 from erl.experience.prompts import Prompts
-from erl.types import Attempt, Task
+from erl.types import Attempt, Round, Task
 from tests import made
 
 FAULT = Attempt.fault("step timed out")
@@ -39,7 +38,7 @@ class Told:
 
 class Taught(Experience):
     async def write_lesson(self, kind, failure, key):
-        return Writing(None if kind == "none" else kind)
+        return Round(None if kind == "none" else kind)
 
 
 def evaluated(agent, ids, *overrides):

@@ -21,9 +21,8 @@ from erl.credit.rows import first_attempt_tokens
 from erl.credit.terms import TERMS, assign_credit, has_gradient, make_rows
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.probe import probe
-from erl.experience import bank
 from erl.experience.episode import Experience
-from erl.experience.memory import open_memory
+from erl.experience.memory import Bank, BankEntry, open_memory
 from erl.experience.prompts import Prompts
 from erl.learning.batch import make_batch
 from erl.learning.losses import policy_loss
@@ -66,7 +65,11 @@ def step(chat):
 
 def test_under_feedback_the_retry_reads_that_and_not_its_own_failure(step):
     (episode,), sampler = step(["knock", WIN], "algorithm.reflection=feedback")
-    assert (episode.rounds[0].lesson, episode.reflection, len(sampler.requests)) == ("Try other words.", None, 2)
+    assert (episode.rounds[0].lesson, episode.rounds[0].reflection, len(sampler.requests)) == (
+        "Try other words.",
+        None,
+        2,
+    )
     assert "Try other words." in sampler.prompt(1)
     assert "knock" not in sampler.prompt(1)
 
@@ -140,7 +143,7 @@ def test_a_leak_early_in_a_chain_keeps_its_later_success_from_being_distilled(st
 
 
 def test_the_banks_scores_by_hand():
-    entries = [bank.Entry(1, 0.75), bank.Entry(3, 0.75), bank.Entry(0, 0)]
+    entries = [BankEntry(1, 0.75), BankEntry(3, 0.75), BankEntry(0, 0)]
     assert [entry.score(4) for entry in entries] == approx([0.8235, 0.5047, 0.6343], abs=1e-4)
 
 
@@ -154,17 +157,17 @@ def test_the_bank_admits_what_worked_and_the_next_first_retry_reads_it_without_r
 
     memory = open_memory(made.config(settings).algorithm, memory.state())
     (episode,), sampler = step(["knock", WIN], settings, memory=memory)
-    assert (episode.reflection, episode.rounds[0].recalled) == (None, ("Be polite.",))
+    assert (episode.rounds[0].reflection, episode.rounds[0].recalled) == (None, ("Be polite.",))
     assert ["Be polite." in sampler.prompt(index) for index in range(2)] == [False, True]
     assert memory.update([episode]) == []
     assert memory.state()["lessons"] == [{"source": "lock", "lesson": "Be polite.", "uses": 1, "gain": 1.0}]
 
 
 def test_a_full_bank_drops_its_lowest_and_gives_the_best_three(monkeypatch):
-    monkeypatch.setattr(bank, "CAPACITY", 4)
+    monkeypatch.setattr("erl.experience.memory.BANK_CAPACITY", 4)
     stored = {"poor": (9, 0), "good": (1, 0.75), "fair": (3, 0.75), "untried": (0, 0)}
     lessons = [{"source": "env", "lesson": name, "uses": uses, "gain": gain} for name, (uses, gain) in stored.items()]
-    memory = bank.Bank(AlgorithmConfig(), {"lessons": lessons})
+    memory = Bank(AlgorithmConfig(), {"lessons": lessons})
     won = dataclasses.replace(made.episode(0), rounds=(Round("new", None, made.attempt(1)),))
     memory.update([won])
     assert [each["lesson"] for each in memory.state()["lessons"]] == ["good", "fair", "untried", "new"]
@@ -190,7 +193,7 @@ def test_a_frozen_reflector_stays_the_starting_model_and_is_not_trained(settings
     monkeypatch.setattr(Trainer, "step", lambda self: results.append(take_step(self)) or results[-1])
     settings = ["algorithm.reflector=frozen", "env.options.dense=true", "train.learning_rate=0.01"]
     erl.train(erl.load_config(None, settings_for(*settings)))
-    reflection = next(episode.reflection for episode in results[1].episodes if episode.reflection)
+    reflection = next(each for episode in results[1].episodes for each in episode.reflections)
     ids = reflection.prompt_ids + reflection.completion.ids
     expected = naive.logprobs(naive.load(model), ids, range(len(reflection.prompt_ids), len(ids)), 0.7)
     assert reflection.completion.logprobs == approx(expected.tolist(), abs=1e-4)

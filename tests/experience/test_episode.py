@@ -89,7 +89,7 @@ def play(chat):
 
 def test_a_success_is_not_reflected_on(play):
     episode, sampler = play(["open sesame"])
-    assert (episode.first.success, episode.reflection, episode.second, len(sampler.requests)) == (True, None, None, 1)
+    assert (episode.first.success, episode.rounds, len(sampler.requests)) == (True, (), 1)
 
 
 def test_plain_rl_never_retries(play):
@@ -108,9 +108,9 @@ def test_the_reflector_sees_the_transcript_feedback_and_memory_and_the_retry_see
     assert not any(secret in reflector for secret in ("sesame", "secret-file-name"))
     assert "An old lesson." not in first + retry
     assert "knock" not in retry
-    assert episode.second.system.startswith("Open the lock.")
-    assert episode.second.system.endswith("Speak, friend.")
-    assert (episode.rounds[0].reward, episode.reflection.leaked) == (1, False)
+    assert episode.rounds[0].retry.system.startswith("Open the lock.")
+    assert episode.rounds[0].retry.system.endswith("Speak, friend.")
+    assert (episode.rounds[0].reward, episode.rounds[0].reflection.leaked) == (1, False)
     rows = make_rows([episode], made.config("rollout.reflection_temperature=0.3"), 2000)
     assert (
         [row.temperature for row in rows]
@@ -133,7 +133,7 @@ def test_a_lesson_in_tags_can_replace_the_system_prompt(play):
     episode, _ = play(
         ["knock", "I put it in <prompt> tags. <prompt> Say the words. </prompt>", "x"], "algorithm.lesson=replace"
     )
-    assert episode.second.system == "Say the words."
+    assert episode.rounds[0].retry.system == "Say the words."
 
 
 @pytest.mark.parametrize(
@@ -141,12 +141,12 @@ def test_a_lesson_in_tags_can_replace_the_system_prompt(play):
 )
 def test_a_malformed_reflection_is_a_failed_retry(play, text, mode):
     episode, _ = play(["knock", text, "open sesame"], f"algorithm.lesson={mode}")
-    assert (episode.reflection.lesson, episode.second, episode.rounds[0].reward) == (None, None, 0)
+    assert (episode.rounds[0].reflection.lesson, episode.rounds[0].retry, episode.rounds[0].reward) == (None, None, 0)
 
 
 def test_the_ablations_retry_with_the_transcript_or_with_nothing(play):
     episode, sampler = play(["knock"], "algorithm.reflection=transcript")
-    assert episode.reflection is None
+    assert not episode.reflections
     assert "knock" in sampler.prompt(1)
     _, sampler = play(["knock"], "algorithm.reflection=none")
     assert sampler.prompt(0) == sampler.prompt(1)
@@ -155,7 +155,7 @@ def test_the_ablations_retry_with_the_transcript_or_with_nothing(play):
 
 @pytest.mark.parametrize(("text", "leaked"), [("Say: Open, Sesame!", True), ("reopen sesames", False)])
 def test_a_reflection_that_holds_the_answer_is_marked(play, text, leaked):
-    assert play(["knock", text, "x"])[0].reflection.leaked == leaked
+    assert play(["knock", text, "x"])[0].rounds[0].reflection.leaked == leaked
 
 
 def test_a_word_split_in_an_unusual_way_is_trained_as_it_was_sampled(play, chat):
@@ -173,7 +173,7 @@ def test_running_out_of_context_is_a_truncation(play, chat, room, turns):
     context = len(chat.prompt("Open the lock.", "A door.")) + room
     episode, _ = play(["a long reply that cannot fit"], turns=5, context=context)
     assert (episode.first.end, len(episode.first.calls), episode.first.sampled_tokens) == (End.CONTEXT, turns, room)
-    assert episode.reflection is None
+    assert not episode.reflections
 
 
 @pytest.mark.parametrize(
@@ -260,15 +260,15 @@ def test_a_reflection_in_the_attempts_chat_continues_its_very_ids(play):
     replies = ["knock", "knock twice", "Speak, friend.", "open sesame"]
     episode, sampler = play(replies, "algorithm.reflect_in=attempt", turns=2, memory="An old lesson.")
     attempt = sampler.requests[1].prompt_ids + episode.first.calls[1].completion.ids
-    assert episode.reflection.prompt_ids[: len(attempt)] == attempt
-    asked = sampler.tokenizer.decode(episode.reflection.prompt_ids[len(attempt) :])
+    assert episode.rounds[0].reflection.prompt_ids[: len(attempt)] == attempt
+    asked = sampler.tokenizer.decode(episode.rounds[0].reflection.prompt_ids[len(attempt) :])
     assert all(part in asked for part in ("Still shut.", "Try other words.", "An old lesson."))
     assert "Speak, friend." in sampler.prompt(3)
-    assert episode.second.success
+    assert episode.rounds[0].retry.success
 
 
 def test_an_attempt_that_fills_the_context_is_quoted_in_a_new_chat(play):
     settings = ["algorithm.reflect_in=attempt", "rollout.max_reflection_tokens=20"]
     episode, sampler = play(["knock"], *settings, turns=99, context=220)
     assert episode.first.end is End.CONTEXT
-    assert "What happened" in sampler.tokenizer.decode(episode.reflection.prompt_ids)
+    assert "What happened" in sampler.tokenizer.decode(episode.rounds[0].reflection.prompt_ids)

@@ -87,8 +87,8 @@ def play(chat):
 
 def test_by_hand_three_steps_four_sampled_tokens_and_four_targets(play):
     episode, sampler, steps = play("axcbc", FEEDBACK)
-    assert (episode.first.sampled_tokens, steps - 3, episode.second.sampled_tokens) == (6, 3, 4)
-    assert (episode.second.reward, episode.second.success) == (1, True)
+    assert (episode.first.sampled_tokens, steps - 3, episode.rounds[0].retry.sampled_tokens) == (6, 3, 4)
+    assert (episode.rounds[0].retry.reward, episode.rounds[0].retry.success) == (1, True)
     config = made.config(MISTAKE, FEEDBACK)
     samples = assign_credit([episode], make_rows([episode], config, 2000), config)
     first, second, distilled = samples
@@ -119,9 +119,9 @@ def test_by_hand_three_steps_four_sampled_tokens_and_four_targets(play):
 def test_tool_calls_are_replayed_and_the_lesson_follows_the_result(play):
     calls = [f'<tool_call>\n{{"name": "climb", "arguments": {{"word": "{word}"}}}}\n</tool_call>' for word in "abxc"]
     episode, sampler, steps = play(calls, FEEDBACK, tools=True)
-    assert (steps, len(episode.second.replayed), episode.second.success) == (6, 2, True)
-    assert episode.second.metrics["tool_calls"] == 3
-    assert episode.second.calls[0].lessonless_ids == sampler.requests[2].prompt_ids
+    assert (steps, len(episode.rounds[0].retry.replayed), episode.rounds[0].retry.success) == (6, 2, True)
+    assert episode.rounds[0].retry.metrics["tool_calls"] == 3
+    assert episode.rounds[0].retry.calls[0].lessonless_ids == sampler.requests[2].prompt_ids
     assert sampler.prompt(3).index("Step 2.") < sampler.prompt(3).index("Mind the order.")
 
 
@@ -129,7 +129,11 @@ def test_tool_calls_are_replayed_and_the_lesson_follows_the_result(play):
 def test_the_reflection_names_the_turn_where_the_environment_does_not(play, line):
     episode, sampler, _ = play([*"axc", f"Say b.\n{line}", *"bc"], blames=False)
     assert all(part in sampler.prompt(3) for part in ("[turn 2] x", "Mistake: turn N"))
-    assert (episode.rounds[0].lesson, len(episode.second.replayed), episode.second.success) == ("Say b.", 1, True)
+    assert (episode.rounds[0].lesson, len(episode.rounds[0].retry.replayed), episode.rounds[0].retry.success) == (
+        "Say b.",
+        1,
+        True,
+    )
 
 
 def test_the_environments_word_comes_first(play):
@@ -148,8 +152,8 @@ def test_the_environments_word_comes_first(play):
 )
 def test_otherwise_the_retry_begins_afresh_and_is_counted(play, reflection, data, counted):
     episode, _, _ = play([*"axc", reflection, *"abc"], **data)
-    assert (episode.second.replayed, episode.second.success) == ((), True)
-    assert episode.second.system.endswith("Say b.")
+    assert (episode.rounds[0].retry.replayed, episode.rounds[0].retry.success) == ((), True)
+    assert episode.rounds[0].retry.system.endswith("Say b.")
     assert [key for key, value in replay_metrics([episode]).items() if value] == [f"replay/{counted}"]
 
 

@@ -101,7 +101,7 @@ def test_memory_is_frozen_during_a_step_and_read_in_the_next(train, results, tmp
     )
     change = read_memory(run)[0]
     prompts = [
-        {tiny.tokenizer().decode(e.reflection.prompt_ids) for e in result.episodes if e.reflection}
+        {tiny.tokenizer().decode(each.prompt_ids) for e in result.episodes for each in e.reflections}
         for result in results
     ]
     assert change["step"] == 1
