@@ -10,7 +10,7 @@ from erl.chat.messages import reply_message
 from erl.config.schema import Config
 from erl.envs.runtime.turns import opening
 from erl.experience.lessons import is_one_chat
-from erl.experience.mistakes import blamed_turn, replay_before
+from erl.experience.mistakes import resumption
 from erl.experience.prompts import Prompts
 from erl.types import Attempt, Call, Message
 
@@ -37,7 +37,7 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
         "feedback": prompts.feedback(attempt, keep),
     }
     lesson = prompts.joined([lessons.get(kind)])
-    replay = replay_before(blamed_turn(attempt), attempt, prompts) if config.algorithm.retry_from == "mistake" else None
+    _, replay = resumption(attempt, None, prompts)
     if replay is not None:
         chats["retry"] = opening(attempt.system, attempt.history, attempt.observation) + _replayed(replay, lesson)
         return chats

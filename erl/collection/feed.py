@@ -37,6 +37,10 @@ class Groups(Protocol[T]):
         """Add what can be known only of a whole batch."""
         return episodes
 
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """Beside those that every batch has."""
+        return {}
+
 
 @dataclass(eq=False)
 class _Cohort:
@@ -57,7 +61,7 @@ class Feed(Generic[T]):
         self, schedule: Schedule[T], groups: Groups[T], collector: Collector, config: Config, state: FeedState = None
     ) -> None:
         self._schedule = schedule
-        self._groups = groups
+        self.groups = groups
         self._collector = collector
         self._config = config
         self._untrained = _untrained_in(state, schedule.per_step)
@@ -76,7 +80,7 @@ class Feed(Generic[T]):
             self.fresh = self._collector.fresh_replies(version=step - 1)
         self._collector.end_collection()
         batch = self._close(taken)
-        return self._collector.between_jobs(lambda: self._groups.finish(batch))
+        return self._collector.between_jobs(lambda: self.groups.finish(batch))
 
     def pause(self) -> None:
         """Before the sampler's weights change."""
@@ -91,7 +95,7 @@ class Feed(Generic[T]):
 
     def _begin(self, draws: Sequence[Draw], due: int, memory: Memory) -> None:
         items = {step: self._schedule.at(step) for step in sorted({draw.step for draw in draws})}
-        groups = [self._groups.jobs(items[draw.step][draw.slot], draw, memory) for draw in draws]
+        groups = [self.groups.jobs(items[draw.step][draw.slot], draw, memory) for draw in draws]
         cohort = _Cohort(due)
         for number, draw in zip(self._collector.start(groups), draws, strict=True):
             self._open[number] = (draw, cohort)

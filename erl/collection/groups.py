@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from erl.collection.collector import Job
 from erl.collection.feed import Draw, Groups
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.hints import with_hints
 from erl.experience.lessons import Failure
-from erl.experience.memory import Memory, Recaller, Recollection
+from erl.experience.memory import Memory, Recollection
+from erl.experience.mistakes import replay_metrics
 from erl.types import Attempt, End, Episode, Task
 
 
@@ -20,14 +23,17 @@ class TaskGroups(Groups[Task]):
 
     def jobs(self, item: Task, draw: Draw, memory: Memory) -> list[Job[list[Episode]]]:
         config = self.experience.config
-        recaller = Recollection.of(memory, item) if config.rollout.max_staleness else memory
-        group = _Group(self.experience, item, draw.step, draw.slot, recaller)
+        memory = Recollection.of(memory, item) if config.rollout.max_staleness else memory
+        group = _Group(self.experience, item, draw.step, draw.slot, memory)
         per_task = config.algorithm.name == "erl" and config.algorithm.retry_per == "task"
         play = group.first_then_shared_chain if per_task else group.whole_episode
         return [functools.partial(play, member) for member in range(config.rollout.group_size)]
 
     def finish(self, episodes: list[Episode]) -> list[Episode]:
         return with_hints(episodes, self.experience)
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        return replay_metrics(episodes, self.experience.config.algorithm)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class _Group:
     task: Task
     step: int
     slot: int
-    memory: Recaller
+    memory: Memory
     _firsts: dict[int, Attempt] = field(default_factory=dict)
 
     async def whole_episode(self, member: int) -> list[Episode]:

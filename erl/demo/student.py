@@ -23,7 +23,7 @@ from erl.learning.learner import Learner, Setup
 from erl.models.weights.shards import write_tensors
 from erl.sft.demonstrations import Demonstration
 from erl.system.processes.ranks import Ranks
-from erl.training.step.updates import update
+from erl.training.step.trainer import update
 from erl.types import Attempt, Completion, End, Episode, Ids, Reply, Stop
 
 _CONTEXT = 1024

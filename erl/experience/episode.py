@@ -9,8 +9,8 @@ from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.config.schema import Config
 from erl.credit.leaks import holds_answer
 from erl.experience.lessons import Failure, ModelReflector, Reflector, quoted, recalled, reflected
-from erl.experience.memory import Recaller
-from erl.experience.mistakes import blamed_turn, replay_before
+from erl.experience.memory import Memory
+from erl.experience.mistakes import resumption
 from erl.experience.prompts import Prompts
 from erl.types import Attempt, End, Episode, Round, Task
 
@@ -23,7 +23,7 @@ class Experience:
     config: Config
     reflector: Reflector | None = None  # None: the policy itself
 
-    async def episode(self, task: Task, step: int, slot: int, member: int, memory: Recaller) -> Episode:
+    async def episode(self, task: Task, step: int, slot: int, member: int, memory: Memory) -> Episode:
         """The paper's algorithm. The last of its steps, the memory's update, follows once all episodes are in."""
         key = (self.config.seed, step, slot, member)
         first = await self.first_attempt(task, key)
@@ -79,11 +79,7 @@ class Experience:
             return Round(None, begun.reflection)
         chain = [*earlier, begun]
         text = self.prompts.joined([round_.lesson for round_ in chain])
-        mistake = None
-        replay = None
-        if failed is not None and self.config.algorithm.retry_from == "mistake":
-            mistake = blamed_turn(failed, begun.mistake)
-            replay = replay_before(mistake, failed, self.prompts)
+        mistake, replay = resumption(failed, begun.mistake, self.prompts)
         lesson = Lesson(text, self.prompts.with_lesson, replay) if text or replay else None
         retry = await self.agent.attempt(self.actor, task, (*key, "second"), lesson)
         return replace(begun, retry=retry, leaked=any(round_.leaked for round_ in chain), mistake=mistake)

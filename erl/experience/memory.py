@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from erl.config.schema import AlgorithmConfig
 from erl.credit.leaks import holds_answer
@@ -21,34 +21,35 @@ _READ_FROM_BANK = 3  # by a retry
 _EXPLORATION = 0.5
 
 
-class Recaller(Protocol):
-    """All of a memory that an episode uses."""
+class Memory:
+    """This one keeps nothing."""
 
     def recall(self, task: Task) -> str:
         """What the reflector is shown for this task; empty for nothing."""
+        return ""
 
     def for_retry(self, task: Task) -> Sequence[str]:
         """Lessons that the first retry reads in place of a new one. Only a bank has any."""
         return ()
 
-
-class Memory(Recaller, Protocol):
     def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
         """Take in a step's episodes. Returns what is new."""
+        return []
 
-    def state(self) -> Any:
+    def state(self) -> dict[str, Any]:
         """JSON data for the checkpoint, from which `open_memory` makes the same memory again."""
+        return {}
 
 
 @dataclass(frozen=True)
-class Recollection:
+class Recollection(Memory):
     """What a memory held for one task when its group began. The memory may change while a carried group runs."""
 
     recalled: str
     banked: Sequence[str]
 
     @classmethod
-    def of(cls, memory: Recaller, task: Task) -> Recollection:
+    def of(cls, memory: Memory, task: Task) -> Recollection:
         return cls(memory.recall(task), memory.for_retry(task))
 
     def recall(self, task: Task) -> str:
@@ -56,17 +57,6 @@ class Recollection:
 
     def for_retry(self, task: Task) -> Sequence[str]:
         return self.banked
-
-
-class NoMemory(Memory):
-    def recall(self, task: Task) -> str:
-        return ""
-
-    def update(self, episodes: Sequence[Episode]) -> list[Remembered]:
-        return []
-
-    def state(self) -> dict[str, str]:
-        return {}
 
 
 class LatestLesson(Memory):
@@ -116,17 +106,16 @@ class BankEntry:
 
 
 class Bank(Memory):
-    """Lessons that have worked, ranked by what they gained and by how little they have been tried."""
+    """Lessons that have worked, ranked by what they gained and by how little they have been tried.
+
+    It recalls nothing: the reflector sees the banked lessons in the retry that failed with them.
+    """
 
     def __init__(self, config: AlgorithmConfig, state: dict[str, Any] | None) -> None:
         self._config = config
         self._entries: dict[str, dict[str, BankEntry]] = defaultdict(dict)  # by source and lesson, oldest first
         for stored in state["lessons"] if state else ():
             self._entries[stored["source"]][stored["lesson"]] = BankEntry(stored["uses"], stored["gain"])
-
-    def recall(self, task: Task) -> str:
-        """The reflector sees the banked lessons in the retry that failed with them."""
-        return ""
 
     def for_retry(self, task: Task) -> Sequence[str]:
         return self._ranked(task.source)[:_READ_FROM_BANK]
@@ -222,4 +211,4 @@ def open_memory(config: AlgorithmConfig, state: Any = None) -> Memory:
         return Bank(config, state)
     if isinstance(config.memory, str):
         return UsersMemory(Extension("algorithm.memory", config.memory), state)
-    return LatestLesson(config, state) if config.memory else NoMemory()
+    return LatestLesson(config, state) if config.memory else Memory()

@@ -56,7 +56,7 @@ class Prompts:
     def __init__(self, config: AlgorithmConfig) -> None:
         self._config = config
         self._replace = config.lesson == "replace"
-        self._resumes = config.retry_from == "mistake"
+        self.resumes = config.retry_from == "mistake"
         self._templates = _compile(Path(__file__).with_suffix(".yaml"))
         if config.prompts is not None:
             named = Path(__file__).with_name(f"{Path(config.prompts).name}_prompts.yaml")
@@ -96,7 +96,7 @@ class Prompts:
         if self.needs_transcript(attempt):
             question = self._render("mistake", pooled=bool(siblings))
         shown = self._pooled(attempt, keep, siblings, numbered=bool(question))
-        settings = {"replace": self._replace, "resumes": self._resumes}
+        settings = {"replace": self._replace, "resumes": self.resumes}
         message = self._render("reflection", **shown, memory=_clip(memory, keep), **settings)
         return f"{message}\n{question}".strip()
 
@@ -106,7 +106,7 @@ class Prompts:
 
     def needs_transcript(self, attempt: Attempt) -> bool:
         """Whether the reflector must blame a turn, for which it is shown their numbers."""
-        return self._resumes and attempt.mistake is None
+        return self.resumes and attempt.mistake is None
 
     def transcript(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         shown = self._pooled(attempt, keep, siblings)
@@ -125,7 +125,7 @@ class Prompts:
         """The lesson that a reflection holds, or None if it is malformed."""
         if self._replace:
             reflection = "".join(_TAGGED.findall(reflection)[-1:])
-        if self._resumes:
+        if self.resumes:
             reflection = _MISTAKE.sub("", reflection)
         return reflection.strip() or None
 

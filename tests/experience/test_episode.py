@@ -20,7 +20,7 @@ from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
 from erl.errors import InputError
 from erl.experience.episode import Experience
-from erl.experience.memory import LatestLesson, NoMemory
+from erl.experience.memory import LatestLesson, Memory
 from erl.experience.prompts import Prompts
 from erl.system.seeds import stable_seed
 from erl.types import Completion, End, Stop, Task
@@ -245,7 +245,7 @@ def test_a_stuck_episode_holds_up_no_other_episodes_retry(chat):
         Task("t", "lock", {"code": "", "on_step": step}) for step in (lambda: waited.append(retried.wait(30)), quick)
     ]
     with Collector(made.ALONE, [sampler]) as collector:
-        collector.run("test", [[lambda task=task: experience.episode(task, 1, 0, 0, NoMemory())] for task in tasks])
+        collector.run("test", [[lambda task=task: experience.episode(task, 1, 0, 0, Memory())] for task in tasks])
     pool.close()
     assert waited == [True, True]
 

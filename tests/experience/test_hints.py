@@ -10,7 +10,7 @@ from erl.chat.chat import Chat
 from erl.credit.rows import beside_first_attempts
 from erl.credit.terms import make_rows
 from erl.experience.hints import with_hints
-from erl.experience.memory import NoMemory
+from erl.experience.memory import Memory
 from tests import made
 from tests.experience.test_chains import WIN, experience_of
 from tests.experience.test_episode import TASK
@@ -28,7 +28,7 @@ def hinted(chat):
     def run(replies, *overrides, members=1, change=lambda episode: episode, context=2000):
         config = made.config("algorithm.weights.teacher=0.1", *overrides)
         experience, sampler = experience_of(chat, replies, config)
-        played = [asyncio.run(experience.episode(TASK, 1, 0, member, NoMemory())) for member in range(members)]
+        played = [asyncio.run(experience.episode(TASK, 1, 0, member, Memory())) for member in range(members)]
         episodes = with_hints([change(episode) for episode in played], experience)
         return episodes, list(beside_first_attempts(make_rows(episodes, config, context), "teacher")), sampler
 

@@ -17,12 +17,12 @@ from erl.envs.runtime.checks import WrongType, checked_step
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.suite import Suite
 from erl.experience.episode import Experience
-from erl.experience.memory import NoMemory
+from erl.experience.memory import Memory
+from erl.experience.mistakes import replay_metrics
 from erl.experience.prompts import Prompts
 from erl.report.page.excerpts import excerpt_of
 from erl.runs.episodes import episode_records
 from erl.runs.history import read_metrics
-from erl.training.step.metrics import replay_metrics
 from erl.types import Task
 from tests import made
 from tests.echo import Echo
@@ -79,7 +79,7 @@ def play(chat):
         pool = EnvPool({"stairs": StairsSuite("stairs", SourceConfig(max_turns=3), "env", 0)})
         actor = Actor.for_training(sampler, chat, context, config.rollout)
         experience = Experience(actor, EnvAgent(pool), Prompts(config.algorithm), config)
-        episode = asyncio.run(experience.episode(Task("t", "stairs", data | {"count": count}), 1, 0, 0, NoMemory()))
+        episode = asyncio.run(experience.episode(Task("t", "stairs", data | {"count": count}), 1, 0, 0, Memory()))
         return episode, sampler, len(steps)
 
     return run
@@ -100,7 +100,7 @@ def test_by_hand_three_steps_four_sampled_tokens_and_four_targets(play):
     assert second.ids[: second.positions[0]] == sampler.requests[3].prompt_ids
     assert second.ids[: first.positions[1] + 1] == first.ids[: first.positions[1] + 1]
     assert sampler.prompt(3).index("Step 1.") < sampler.prompt(3).index("Mind the order.")
-    assert replay_metrics([episode]) == {
+    assert replay_metrics([episode], made.config(MISTAKE).algorithm) == {
         "replay/turns": 1,
         "replay/tokens": 2,
         "replay/unnamed": 0,
@@ -154,7 +154,9 @@ def test_otherwise_the_retry_begins_afresh_and_is_counted(play, reflection, data
     episode, _, _ = play([*"axc", reflection, *"abc"], **data)
     assert (episode.rounds[0].retry.replayed, episode.rounds[0].retry.success) == ((), True)
     assert episode.rounds[0].retry.system.endswith("Say b.")
-    assert [key for key, value in replay_metrics([episode]).items() if value] == [f"replay/{counted}"]
+    assert [key for key, value in replay_metrics([episode], made.config(MISTAKE).algorithm).items() if value] == [
+        f"replay/{counted}"
+    ]
 
 
 def test_a_chain_moves_on_with_all_lessons_at_the_latest_mistake(play):

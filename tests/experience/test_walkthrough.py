@@ -14,7 +14,7 @@ from erl.credit.rows import first_attempt_tokens
 from erl.credit.terms import assign_credit, make_rows
 from erl.envs.runtime.pool import EnvPool
 from erl.experience.episode import Experience
-from erl.experience.memory import NoMemory
+from erl.experience.memory import Memory
 from erl.experience.prompts import Prompts
 from tests import made, needs
 from tests.experience.test_episode import TASK, LockSuite, Scripted
@@ -30,7 +30,7 @@ def test_the_worked_episodes_ids_and_weights_are_what_the_code_gives():
     )
     with Collector(made.ALONE, concurrency=1) as collector:
         feed = Feed(Schedule({"lock": [TASK]}, {}, 1, 0), TaskGroups(experience), collector, config)
-        episodes = feed.episodes(1, NoMemory())
+        episodes = feed.episodes(1, Memory())
     samples = assign_credit(episodes, make_rows(episodes, config, 2000), config)
 
     page = (needs.ROOT / "docs" / "walkthrough.md").read_text()

@@ -18,7 +18,7 @@ from erl.evaluation.scores import environment_metrics
 from erl.learning.learner import Update
 from erl.system.cuda import peak_memory
 from erl.system.hardware import peak_resident_bytes
-from erl.types import Attempt, Completion, End, Episode, Sample, Stop
+from erl.types import Completion, End, Episode, Sample, Stop
 
 Metrics = dict[str, Any]
 
@@ -42,12 +42,9 @@ def mean(values: Iterable[float]) -> float | None:
     return math.fsum(values) / len(values) if values else None
 
 
-def attempts_of(episodes: Sequence[Episode]) -> list[Attempt]:
-    return [attempt for episode in episodes for attempt in episode.attempts]
-
-
 def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metrics:
-    attempts = [attempt for attempt in attempts_of(episodes) if attempt.end is not End.ERROR]
+    played = [attempt for episode in episodes for attempt in episode.attempts]
+    attempts = [attempt for attempt in played if attempt.end is not End.ERROR]
     firsts = [episode.first for episode in episodes if episode.first.end is not End.ERROR]
     last_rounds = [episode.rounds[-1] for episode in episodes if episode.rounds]
     retried = [round_ for round_ in last_rounds if round_.reward is not None]
@@ -63,7 +60,7 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
         "episodes/total": len(episodes),
         "episodes/retried": len(retried),
         "episodes/rounds": mean(len(episode.rounds) for episode in episodes if episode.rounds),
-        "episodes/errors": len(attempts_of(episodes)) - len(attempts),
+        "episodes/errors": len(played) - len(attempts),
         "episodes/turns": mean(len(first.calls) for first in firsts),
         "truncated/replies": None if replies_are_fixed else _share_cut(replies),
         "truncated/reflections": None if rollout.ignore_eos else _share_cut(reflected),
@@ -86,22 +83,6 @@ def lag_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
     lags = [version - completion.version for completion in completions]
     lengths = [len(completion.ids) for completion in completions]
     return {"lag/mean": float(np.average(lags, weights=lengths)), "lag/max": max(lags)}
-
-
-def replay_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """What `algorithm.retry_from=mistake` saved, and why retries began at the start after all."""
-    retries = [
-        (round_.mistake, round_.retry)
-        for episode in episodes
-        for round_ in episode.rounds
-        if round_.retry is not None and round_.retry.end is not End.ERROR
-    ]
-    return {
-        "replay/turns": mean(len(retry.replayed) for _, retry in retries),
-        "replay/tokens": sum(len(call.completion.ids) for _, retry in retries for call in retry.replayed),
-        "replay/unnamed": mean(mistake is None for mistake, _ in retries),
-        "replay/abandoned": mean(mistake not in (None, 1) and not retry.replayed for mistake, retry in retries),
-    }
 
 
 def _share_cut(completions: Sequence[Completion]) -> float | None:

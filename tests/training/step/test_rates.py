@@ -1,7 +1,7 @@
 import pytest
 from pytest import approx
 
-from erl.training.step.rates import learning_rates
+from erl.training.step.trainer import learning_rates
 from tests import made
 
 
@@ -15,4 +15,4 @@ from tests import made
 )
 def test_the_rate_rises_and_then_follows_its_schedule(schedule, expected):
     config = made.config(f"train={{steps: 6, warmup_steps: 2, learning_rate: 1, schedule: {schedule}}}")
-    assert [learning_rates(config, step, has_critic=False).policy for step in range(1, 7)] == approx(expected, abs=1e-6)
+    assert [learning_rates(config, step, has_critic=False)[0] for step in range(1, 7)] == approx(expected, abs=1e-6)
