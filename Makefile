@@ -23,10 +23,10 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/.installed-bench
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python -m benchmarks speed $(ARGS)
 
 bench-gpu: $(GPU_VENV)/.ready-for-gpu
-	$(GPU_VENV)/bin/python benchmarks/gpu.py $(ARGS)
+	$(GPU_VENV)/bin/python -m benchmarks gpu $(ARGS)
 
 docs: install
 	$(BIN)/python scripts/configuration_docs.py > docs/configuration.md

@@ -1,6 +1,6 @@
 """The time to start a group of eight on one ALFWorld game against the stock environment's, and a worker's memory.
 
-python benchmarks/alfworld_start.py alfworld env.train=DATA/json_2.1.1/valid_seen
+python -m benchmarks alfworld_start alfworld env.train=DATA/json_2.1.1/valid_seen
 """
 
 import asyncio

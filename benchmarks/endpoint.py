@@ -1,6 +1,6 @@
 """What the endpoint costs: the same attempts through an `erl.Env`, and through an agent on the `openai` package.
 
-python benchmarks/endpoint.py [--attempts 256] [--turns 3] [--tokens 8] [key=value ...]
+python -m benchmarks endpoint [--attempts 256] [--turns 3] [--tokens 8] [key=value ...]
 """
 
 import argparse

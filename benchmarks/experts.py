@@ -1,6 +1,6 @@
 """Plays each training task's expert plan through the environment, and names the tasks that are not won.
 
-python benchmarks/experts.py alfworld env.train=DATA/json_2.1.1/valid_seen
+python -m benchmarks experts alfworld env.train=DATA/json_2.1.1/valid_seen
 """
 
 import asyncio

@@ -1,4 +1,6 @@
-"""`plan`: the memory plan against the measured peak. `soak`: memory and open files over 2,000 steps.
+"""Peak memory, against the plan and as a run grows.
+
+`plan`: the memory plan against the measured peak. `soak`: memory and open files over 2,000 steps.
 `update`: the update's peak with ten times the rows.
 """
 
@@ -71,6 +73,7 @@ def soak(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["plan", "update", "soak"])
+    what = parser.parse_args().what
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
-        {"plan": plan, "update": update, "soak": soak}[parser.parse_args().what](Path(scratch))
+        {"plan": plan, "update": update, "soak": soak}[what](Path(scratch))

@@ -1,5 +1,6 @@
-"""What watching a run costs, in CPU time. From the checkout: python -m benchmarks.report"""
+"""What watching a run costs, in CPU time."""
 
+import argparse
 import contextlib
 import io
 import tempfile
@@ -56,6 +57,7 @@ def measure_display() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         measure_report(Path(temporary))
     measure_display()

@@ -1,5 +1,6 @@
 """How a step's cost grows with tasks and with turns, and whether slow environments overlap generation."""
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def growth(small, large):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

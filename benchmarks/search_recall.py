@@ -1,6 +1,6 @@
 """Recall at 5 of HotpotQA's gold paragraphs, when the query is the question and the corpus is the file's paragraphs.
 
-python benchmarks/search_recall.py dev.json [--search bm25 dense] [--encoder intfloat/e5-small-v2]
+python -m benchmarks search_recall dev.json [--search bm25 dense] [--encoder intfloat/e5-small-v2]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""For how long each command leaves a terminal unchanged. From the checkout: python -m benchmarks.stillness [NAME ...]
+"""For how long each command leaves a terminal unchanged.
 
 Every command runs on a pseudo-terminal, from an empty cache. The exit status is 1 if any stood still for over 5 s.
 """

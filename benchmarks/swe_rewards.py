@@ -1,6 +1,6 @@
 """Checks that each SWE record's reference patch earns 1 and that an empty patch earns 0, in the real sandbox.
 
-python benchmarks/swe_rewards.py swe env.train=records.jsonl [env.options.container=...]
+python -m benchmarks swe_rewards swe env.train=records.jsonl [env.options.container=...]
 """
 
 import contextlib

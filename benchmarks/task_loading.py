@@ -1,6 +1,6 @@
 """Time and memory to load a HotpotQA file of the full training size, against a tenth of it.
 
-python benchmarks/task_loading.py SAMPLE.json [--questions 90000] [--format json jsonl]
+python -m benchmarks task_loading SAMPLE.json [--questions 90000] [--format json jsonl]
 
 The files repeat the rows of SAMPLE.json, paragraphs included, under new ids and questions. Each is loaded in a
 process of its own.

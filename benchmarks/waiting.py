@@ -1,6 +1,6 @@
 """What `rollout.max_staleness` saves where one task in eight has tools twenty times as slow.
 
-python benchmarks/waiting.py [--seconds 0.1] [key=value ...]
+python -m benchmarks waiting [--seconds 0.1] [key=value ...]
 
 Trains twelve steps of ERL at a staleness of 0 and of 3. The model is tiny and random, so the time is that of waiting.
 """
