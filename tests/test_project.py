@@ -1,8 +1,9 @@
-"""The docs, the examples and the wheel."""
+"""The docs, the examples, the list of benchmarks and the wheel."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from erl.runs.history import read_metrics
 from tests import needs
 
 BIN = Path(sys.executable).parent
-PAGES = [needs.ROOT / "README.md", needs.ROOT / "CHANGELOG.md", *sorted((needs.ROOT / "docs").glob("*.md"))]
+DOCS = needs.ROOT / "docs"
+PAGES = [needs.ROOT / "README.md", needs.ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 SHORT = [
     "train={steps: 1, tasks_per_step: 1}",
     "rollout={group_size: 2, max_turn_tokens: 2, max_reflection_tokens: 2}",
@@ -36,24 +38,76 @@ def run(*command, cwd, **variables):
 
 def test_the_configuration_page_is_current(tmp_path):
     generated = run(sys.executable, needs.ROOT / "scripts" / "configuration_docs.py", cwd=tmp_path)
-    assert generated == (needs.ROOT / "docs" / "configuration.md").read_text(), "run `make docs`"
+    assert generated == (DOCS / "configuration.md").read_text(), "run `make docs`"
+
+
+def anchors(page):
+    """As GitHub makes them of a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    table = (needs.ROOT / "README.md").read_text().partition("## Docs")[2]
+    assert sorted(re.findall(r"\(docs/(.*?)\)", table)) == sorted(page.name for page in DOCS.glob("*.md"))
+
+
+def test_the_tutorial_goes_from_its_first_command_to_a_model_that_answers(model, tmp_path):
+    """Each recipe gets a tiny model and one short step. The install, a `bash` block, is how the tests got here."""
+    page = (DOCS / "tutorial.md").read_text()
+    shortened = shlex.join([f"model.name={model}", *SHORT, "env.max_turns=6"])  # Paint has six turns
+    printed = {}
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
+        loads_a_recipe = re.match(r"erl-(train|eval) (?!runs/)", line)
+        printed[line] = run("bash", "-c", f"{line} {shortened}" if loads_a_recipe else line, cwd=tmp_path)
+    assert printed["echo billing | erl-play helpdesk"] in page
+    assert (tmp_path / "report.html").exists()
+    assert (tmp_path / "runs" / "helpdesk" / "report.html").exists()
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    run(sys.executable, "-c", program, cwd=tmp_path)
 
 
 def test_the_commands_for_the_papers_experiments_load():
-    import shlex
-
     from erl.envs.catalog import open_suites
 
-    commands = re.findall(r"`erl-train ((?:paper|guide)/[^`]*)`", (needs.ROOT / "docs" / "recipes.md").read_text())
+    commands = re.findall(r"`erl-train ((?:paper|guide)/[^`]*)`", (DOCS / "configuration.md").read_text())
     assert len(commands) >= 14
     for recipe, *overrides in map(shlex.split, commands):
         open_suites(erl.load_config(recipe, overrides).env, 0)
+
+
+def test_the_benchmarks_that_are_listed_are_those_that_the_docs_cite():
+    docs = "".join(page.read_text() for page in PAGES) + (needs.ROOT / "Makefile").read_text()
+    in_commands = set(re.findall(r"python -m benchmarks (\w[\w/]*)", docs))
+    in_tables = set(re.findall(r"\| `(\w+)[^`]*` \|$", docs, re.MULTILINE))
+    listing = run(sys.executable, "-m", "benchmarks", cwd=needs.ROOT).rpartition("\n\n")[2]
+    assert in_commands <= {line.split()[0] for line in listing.splitlines()} <= in_commands | in_tables
+
+
+@needs.package("openai")
+@needs.package("psutil")
+def test_every_benchmark_imports_and_prints_its_help():
+    """In one process, which imports torch once."""
+    program = """
+import contextlib
+from benchmarks.__main__ import NAMES, run
+
+for name in NAMES:
+    with contextlib.suppress(SystemExit):
+        run(name, ["--help"])
+print(len(NAMES))
+"""
+    printed = run(sys.executable, "-c", program, cwd=needs.ROOT)
+    assert printed.count("usage: ") == int(printed.split()[-1])
 
 
 def test_the_own_environment_example_trains_and_evaluates(model, tmp_path):

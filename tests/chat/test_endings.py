@@ -1,4 +1,4 @@
-"""Each row of the table in docs/endings.md, through each kind of user code."""
+"""Each row of the table in docs/own-environment.md, through each kind of user code."""
 
 import asyncio
 import contextlib
@@ -129,7 +129,7 @@ ROWS = {
 
 
 def documented_rows():
-    page = (needs.ROOT / "docs" / "endings.md").read_text(encoding="utf-8")
+    page = (needs.ROOT / "docs" / "own-environment.md").read_text(encoding="utf-8")
     table = page.partition("| your code | result |\n|---|---|\n")[2].partition("\n\n")[0]
     return [line.split("|")[1].strip() for line in table.split("\n")]
 

@@ -10,7 +10,7 @@ from erl.config.load import load_config
 from erl.envs.catalog import load_sources
 from tests import needs
 
-EXPERIMENTS = re.findall(r"`erl-train guide/textworld ([^`]+)`", (needs.ROOT / "docs/recipes.md").read_text())
+EXPERIMENTS = re.findall(r"`erl-train guide/textworld ([^`]+)`", (needs.ROOT / "docs/configuration.md").read_text())
 
 
 @needs.package("textworld")

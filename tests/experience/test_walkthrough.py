@@ -33,7 +33,7 @@ def test_the_worked_episodes_ids_and_weights_are_what_the_code_gives():
         episodes = feed.episodes(1, Memory())
     samples = assign_credit(episodes, make_rows(episodes, config, 2000), config)
 
-    page = (needs.ROOT / "docs" / "walkthrough.md").read_text()
+    page = (needs.ROOT / "docs" / "concepts.md").read_text()
     assert " ".join(re.findall(r"`([\d ]+)` \| (?:yes|no) ", page)) == " ".join(map(str, samples[0].ids))
     assert re.findall(r"\| `(\w+)` \| [\w ]+ \| `([\d ]+)` \| (\S+) \|", page) == [
         (row.term, " ".join(str(row.ids[position]) for position in row.positions), f"{row.advantages[0]:.3f}")

@@ -1,4 +1,4 @@
-"""examples/sql, from a random model to `vllm serve`, as docs/serving.md has it."""
+"""examples/sql, from a random model to `vllm serve`, as docs/agents.md and docs/evaluation.md have it."""
 
 import contextlib
 import json

@@ -72,7 +72,7 @@ def test_a_run_leaves_the_documented_folder(train):
         len(each["token_ids"]) for each in sampled + [e["reflection"] for e in retried]
     )
     assert transformers.AutoTokenizer.from_pretrained(run / "model").chat_template == tiny.CHATML
-    glossary = (needs.ROOT / "docs" / "metrics.md").read_text()
+    glossary = (needs.ROOT / "docs" / "formats.md").read_text()
     for key in metrics[3]:
         assert any(f"`{name}`" in glossary for name in (key, f"{key.split('/')[0]}/TERM", f"{key.split('@')[0]}@K")), (
             key
