@@ -13,9 +13,9 @@ import time
 import torch
 
 import erl
-from erl.jobs import working
 from erl.planning.preflight import read_for_training
 from erl.training.parts import open_parts, open_trainer
+from erl.training.process import working
 
 LISTED_KERNELS = 45
 

@@ -23,9 +23,9 @@ def train(config: Config) -> Path:
     """
     inputs = read_for_training(_in_this_process(config))
     report_progress("loading PyTorch")
-    from erl import jobs
+    from erl.training import run
 
-    jobs.train(inputs)
+    run.train(inputs)
     return Path(config.run.dir)
 
 

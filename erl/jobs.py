@@ -1,64 +1,38 @@
-"""Training, evaluating, checking and exporting, from inputs that have passed preflight. Importing this loads torch."""
+"""Evaluating and exporting, from inputs that have passed preflight. Importing this loads torch."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
-import logging
-import re
+import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from erl.chat.loading import load_chat
 from erl.collection.faults import CrashWatch
-from erl.config.schema import DEMO_MODEL
-from erl.demo.warm_start import demo_model
-from erl.errors import RunError
+from erl.errors import InputError, RunError
 from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
+from erl.learning.merging import CheckpointModel
+from erl.models.weights.shards import write_tensors
 from erl.planning.checkpoint_export import Export
-from erl.planning.memory.plan import Plan
-from erl.planning.memory.remedies import advice
-from erl.planning.preflight import Inputs
-from erl.system.cuda import tuned_for_gpu
-from erl.system.files import cache_folder, require_utf8
-from erl.system.hardware import keep_freed_memory, return_freed_memory
-from erl.system.processes.ranks import Ranks, joined_ranks
+from erl.planning.fingerprints import template_digest
+from erl.planning.preflight import EvaluationInputs
+from erl.system.processes.ranks import Ranks
+from erl.system.processes.signals import interruptible
 from erl.system.progress import report_progress
 from erl.training.parts import open_parts
-from erl.training.run import run
-from erl.training.saving.exporting import export_checkpoint, temporary_export
-from erl.training.trial import trial
-
-log = logging.getLogger(__name__)
-
-_TINY = 2_000_000  # parameters; below this a second thread costs more in waiting than it saves
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|memory utilization", re.IGNORECASE)
-_PEER_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited")
+from erl.training.process import explained, made, working
 
 
-def train(inputs: Inputs) -> None:
-    if not inputs.plan.fits:
-        log.warning(f"By the plan that --dry-run prints, this run may not fit in memory. {advice(inputs.plan)}")
-    with working(inputs) as (inputs, ranks):
-        run(inputs, ranks)
-
-
-def check(inputs: Inputs) -> str:
-    with working(inputs) as (inputs, ranks):
-        return trial(inputs, ranks)
-
-
-def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
+def evaluate(inputs: EvaluationInputs, with_probe: bool) -> dict[str, Any]:
     config = inputs.config
     with contextlib.ExitStack() as stack:
         inputs, ranks = stack.enter_context(working(inputs))
         if inputs.export is not None:
-            model = stack.enter_context(temporary_export(_with_base(inputs.export), ranks))
-            inputs = dataclasses.replace(inputs, model=model)
+            inputs = dataclasses.replace(inputs, model=stack.enter_context(_temporary_export(inputs.export, ranks)))
         parts = stack.enter_context(open_parts(inputs, ranks, training=False))
         if inputs.lessons is not None:
             parts = parts.with_lessons(inputs.lessons)
@@ -72,62 +46,39 @@ def evaluate(inputs: Inputs, with_probe: bool) -> dict[str, Any]:
         return metrics
 
 
-def export(planned: Export, folder: Path) -> None:
-    with _explained():
-        export_checkpoint(_with_base(planned), folder)
-
-
-def _with_base(planned: Export) -> Export:
-    return dataclasses.replace(planned, base=_made(planned.base, planned.config.seed))
-
-
-def _made(model: str, seed: int) -> str:
-    if model != DEMO_MODEL:
-        return model
-    require_utf8("ERL_CACHE", str(cache_folder()))
-    return str(demo_model(seed))
+def export_checkpoint(export: Export, folder: Path) -> None:
+    with explained():
+        _write_model(export, folder)
 
 
 @contextlib.contextmanager
-def working(inputs: Inputs) -> Iterator[tuple[Inputs, Ranks]]:
-    """Joins the ranks and tunes the process."""
-    threads = torch.get_num_threads()
-    with _explained(inputs.plan), contextlib.ExitStack() as stack:
-        stack.callback(torch.set_num_threads, threads)
-        report_progress("joining the ranks")
-        ranks = stack.enter_context(joined_ranks())
-        if ranks.device.type == "cpu":
-            if inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
-                return_freed_memory()
-            else:
-                keep_freed_memory()
-            torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
-        else:
-            stack.enter_context(tuned_for_gpu(inputs.config.sampler.deterministic))
-        if inputs.export is None:
-            inputs = dataclasses.replace(inputs, model=_made(inputs.model, inputs.config.seed))
-        yield inputs, ranks
+def _temporary_export(export: Export, ranks: Ranks) -> Iterator[str]:
+    """A model folder under TMPDIR, which the first rank of each node writes."""
+    first_of_node = ranks.rank - int(os.environ.get("LOCAL_RANK", 0)) if ranks.size > 1 else 0
+    with interruptible(), tempfile.TemporaryDirectory(prefix="erl-model-") as folder:
+        if ranks.rank == first_of_node:
+            _write_model(export, Path(folder))
+        yield ranks.gather(folder)[first_of_node]
 
 
-@contextlib.contextmanager
-def _explained(plan: Plan | None = None) -> Iterator[None]:
-    """Turns the failures that have a known remedy into one message."""
+def _write_model(export: Export, folder: Path) -> None:
+    """By the code that writes a run's model/, but in this process alone and on the CPU."""
+    weights = export.weights
+    base = made(export.base, export.config.seed)
+    report_progress("loading the tokenizer")
+    chat = load_chat(base, export.config.model)
+    if export.template not in (None, template_digest(chat.tokenizer.chat_template)):
+        raise InputError(
+            f"The chat template has changed since the run in {weights.run} began. To use it all the same, or the "
+            "earlier one, name its file with model.chat_template."
+        )
+    report_progress("loading the checkpoint")
+    model = CheckpointModel(base, export.config.model, weights.folder)
+    if export.origin not in (None, model.origin):
+        raise InputError(f"model.name: {base} is not the model that the run in {weights.run} began from.")
+    report_progress("exporting")
     try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        reason = str(error).partition("\n")[0][:300]
-        if "KV cache" in reason or "cache blocks" in reason:
-            remedy = "Raise sampler.gpu_share or sampler.cache_gb, or lower rollout.max_context_tokens."
-            raise RunError(f"vLLM has too little memory: {reason} {remedy}") from error
-        if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
-            raise RunError(f"Out of memory: {reason} {advice(plan) if plan else ''}".strip()) from error
-        if "does not have a deterministic implementation" in reason:
-            kernel = reason.partition(" does not have")[0]
-            raise RunError(f"sampler.deterministic: torch cannot repeat {kernel} on a GPU. Set it to false.") from error
-        if _PEER_GONE.search(str(error)):
-            raise RunError("Another rank has gone. The same command resumes from the last checkpoint.") from error
-        raise
+        write_tensors(folder, "model", model.tensors())
+        model.exporter.describe(folder, chat)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise RunError(f"The disk is full ({error}). Once there is room, the same command resumes.") from error
-        raise
+        raise RunError(f"Could not write the model of step {weights.step} in {folder.parent}: {error}.") from error

@@ -17,7 +17,7 @@ from unittest import mock
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import erl
-import erl.jobs  # before forking, so that each worker need not import torch
+import erl.training.run  # before forking, so that each worker need not import torch
 from erl.runs.history import read_metrics
 from erl.system.hardware import cores
 

@@ -54,9 +54,9 @@ def _export(arguments: argparse.Namespace) -> None:
             copy_export(weights.folder, folder)
         else:
             report_progress("loading PyTorch")
-            from erl import jobs
+            from erl.jobs import export_checkpoint
 
-            jobs.export(export, folder)
+            export_checkpoint(export, folder)
     print(printable(f"Wrote the model of step {weights.step} to {shlex.quote(str(out))}"))
 
 

@@ -46,15 +46,16 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
     inputs = preflight()
 
     report_progress("loading PyTorch")
-    from erl import jobs
     from erl.cli.ending import show_ending
+    from erl.training.check import check
+    from erl.training.run import train
 
     if arguments.check:
-        findings = jobs.check(inputs)
+        findings = check(inputs)
         if is_first_rank():
             print(findings)
     else:
-        jobs.train(inputs)
+        train(inputs)
         if is_first_rank():
             show_ending(Path(config.run.dir), inputs.config)
     return None
@@ -62,8 +63,8 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
 
 def _dry_run(config: Config, gpus: str | None) -> None:
     from erl.config.load import to_yaml
+    from erl.planning.memory.footprint import GB
     from erl.planning.memory.hardware import Hardware
-    from erl.planning.memory.plan import GB
     from erl.planning.memory.remedies import advice
     from erl.planning.preflight import read_for_training
 

@@ -19,6 +19,7 @@ from erl.config.fields import UnknownKey, build, leaves
 from erl.config.paths import with_absolute_paths
 from erl.config.schema import DEMO_MODEL, Command, Config
 from erl.errors import InputError, suggest
+from erl.migrations import SETTINGS_BEFORE_THEIR_KEYS
 from erl.system.nesting import deeper_than
 from erl.system.secrets import note_secrets_in, without_secrets
 from erl.system.text import read_text
@@ -29,8 +30,6 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 _MAX_DEPTH = 32
 _TOO_DEEP = f"lists and mappings are nested too deeply. The limit is {_MAX_DEPTH} levels."
 _NOT_IN_TRAINING = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-# A key that a run did not store takes its default. These are the keys whose default is not what such a run did.
-_BEFORE_THEIR_KEYS = {"algorithm": {"distill_when": "rewarded"}}
 
 
 class _Layer(NamedTuple):
@@ -117,7 +116,7 @@ def to_yaml(config: Config) -> str:
 
 def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     """A run folder's config. Nothing in it is interpolated, and the files that it names need not exist any more."""
-    stored = _deep_merge(_BEFORE_THEIR_KEYS, read_yaml(path))
+    stored = _deep_merge(SETTINGS_BEFORE_THEIR_KEYS, read_yaml(path))
     return with_absolute_paths(_build(_merge(stored, _resolve(_parse_overrides(overrides)))))
 
 

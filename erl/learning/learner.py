@@ -66,7 +66,6 @@ class Learner:
         self._config = config
         self._ranks = ranks
         self._setup = setup
-        self.before_change: Callable[[], None] = lambda: None  # called before the memory under `shards` is written to
         self._dtype = arithmetic_dtype(config.model, ranks.device)
         self._is_sharded = setup.zero_stage == 3 and ranks.size > 1
         check_trainable(path)
@@ -138,7 +137,7 @@ class Learner:
         return lora.merged_weights(self.model, self.model.named_parameters(), optimizer)
 
     def shards(self) -> dict[str, list[Shard]]:
-        """This rank's part of a checkpoint, by the stem of its files: views, valid until `before_change` is called."""
+        """This rank's part of a checkpoint, by the stem of its files: views, valid until the next update."""
         shards = {role: optimizer.shards() for role, optimizer in self.optimizers.items()}
         if isinstance(self._teacher, MovingAverage):
             shards["teacher"] = self._teacher.shards()
@@ -171,7 +170,6 @@ class Learner:
         self, optimizer: Optimizer, loss_of: Callable[..., Loss], samples: Sequence[Sample], tokens: int, rate: float
     ) -> Update:
         """One optimiser step on the summed loss divided by `tokens`. At least one sample must have a target."""
-        self.before_change()
         assignment = self._passes.assign(samples)
         sums: Counter[str] = Counter()
         weights = np.zeros(len(samples))
@@ -221,13 +219,10 @@ class Learner:
             return None
         if self._config.algorithm.teacher == "average":
             network = Policy(self._another_model(whole=True).model, self._fast, self._dtype)
-            return MovingAverage(network, self._passes, self._weights_to_average, checkpoint)
+            weights = functools.partial(self.weights, checkpoint_format=False)
+            return MovingAverage(network, self._passes, weights, checkpoint)
         vocabulary = vocabulary_of(self.model)
         return AnotherModel(self._path, vocabulary, self._config, self._passes, self._frozen_kind(), checkpoint)
-
-    def _weights_to_average(self) -> Iterator[tuple[str, Tensor]]:
-        self.before_change()
-        return self.weights(checkpoint_format=False)
 
     def _another_model(self, *, whole: bool) -> StartingWeights:
         start = starting_weights(self._path, self._config.model, whole=whole)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from erl.collection.schedule import shuffled
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
-from erl.config.schema import DEMO_MODEL, Config, ModelConfig, command_of
+from erl.config.schema import DEMO_MODEL, AlgorithmConfig, Config, command_of
 from erl.envs.catalog import Source, load_sources
 from erl.envs.overlap import prompt_of
 from erl.errors import InputError, forget_warnings, require_extra
+from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts
+from erl.experience.served_reflector import reflector_server
 from erl.models.locate import check_trainable, locate_model, locate_teacher, read_model_config
 from erl.models.shape import Shape
 from erl.planning.budget import split_tasks
 from erl.planning.checkpoint_export import Export, plan_temporary_export
 from erl.planning.demo_architecture import ARCHITECTURE
-from erl.planning.extensions import check_extensions
 from erl.planning.fingerprints import code_digests, code_places, evaluation_digest, fingerprints
 from erl.planning.memory.hardware import Hardware, rank_count
 from erl.planning.memory.job import Job
@@ -29,16 +31,15 @@ from erl.planning.memory.plan import Plan, plan_of
 from erl.planning.remembered_lessons import Lessons, read_lessons
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
-from erl.runs.history import SFT_STAGE, check_run, flattened, read_metrics
-from erl.runs.resumable import check_resumable
-from erl.runs.settings import config_to_train, kept_settings
-from erl.runs.weights import MODEL, Wanted, Weights, choose_weights, is_run
+from erl.runs.history import SFT_STAGE, check_run, flattened, is_run, last_step
+from erl.runs.settings import check_resumable, config_to_train, kept_settings
+from erl.runs.weights import MODEL, Wanted, Weights, choose_weights
 from erl.sft.chat_files import read_chats
 from erl.sft.demonstrations import Demonstration
 from erl.system.files import require_utf8
 from erl.system.progress import report_progress
 from erl.system.secrets import refuse_hidden
-from erl.system.user_code import forget_edited
+from erl.system.user_code import Extension, forget_edited
 from erl.tasks.hub import local_path
 from erl.types import Task
 
@@ -47,25 +48,47 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
+    """What it takes to play tasks."""
+
     config: Config
     model: str  # a hub id or a model folder, or DEMO_MODEL until that has been made
     plan: Plan
     prompts: Prompts
     sources: dict[str, Source]
-    rl_tasks: dict[str, list[Task]]
     eval_tasks: dict[str, list[Task]]
+
+    def tasks_of(self, source: str) -> list[Task]:
+        """All that may be played."""
+        return self.eval_tasks.get(source, [])
+
+
+@dataclass(frozen=True)
+class EvaluationInputs(Inputs):
+    export: Export | None  # where `model` is a checkpoint, which has yet to become a model folder
+    lessons: Lessons | None  # for the prompts
+
+
+@dataclass(frozen=True)
+class TrainingInputs(Inputs):
+    rl_tasks: dict[str, list[Task]]
     expert_tasks: list[Task]  # for SFT; disjoint from rl_tasks
     chats: list[Demonstration]  # for SFT
     fingerprints: dict[str, str]  # of what is trained on, by config key
-    branch: Branch | None = None  # of a run that has yet to save a step of its own after `run.start_from`
-    export: Export | None = None  # where a checkpoint is to be evaluated; `model` is then its base
-    lessons: Lessons | None = None  # for the prompts of an evaluation
-    code: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's files, by its path
-    eval_digest: int | None = None  # see `evaluation_digest`; None if nothing is evaluated
-    trained_on: int | None = None  # how many of `eval_tasks` are in the training data, if that can be known
+    code: dict[str, str]  # a digest of each of the user's files, by its path
+    eval_digest: int | None  # see `evaluation_digest`; None if nothing is evaluated
+    trained_on: int | None  # how many of `eval_tasks` are in the training data, if that can be known
+    branch: Branch | None  # of a run that has yet to save a step of its own after `run.start_from`
+
+    def tasks_of(self, source: str) -> list[Task]:
+        demonstrated = self.expert_tasks if self.config.algorithm.supervised else []
+        own = [task for task in demonstrated if task.source == source]
+        return [*self.rl_tasks.get(source, ()), *own, *super().tasks_of(source)]
 
 
-def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> Inputs:
+AnyInputs = TypeVar("AnyInputs", bound=Inputs)
+
+
+def read_for_training(config: Config, hardware: Hardware | None = None, *, resuming: bool = True) -> TrainingInputs:
     """With `hardware`, the plan is for that machine, and what is installed on this one is not checked."""
     forget_warnings()
     report_progress("reading the tasks")
@@ -79,7 +102,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         require_utf8(key, json.dumps(value, ensure_ascii=False, default=str))
     forget_edited(code_places(config))
     code = code_digests(code_places(config))
-    check_extensions(config.algorithm)
+    _check_extensions(config.algorithm)
     check_callbacks(config.run.callbacks)
     for warning in (*config_warnings(config), *user_settings(config.train)[1]):
         log.warning(warning)
@@ -113,11 +136,25 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         _require_extras(config, plan, training=True)
     if unseen := prompts.why_memory_is_unseen():
         log.warning(unseen)
-    inputs = Inputs(config, model, plan, prompts, sources, rl_tasks, eval_tasks, expert_tasks, chats, digests, branch)
-    return dataclasses.replace(inputs, code=code, eval_digest=eval_digest, trained_on=_count_trained_on(inputs))
+    return TrainingInputs(
+        config=config,
+        model=model,
+        plan=plan,
+        prompts=prompts,
+        sources=sources,
+        eval_tasks=eval_tasks,
+        rl_tasks=rl_tasks,
+        expert_tasks=expert_tasks,
+        chats=chats,
+        fingerprints=digests,
+        code=code,
+        eval_digest=eval_digest,
+        trained_on=_count_trained_on(config, model, sources, eval_tasks, bool(chats)),
+        branch=branch,
+    )
 
 
-def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | None = None) -> Inputs:
+def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | None = None) -> EvaluationInputs:
     """Where `model.name` is a run folder, `step` picks among its weights. `lessons_of` is a run folder too."""
     forget_warnings()
     report_progress("reading the tasks")
@@ -131,18 +168,18 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     if not eval_tasks:
         raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
     weights = _weights_to_evaluate(config.model.name, step)
-    model, export = _model_to_evaluate(config.model, weights)
+    model = locate_model(config.model.name) if weights is None else str(weights.folder)
+    export = plan_temporary_export(weights, config.model) if weights is not None and weights.is_checkpoint else None
     lessons = None
     if lessons_of is not None:
         of_step = weights.step if weights is not None and weights.run.samefile(lessons_of) else None
         lessons = read_lessons(lessons_of, of_step, config.algorithm, eval_tasks)
-    plan = plan_of(Job(config, _shape(model), _this_machine(config), evaluating=True))
+    plan = plan_of(Job(config, _shape(export.base if export else model), _this_machine(config), evaluating=True))
     _require_extras(config, plan, training=False)
-    prompts = Prompts(config.algorithm)
-    return Inputs(config, model, plan, prompts, sources, {}, eval_tasks, [], [], {}, export=export, lessons=lessons)
+    return EvaluationInputs(config, model, plan, Prompts(config.algorithm), sources, eval_tasks, export, lessons)
 
 
-def sft_stage(inputs: Inputs) -> Inputs:
+def sft_stage(inputs: TrainingInputs) -> TrainingInputs:
     """The run of `sft.steps` that comes before RL. The RL run's step 0 is its evaluation."""
     config = inputs.config
     stage = dataclasses.replace(
@@ -188,6 +225,16 @@ def _require_env(config: Config) -> None:
         )
 
 
+def _check_extensions(config: AlgorithmConfig) -> None:
+    """Loads the user's estimator, loss and memory once, so that a wrong name is refused before a model loads."""
+    for key, reference in (("algorithm.estimator", config.estimator), ("algorithm.loss", config.loss)):
+        if ":" in reference:
+            Extension(key, reference).load()
+    open_memory(config)
+    if config.name == "erl" and config.reflector_is_served:
+        reflector_server(config)
+
+
 def _is_run(name: str) -> bool:
     return name != DEMO_MODEL and is_run(name)
 
@@ -198,7 +245,7 @@ def _starting_model(name: str) -> str:
         check_trainable(model)
     if _is_run(name):
         exported = check_run(Path(name)).get("exported_step", 0)
-        reached = max((record["step"] for record in read_metrics(Path(name))), default=0)
+        reached = last_step(Path(name))
         if exported < reached:
             log.warning(
                 f"model.name: {name}/{MODEL} holds step {exported}, and that run has reached step {reached}. "
@@ -213,15 +260,6 @@ def _weights_to_evaluate(name: str, step: Wanted) -> Weights | None:
     if step is not None:
         raise InputError(f"--step picks among the weights of a run folder, and {name} is none.")
     return None
-
-
-def _model_to_evaluate(config: ModelConfig, weights: Weights | None) -> tuple[str, Export | None]:
-    if weights is None:
-        return locate_model(config.name), None
-    if not weights.is_checkpoint:
-        return str(weights.folder), None
-    export = plan_temporary_export(weights, config)
-    return export.base, export
 
 
 def _shape(model: str) -> Shape:
@@ -250,15 +288,16 @@ def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Ta
     }
 
 
-def _count_trained_on(inputs: Inputs) -> int | None:
+def _count_trained_on(
+    config: Config, model: str, sources: dict[str, Source], eval_tasks: dict[str, list[Task]], has_chats: bool
+) -> int | None:
     """None where finding none says too little."""
-    config = inputs.config
-    tasks = [task for members in inputs.eval_tasks.values() for task in members]
-    count = sum(task.id in inputs.sources[task.source].trained_on for task in tasks)
+    tasks = [task for members in eval_tasks.values() for task in members]
+    count = sum(task.id in sources[task.source].trained_on for task in tasks)
     parent = check_run(Path(config.run.dir)).get("started_from") if is_run(config.run.dir) else None
-    inherited = parent or config.run.start_from or is_run(str(Path(inputs.model).parent))
+    inherited = parent or config.run.start_from or is_run(Path(model).parent)
     # With no prompt, a task cannot be sought in the chats, and two seeds may well make the same task.
-    hidden = any((inputs.chats or "seed" in task.data) and not prompt_of(task.data) for task in tasks)
+    hidden = any((has_chats or "seed" in task.data) and not prompt_of(task.data) for task in tasks)
     return None if (inherited or hidden) and not count else count
 
 

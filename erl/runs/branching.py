@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from erl.config.changes import differences
-from erl.config.load import read_stored_config
 from erl.config.schema import Config
 from erl.errors import InputError
-from erl.runs.checkpoints import Checkpoint, Checkpoints, Damaged, has_critic, read_checkpoint
-from erl.runs.folder import RunFolder
-from erl.runs.history import SFT_STAGE, check_run, read_metrics, step_of
+from erl.runs.checkpoints import Checkpoints, has_critic
+from erl.runs.history import SFT_STAGE, is_run, read_metrics, step_of
 from erl.runs.scores import marked_if_changed, success_by_step
-from erl.runs.weights import MODEL, is_run
-from erl.system.files import begin_folder, publish_folder
+from erl.runs.settings import stored_config
+from erl.runs.weights import MODEL
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +31,7 @@ def find_branch(config: Config, needs_critic: bool, eval_digest: int | None) -> 
     if config.run.start_from is None or Checkpoints(Path(config.run.dir)).folders():
         return None
     parent, step, checkpoint = _locate(Path(config.run.start_from))
-    stored = read_stored_config(parent / "config.yaml")
+    stored = stored_config(parent)
     _check_settings(stored, config, parent)
     history = marked_if_changed(read_metrics(parent), stored, config)
     _check_unfinished(config, success_by_step(history, eval_digest), step)
@@ -58,36 +54,10 @@ def find_branch(config: Config, needs_critic: bool, eval_digest: int | None) -> 
     return Branch(parent, checkpoint, step, keeps_memory)
 
 
-def adopt(folder: RunFolder, branch: Branch) -> Checkpoint:
-    """Give the new run its parent's history, and return the checkpoint to go on from."""
-    try:
-        checkpoint = read_checkpoint(branch.checkpoint)
-    except Damaged as problem:
-        raise InputError(f"run.start_from: {problem}. Name another checkpoint.") from problem
-    origin = check_run(branch.parent).get("model")
-    folder.note(started_from={"run": str(branch.parent), "step": branch.step}, model=origin)
-    folder.copy_history(branch.parent, branch.step)
-    folder.mark_other_evaluations(branch.parent)
-    if not branch.keeps_memory:
-        folder.rewrite("memory.jsonl", [])
-    return checkpoint if branch.keeps_memory else dataclasses.replace(checkpoint, memory=None)
-
-
-def adopt_sft_stage(folder: RunFolder, branch: Branch) -> None:
-    """Its model is the reference and the base of an adapter, so the new run needs it for as long as it lasts."""
-    stage = folder.path / SFT_STAGE
-    if not stage.exists():
-        partial = begin_folder(stage)
-        shutil.copytree(branch.parent / SFT_STAGE / MODEL, partial / MODEL, copy_function=shutil.copyfile)
-        for name in ("run.json", "config.yaml", "metrics.jsonl"):
-            shutil.copyfile(branch.parent / SFT_STAGE / name, partial / name)
-        publish_folder(partial, stage)
-
-
 def _locate(named: Path) -> tuple[Path, int, Path]:
     """The run folder, the step and the checkpoint."""
-    parent = named if is_run(str(named)) else named.parent.parent
-    if not is_run(str(parent)):
+    parent = named if is_run(named) else named.parent.parent
+    if not is_run(parent):
         raise InputError(f"run.start_from: {named} is neither a run folder nor a checkpoint in one.")
     checkpoints = Checkpoints(parent).folders()
     step = max(checkpoints, default=None) if named == parent else step_of(named.name)

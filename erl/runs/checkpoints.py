@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError, RunError
 from erl.runs.history import step_name, step_of
-from erl.runs.ownership import Listing, is_as_written, make_room, remove_ours, set_aside
-from erl.system.files import begin_folder, publish_folder
+from erl.runs.ownership import Listing, checksum, is_as_written, make_room, remove_ours, set_aside
+from erl.system.files import publish_folder
 from erl.system.secrets import redacted
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,17 @@ class Checkpoint:
     step: int
     memory: Any  # the memory's state
     feed: Any = None  # the feed's state: which tasks were begun and not trained
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint is written from."""
+
+    step: int
+    memory: Any
+    feed: Any
+    shards: Mapping[str, Sequence[Any]]  # this rank's, by the stem of their files
+    records: Mapping[str, Any]  # JSON, by file name
 
 
 class Damaged(Exception):
@@ -61,17 +73,20 @@ class Checkpoints:
             raise RunError(f"{problem}, and there is no whole one before it. Use another run.dir.")
         return None
 
-    def begin(self, step: int) -> Path:
-        return begin_folder(self._root / step_name(step))
+    def folder_of(self, step: int) -> Path:
+        return self._root / step_name(step)
 
-    def commit(self, written: Checkpoint, files: Listing, keep: int) -> None:
-        """Only once the new checkpoint is whole and on disk do old ones go. `written` is in the folder of `begin`."""
-        memory = redacted(written.memory)
-        state = {"format": FORMAT, "step": written.step, "memory": memory, "feed": written.feed, "files": files}
-        (written.folder / _STATE).write_text(json.dumps(state, indent=1))
-        final = self._root / step_name(written.step)
+    def commit(self, partial: Path, contents: Contents, files: Listing, keep: int) -> None:
+        """Only once the new checkpoint is whole and on disk do old ones go. `files` are the shards in `partial`."""
+        for name, record in contents.records.items():
+            (partial / name).write_text(json.dumps(record))
+            files = files | {name: checksum(partial / name)}
+        memory = redacted(contents.memory)
+        state = {"format": FORMAT, "step": contents.step, "memory": memory, "feed": contents.feed, "files": files}
+        (partial / _STATE).write_text(json.dumps(state, indent=1))
+        final = self.folder_of(contents.step)
         make_room(final, ours={}, coming=[*files, _STATE])
-        publish_folder(written.folder, final)
+        publish_folder(partial, final)
         for folder in list(self.folders().values())[:-keep]:
             if not folder.is_symlink():
                 with contextlib.suppress(Damaged):  # then nothing says which files are ours

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from erl import migrations
 from erl.runs.history import Record
 from erl.system.secrets import redacted
-from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample
+from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample, Task
 
 Stored = Mapping[str, Any]
 
@@ -27,6 +28,17 @@ def episode_records(episodes: Sequence[Episode], samples: Sequence[Sample], trai
     stored = redacted(records)
     _drop_telling_ids(records, stored)
     return stored
+
+
+def evaluation_records(played: Sequence[tuple[Task, Sequence[Attempt]]]) -> list[Record]:
+    """Each attempt at an evaluation task, as an episode of its own."""
+    episodes = [
+        Episode(task, slot, member, attempt)
+        for slot, (task, attempts) in enumerate(played)
+        for member, attempt in enumerate(attempts)
+    ]
+    records = episode_records(episodes, samples=[], trained=[])
+    return [record | {"kind": episode.task.kind} for episode, record in zip(episodes, records, strict=True)]
 
 
 def _drop_telling_ids(original: Any, stored: Any) -> None:
@@ -141,12 +153,8 @@ def rounds_of(episode: Stored) -> list[Stored]:
 
 
 def lesson_of(round_: Stored) -> str | None:
-    """What the retry read. The first release kept it only in the reflection, or else in the retry's system prompt."""
-    if "lesson" in round_:
-        return round_["lesson"]
-    if round_.get("reflection"):
-        return round_["reflection"]["lesson"]
-    return round_["second"]["system"].removeprefix(round_["first"]["system"]).strip() or None
+    """What the retry read."""
+    return round_["lesson"] if "lesson" in round_ else migrations.lesson_if_unstored(round_)
 
 
 def answer_of(reply: Stored) -> str:

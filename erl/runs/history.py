@@ -1,29 +1,46 @@
-"""Reading a run folder, which may be being written. docs/run-folder.md has the format."""
+"""A run's facts and records, which are JSON: how they are written, and how they are read even meanwhile.
+
+docs/run-folder.md has the format.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError
-from erl.system.secrets import without_secrets
+from erl.system.files import write_atomically
+from erl.system.secrets import redacted, without_secrets
 from erl.system.text import read_text
 
 FORMAT = 1
 
 Record = dict[str, Any]
 
+FACTS = "run.json"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+MEMORY = "memory.jsonl"
 EPISODES = "episodes"  # of training
 EVALUATIONS = "evaluations"  # first attempts at the evaluation tasks, in the same format
 SFT_STAGE = "sft"  # a run folder of its own
 
 
+def is_run(folder: str | Path) -> bool:
+    return Path(folder, FACTS).is_file()
+
+
+def write_facts(folder: Path, facts: Record) -> None:
+    write_atomically(folder / FACTS, json.dumps(facts, indent=1) + "\n")
+
+
 def check_run(folder: Path) -> Record:
     """The parsed run.json of a run folder that this version can read."""
-    path = folder / "run.json"
+    path = folder / FACTS
     if not path.is_file():
         if not folder.is_dir():
             raise InputError(f"{folder} is not a run folder: there is no such folder.")
@@ -41,14 +58,28 @@ def check_run(folder: Path) -> Record:
     return run
 
 
+def append(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    """To the metrics or the memory's changes."""
+    with path.open("a", encoding="utf-8") as file:
+        file.write(_lines(map(_storable, records)))
+
+
+def rewrite(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    write_atomically(path, _lines(map(_storable, records)))
+
+
 def read_metrics(folder: Path) -> list[Record]:
     """One record a step; none before the first step ends."""
-    return _read_records(folder / "metrics.jsonl", with_step=True)
+    return _read_records(folder / METRICS, with_step=True)
+
+
+def last_step(folder: Path) -> int:
+    return max((record["step"] for record in read_metrics(folder)), default=0)
 
 
 def read_memory(folder: Path) -> list[Record]:
     """One record for each change of memory."""
-    return _read_records(folder / "memory.jsonl", with_step=True)
+    return _read_records(folder / MEMORY, with_step=True)
 
 
 def step_name(step: int) -> str:
@@ -69,6 +100,12 @@ def episode_steps(folder: Path, part: str = EPISODES) -> list[int]:
 
 def episodes_path(folder: Path, step: int, part: str = EPISODES) -> Path:
     return folder / part / f"{step_name(step)}.jsonl"
+
+
+def write_episodes(folder: Path, step: int, records: Sequence[Record], part: str) -> None:
+    path = episodes_path(folder, step, part)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(_lines(records), encoding="utf-8")
 
 
 def read_episodes(folder: Path, step: int, part: str = EPISODES) -> list[Record]:
@@ -120,6 +157,16 @@ def flattened(tree: Any, prefix: str = "") -> Record:
         key = f"{prefix}{name}"
         flat |= flattened(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
     return flat
+
+
+def _lines(records: Iterable[Record]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def _storable(record: Mapping[str, Any]) -> Record:
+    """With no secret, and no NaN, which JSON lacks."""
+    unstorable = [key for key, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
+    return redacted({**record, **dict.fromkeys(unstorable)})
 
 
 def _read_records(path: Path, with_step: bool) -> list[Record]:

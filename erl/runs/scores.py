@@ -5,26 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from erl import migrations
 from erl.config.paths import Move
 from erl.config.schema import Config
 
 DIGEST = "eval/digest"  # equal for evaluations that may be compared
 TRAINED_ON = "eval/trained_on"  # evaluation tasks that are in the training data; None where that cannot be known
-UNKNOWN = 0  # the digest of an older run's evaluations, once its settings for them have changed
 
 Record = Mapping[str, Any]
 
 
 def comparable(metrics: Sequence[Record], digest: int | None = None) -> list[Record]:
-    """The evaluations with this digest, or else with that of the latest.
-
-    Those of older runs have none. They go with the first that has one, unless faults were left out of their score.
-    """
+    """The evaluations with this digest, or else with that of the latest."""
     scored = [record for record in metrics if record.get("eval/success") is not None]
     digests = [each for each in (*(record.get(DIGEST) for record in scored), digest) if each is not None]
     if not digests:
         return scored
-    return [each for each in scored if each.get(DIGEST, None if each.get("eval/errors") else digests[0]) == digests[-1]]
+    return [each for each in scored if each.get(DIGEST, migrations.digest_if_unstored(each, digests[0])) == digests[-1]]
 
 
 def success_by_step(metrics: Sequence[Record], digest: int | None = None) -> dict[int, float]:
@@ -36,7 +33,7 @@ def best_is_comparable(best: Record, metrics: Sequence[Record], digest: int | No
     """`best` is the entry of best/ in run.json. Its step may be past the metrics, if the run was killed."""
     scored = comparable(metrics, digest)
     if "digest" not in best:
-        return any(record["step"] == best["step"] for record in scored)
+        return migrations.best_without_digest_is_among(best, scored)
     if digest is None and scored:
         digest = scored[-1].get(DIGEST)
     return digest in (None, best["digest"])
@@ -46,7 +43,7 @@ def marked_if_changed(metrics: Sequence[Record], stored: Config, given: Config) 
     """The metrics of a run that goes on under `given`. With no digest, only settings can say that the tasks differ."""
     if Move(stored.run.dir, given.run.dir).is_same(_evaluation_settings(stored), _evaluation_settings(given)):
         return list(metrics)
-    return [{**each, DIGEST: each.get(DIGEST, UNKNOWN)} if "eval/success" in each else each for each in metrics]
+    return migrations.with_unknown_digests(metrics)
 
 
 def _evaluation_settings(config: Config) -> list[Any]:

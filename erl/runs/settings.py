@@ -1,23 +1,31 @@
-"""A run's stored settings, as a resume, `erl-eval` and `erl-export` take them. A run folder runs no code unasked."""
+"""A run's stored settings: what they bind a resume to, and how `erl-eval` and `erl-export` take them.
+
+A run folder runs no code unasked.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from erl.config.changes import differences, with_stored
+from erl.config.changes import changed_keys, differences, with_stored
 from erl.config.load import read_stored_config
 from erl.config.paths import Move
 from erl.config.schema import Config, command_of
+from erl.errors import InputError
+from erl.runs.checkpoints import Checkpoints
 from erl.runs.consent import code_in_env, code_in_training, require_consent, served_reflector
-from erl.runs.history import check_run, flattened
-from erl.runs.resumable import has_trained, refuse_changes
+from erl.runs.history import CONFIG, SFT_STAGE, check_run, flattened, is_run, last_step
+from erl.system.files import PARTIAL
 from erl.system.secrets import refuse_hidden
+
+LOCK = ".lock"
 
 # What belonged to the training machine, or could make the folder run code, is not taken from it. An estimator and a
 # loss may stay, as only training loads them.
@@ -38,14 +46,54 @@ _NOT_IN_EVALUATION = (
 )
 
 
+def stored_config(folder: Path, overrides: Sequence[str] = ()) -> Config:
+    return read_stored_config(folder / CONFIG, overrides)
+
+
+def has_trained(folder: Path) -> bool:
+    """A run that failed before its first step ended binds no one to its settings."""
+    if not is_run(folder):
+        return False
+    began = check_run(folder).get("started_from", {}).get("step", 0)
+    return last_step(folder) > began or bool(Checkpoints(folder).folders()) or has_trained(folder / SFT_STAGE)
+
+
+def check_resumable(config: Config, fingerprints: Mapping[str, str]) -> None:
+    """`run.dir` must be empty, or hold this same run."""
+    folder = Path(config.run.dir)
+    if not is_run(folder):
+        if folder.is_file() or (folder.is_dir() and not all(map(_is_no_content, os.listdir(folder)))):
+            raise InputError(f"run.dir: {folder} is neither empty nor a run folder, so it is left alone. Name another.")
+        return
+    if not has_trained(folder):
+        return
+    _refuse_changes(stored_config(folder), config)
+    for name, stored in check_run(folder).get("fingerprints", {}).items():  # an older run has fewer
+        if fingerprints.get(name, stored) != stored:
+            key, _, part = name.partition(":")
+            raise InputError(
+                f"{key}: the {part or 'data'} has changed since the run in {folder} began. For a new run, set run.dir."
+            )
+
+
+def _is_no_content(name: str) -> bool:
+    return name in (LOCK, "lost+found") or name.endswith(PARTIAL)
+
+
+def _refuse_changes(stored: Config, config: Config) -> None:
+    changes = "; ".join(changed_keys(stored, config))
+    if changes:
+        raise InputError(f"{config.run.dir} holds a run with other settings: {changes}. For a new run, set run.dir.")
+
+
 def config_to_train(given: Config) -> Config:
     """A run that `run.dir` holds keeps the settings that it stored, for every key that the command leaves unsaid."""
     folder = Path(given.run.dir)
     if not has_trained(folder):
         return given
-    stored = read_stored_config(folder / "config.yaml")
+    stored = stored_config(folder)
     config = with_stored(given, stored) if _is_its_recipe(given, stored) else given
-    refuse_changes(stored, config)
+    _refuse_changes(stored, config)
     kept = kept_settings(given, config)
     for key, value in kept.items():
         refuse_hidden(value, key)
@@ -98,6 +146,5 @@ def config_to_evaluate(
 
 def _read(folder: Path, overrides: Sequence[str]) -> tuple[Config, Move]:
     check_run(folder)
-    path = folder / "config.yaml"
-    move = Move(read_stored_config(path).run.dir, str(folder.absolute()))
-    return read_stored_config(path, [*_FORGOTTEN, *overrides]), move
+    move = Move(stored_config(folder).run.dir, str(folder.absolute()))
+    return stored_config(folder, [*_FORGOTTEN, *overrides]), move

@@ -6,16 +6,16 @@ They are its checkpoints, and its exports: model/, adapter/ and best/. run.json 
 from __future__ import annotations
 
 import logging
-import re
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from erl import migrations
 from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
-from erl.runs.history import SFT_STAGE, Record, check_run, read_metrics
+from erl.runs.history import SFT_STAGE, Record, check_run, is_run, last_step, read_metrics
 from erl.runs.ownership import WEIGHTS, Listing, checksum, file_names, is_as_written
 from erl.runs.scores import best_is_comparable, success_by_step
 
@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 MODEL = "model"
 ADAPTER = "adapter"
 BEST = "best"
-
-_RELEASED_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5})?\.safetensors(\.index\.json)?")
 
 Wanted = int | Literal["best"] | None  # None: the newest
 
@@ -38,17 +36,11 @@ class Weights:
     is_checkpoint: bool  # otherwise it is a model folder
 
 
-def is_run(name: str) -> bool:
-    return (Path(name) / "run.json").is_file()
-
-
 def whole_export(run: Path, facts: Record, name: str) -> Record | None:
     """Its entry in run.json, if every file is there and the weights are those that were written."""
     folder = run / name
-    if _is_unlisted(facts, name):
-        return {"step": facts["exported_step"]} if folder.is_dir() else None
-    entry = facts.get("exports", {}).get(name)
-    if entry is None or entry["step"] is None:
+    entry = migrations.exports_of(facts).get(name)
+    if entry is None or entry["step"] is None or not folder.is_dir():
         return None
     if not all((folder / file).is_file() for file in entry["files"]):
         return None
@@ -56,11 +48,21 @@ def whole_export(run: Path, facts: Record, name: str) -> Record | None:
     return entry if all(is_as_written(folder, file, entry["files"]) for file in weights) else None
 
 
+def exported_step(run: Path) -> int | None:
+    """The step of the run's last export, if model/ still holds that."""
+    facts = check_run(run) if is_run(run) else {}
+    model = whole_export(run, facts, MODEL)
+    return model["step"] if model is not None and model["step"] == facts.get("exported_step") else None
+
+
 def our_files(run: Path, facts: Record, name: str, coming: Collection[str]) -> Listing:
     """What we wrote there last time. `coming` is what we are about to write."""
-    if not _is_unlisted(facts, name):
-        return facts.get("exports", {}).get(name, {}).get("files", {})
-    files = [file for file in file_names(run / name) if file in coming or _RELEASED_WEIGHTS.fullmatch(file)]
+    entry = migrations.exports_of(facts).get(name)
+    if entry is None:
+        return {}
+    if entry["files"]:
+        return entry["files"]
+    files = migrations.ours_if_unlisted(file_names(run / name), coming)
     return {file: checksum(run / name / file) for file in files}
 
 
@@ -73,24 +75,18 @@ def copy_export(source: Path, target: Path) -> None:
             shutil.copyfile(source / file, target / file)
 
 
-def _is_unlisted(facts: Record, name: str) -> bool:
-    """The first release wrote model/ and adapter/, and no listing."""
-    return name != BEST and "exported_step" in facts and name not in facts.get("exports", {})
-
-
 def choose_weights(run: Path, wanted: Wanted, *, checkpoint_first: bool = False) -> Weights:
     """Says which they are, unless they are model/ of a run that has gone no further."""
     facts = check_run(run)
-    metrics = read_metrics(run)
-    saved = saved_weights(run, facts)
+    saved = _saved_weights(run, facts)
     if checkpoint_first:
         saved.sort(key=lambda each: (each.step, each.is_checkpoint), reverse=True)
     if wanted == "best":
-        return _best(run, saved, facts, metrics)
+        return _best(run, saved, facts, read_metrics(run))
     weights = next(_whole([each for each in saved if wanted in (None, each.step)], facts), None)
     if weights is None:
         raise InputError(_missing(run, wanted, saved))
-    reached = max((record["step"] for record in metrics), default=0)
+    reached = last_step(run)
     if wanted is None and weights.step < reached:
         log.warning(f"{run} has reached step {reached}, but its newest saved weights are those of step {weights.step}.")
     if wanted is not None or weights.folder != run / MODEL:
@@ -98,10 +94,9 @@ def choose_weights(run: Path, wanted: Wanted, *, checkpoint_first: bool = False)
     return weights
 
 
-def saved_weights(run: Path, facts: Record) -> list[Weights]:
+def _saved_weights(run: Path, facts: Record) -> list[Weights]:
     """Newest first, and a model folder before a checkpoint of the same step. Some may be damaged."""
-    steps = {name: entry["step"] for name, entry in facts.get("exports", {}).items()}
-    steps.setdefault(MODEL, facts.get("exported_step"))
+    steps = {name: entry["step"] for name, entry in migrations.exports_of(facts).items()}
     names = [name for name in (MODEL, BEST) if steps.get(name) is not None and (run / name).is_dir()]
     models = [Weights(run, steps[name], run / name, is_checkpoint=False) for name in names]
     folders = Checkpoints(run).folders()
@@ -148,5 +143,5 @@ def _missing(run: Path, wanted: int | None, saved: list[Weights]) -> str:
     others = sorted({each.step for each in saved} - {wanted})
     if wanted is not None and others:
         return f"{run} has no whole weights of step {wanted}. Its saved steps: {', '.join(map(str, others))}."
-    stage = f" Its SFT stage is the run folder {run / SFT_STAGE}." if is_run(str(run / SFT_STAGE)) else ""
+    stage = f" Its SFT stage is the run folder {run / SFT_STAGE}." if is_run(run / SFT_STAGE) else ""
     return f"{run} has no saved weights{' that are whole' if saved else ' yet'}.{stage}"

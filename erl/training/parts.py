@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Generic
 
 import torch
 
@@ -27,7 +28,7 @@ from erl.experience.memory import open_memory
 from erl.experience.served_reflector import ServedReflector
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
-from erl.planning.preflight import Inputs
+from erl.planning.preflight import AnyInputs, Inputs, TrainingInputs
 from erl.planning.remembered_lessons import Lessons
 from erl.runs.checkpoints import Checkpoint
 from erl.sampling.pausable import PausableSampler
@@ -42,10 +43,10 @@ from erl.types import Task
 
 
 @dataclass(frozen=True)
-class Parts:
+class Parts(Generic[AnyInputs]):
     """What plays tasks. A run of SFT that evaluates nothing has no sampler."""
 
-    inputs: Inputs
+    inputs: AnyInputs
     ranks: Ranks
     should_stop: Callable[[], bool]  # whether a signal has asked for that
     chat: Chat
@@ -77,7 +78,7 @@ class Parts:
         self.ranks.on_first(served.check)
         return served
 
-    def with_lessons(self, lessons: Lessons) -> Parts:
+    def with_lessons(self, lessons: Lessons) -> Parts[AnyInputs]:
         """Whose first attempts read them."""
         return dataclasses.replace(self, agent=AgentWithLessons(self.agent, lessons, self.inputs.prompts))
 
@@ -88,13 +89,13 @@ class Parts:
 
 @contextlib.contextmanager
 def open_parts(
-    inputs: Inputs,
+    inputs: AnyInputs,
     ranks: Ranks,
     *,
     training: bool,
     should_stop: Callable[[], bool] = lambda: False,
     sampler: Sampler | None = None,
-) -> Iterator[Parts]:
+) -> Iterator[Parts[AnyInputs]]:
     """A `sampler` that is passed in is used, and left open."""
     config = inputs.config
     report_progress("loading the tokenizer")
@@ -127,7 +128,7 @@ def open_parts(
 
 
 @contextlib.contextmanager
-def open_trainer(parts: Parts, checkpoint: Checkpoint | None) -> Iterator[Trainer]:
+def open_trainer(parts: Parts[TrainingInputs], checkpoint: Checkpoint | None) -> Iterator[Trainer]:
     """The trainer at the start of the run, or as `checkpoint` left it."""
     inputs = parts.inputs
     config = inputs.config
@@ -168,20 +169,14 @@ def _open_frozen(inputs: Inputs, ranks: Ranks) -> contextlib.AbstractContextMana
 
 def _open_pool(inputs: Inputs) -> EnvPool:
     """The environments, ready for every task that the run may play."""
-    demonstrated = inputs.expert_tasks if inputs.config.algorithm.supervised else []
     for name, source in inputs.sources.items():
-        tasks = [
-            *inputs.rl_tasks.get(name, ()),
-            *(task for task in demonstrated if task.source == name),
-            *inputs.eval_tasks.get(name, ()),
-        ]
-        source.suite.prepare(tasks)
+        source.suite.prepare(inputs.tasks_of(name))
     suites = {name: source.suite for name, source in inputs.sources.items()}
     return EnvPool(suites, serial=inputs.config.sampler.deterministic, context=inputs.plan.context)
 
 
 @contextlib.contextmanager
-def _open_feed(parts: Parts, state: FeedState) -> Iterator[Feed[Task] | Feed[Demonstration]]:
+def _open_feed(parts: Parts[TrainingInputs], state: FeedState) -> Iterator[Feed[Task] | Feed[Demonstration]]:
     inputs = parts.inputs
     config = inputs.config
     per_step = config.train.tasks_per_step

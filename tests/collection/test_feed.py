@@ -17,7 +17,7 @@ from erl.training.step.metrics import lag_metrics
 from erl.types import Round
 from tests import made, needs, tiny
 from tests.processes import wait_until
-from tests.training.saving.held import HELD, assert_every_task_once, held_run, trained
+from tests.training.held import HELD, assert_every_task_once, held_run, trained
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from erl.cli import train
 from erl.config.load import read_stored_config
 from erl.runs.folder import RunFolder
 from erl.runs.settings import config_to_train
+from erl.system.processes.ranks import join_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +23,8 @@ def project(tmp_path, monkeypatch):
 def begin(recipe, *settings):
     """A run that has taken one step."""
     config = erl.load_config(recipe, ["run.dir=run", *settings])
-    folder = RunFolder(config, {})
-    folder.append("metrics.jsonl", [{"step": 1}])
+    folder = RunFolder(config, join_ranks(), {}, None)
+    folder.record_metrics({"step": 1})
     folder.close()
     return config
 

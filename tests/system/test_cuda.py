@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from erl import jobs
 from erl.errors import RunError
 from erl.system import cuda
+from erl.training.process import explained
 
 
 class Card:
@@ -55,7 +55,7 @@ def test_segments_expand_except_while_vllm_starts_or_if_the_user_has_settings(us
 
 def test_a_kernel_that_cannot_repeat_stops_a_deterministic_run_with_the_key():
     def put_twice():
-        with jobs._explained(), cuda.tuned_for_gpu(deterministic=True):
+        with explained(), cuda.tuned_for_gpu(deterministic=True):
             assert not torch.utils.deterministic.fill_uninitialized_memory
             torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
 

@@ -1,4 +1,4 @@
-"""Run by test_checkpointing.py: one run, with each step on other ranks. It forks, to pay for the imports once."""
+"""Run by test_saver.py: one run, with each step on other ranks. It forks, to pay for the imports once."""
 
 import errno
 import multiprocessing
@@ -50,7 +50,7 @@ def main(model, folder):
     import torch
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    import erl.jobs  # noqa: F401
+    import erl.training.run  # noqa: F401
     from erl.learning.zero import import_deepspeed
 
     import_deepspeed(torch.device("cpu"))

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import erl.jobs  # noqa: F401
+import erl.training.run  # noqa: F401
 from erl.cli.train import main
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import read_metrics

@@ -105,7 +105,9 @@ def test_a_signal_in_the_last_update_of_the_sft_stage_stops_the_run(settings_for
     from erl.training.step.trainer import Trainer
 
     step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self: (self.done and signal.raise_signal(signal.SIGTERM)) or step(self))
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, wait: (self.done and signal.raise_signal(signal.SIGTERM)) or step(self, wait)
+    )
     with pytest.raises(erl.RunError, match="Saved step 2 of the SFT stage"):
         erl.train(erl.load_config(None, settings_for("sft={steps: 2, demonstrations: 3}")))
     assert read_metrics(tmp_path / "run") == []
@@ -147,7 +149,9 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(settings_for, monk
     settings, step = [*STEADY, "eval={every: 2, samples: 1}"], Trainer.step
     with monkeypatch.context() as patch:
         patch.setattr(
-            Trainer, "step", lambda self: (step(self), self.done == 2 and signal.raise_signal(signal.SIGTERM))[0]
+            Trainer,
+            "step",
+            lambda self, wait: (step(self, wait), self.done == 2 and signal.raise_signal(signal.SIGTERM))[0],
         )
         with pytest.raises(erl.RunError, match="Saved step 2 and stopped"):
             erl.train(erl.load_config(None, settings_for(*settings)))

@@ -8,6 +8,7 @@ import pytest
 import erl
 from erl.runs.folder import RunFolder
 from erl.runs.history import read_metrics
+from erl.system.processes.ranks import join_ranks
 from tests import needs, tiny
 
 BUSY = [
@@ -187,7 +188,7 @@ def test_a_folder_of_other_files_and_a_folder_in_use_are_refused(train, settings
     with pytest.raises(erl.InputError, match="left alone"):
         train(run="papers")
     assert [path.name for path in (tmp_path / "papers").iterdir()] == ["thesis.tex"]
-    held = RunFolder(erl.load_config(None, settings_for()), {})
+    held = RunFolder(erl.load_config(None, settings_for()), join_ranks(), {}, None)
     with pytest.raises(erl.InputError, match="another erl-train"):
         train()
     held.close()

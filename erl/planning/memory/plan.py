@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from erl.config.deepspeed import user_settings
-from erl.config.schema import Config
-from erl.models.shape import Shape
 from erl.planning.memory.footprint import GB, USABLE, Footprint, Parts
 from erl.planning.memory.hardware import Hardware
 from erl.planning.memory.job import Job
-
-__all__ = ["GB", "Plan", "make_plan", "plan_of"]
 
 _ERROR = 0.25  # of the activations, left free when it is chosen how many layers keep theirs
 
@@ -47,10 +42,6 @@ class Plan:
     @property
     def context(self) -> int:
         return self.job.context
-
-    @property
-    def gradient_checkpointing(self) -> bool:
-        return self.recomputed_layers > 0
 
     @property
     def shards_weights(self) -> bool:
@@ -114,13 +105,6 @@ def _verdict(needed: float, memory: int | None) -> str:
         return line
     verdict = "fits" if _within(needed, memory) else f"DOES NOT FIT in {USABLE:.0%} of that"
     return f"{line} of {memory / GB:.1f} GB: {verdict}"
-
-
-def make_plan(
-    config: Config, model_config: Mapping[str, Any], hardware: Hardware, teacher: Shape | None = None
-) -> Plan:
-    """For training."""
-    return plan_of(Job(config, Shape.of(model_config), hardware, teacher))
 
 
 def plan_of(job: Job) -> Plan:

@@ -60,7 +60,8 @@ class Trainer:
     done: int = 0  # steps, which is also the version of the learner's weights
     _synced: bool = False
 
-    def step(self) -> StepResult:
+    def step(self, before_update: Callable[[], None] = lambda: None) -> StepResult:
+        """The learner's weights and moments stay as they are until `before_update` has returned."""
         step = self.done + 1
         clock = Stopwatch(self.ranks.device)
         with clock("step"):
@@ -72,7 +73,7 @@ class Trainer:
             if self.learner is None:
                 result = StepResult({}, episodes, [], [], self.memory.update(episodes))
             else:
-                result = self._learn(self.learner, episodes, step, clock)
+                result = self._learn(self.learner, episodes, step, clock, before_update)
         self.done = step
         costs = clock.times | {"memory/peak_gb": peak_memory_gb(self.ranks.device)}
         return replace(result, metrics={"step": step, "tokens/sampled": 0} | measured | result.metrics | costs)
@@ -98,7 +99,9 @@ class Trainer:
             metrics |= lag_metrics(episodes, version)
         return episodes, metrics | self.feed.groups.metrics(episodes)
 
-    def _learn(self, learner: Learner, episodes: list[Episode], step: int, clock: Stopwatch) -> StepResult:
+    def _learn(
+        self, learner: Learner, episodes: list[Episode], step: int, clock: Stopwatch, before_update: Callable[[], None]
+    ) -> StepResult:
         config = self.config
         with clock("sync"):
             self._rest_sampler()
@@ -112,6 +115,7 @@ class Trainer:
                 samples = assign_credit(episodes, rows, config)
             remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
         with clock("update"):
+            before_update()
             metrics, trained = self._update(learner, episodes, rows, samples, step)
         metrics |= {"model/bits": self.guards.bits}
         return StepResult(metrics | no_signal(episodes, samples), episodes, samples, trained, remembered)

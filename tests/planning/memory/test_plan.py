@@ -8,9 +8,10 @@ import transformers
 import erl
 from erl.config.load import recipe_names
 from erl.models.shape import Shape
+from erl.planning.memory.footprint import GB
 from erl.planning.memory.hardware import Hardware
 from erl.planning.memory.job import Job
-from erl.planning.memory.plan import GB, make_plan, plan_of
+from erl.planning.memory.plan import plan_of
 from erl.planning.memory.remedies import advice
 from tests import made, tiny
 
@@ -54,10 +55,14 @@ MODELS = {
 }
 
 
+def plan_for(config, sizes, hardware):
+    return plan_of(Job(config, Shape.of(sizes), hardware))
+
+
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if "/" in name])
 def test_each_recipe_for_gpus_fits_eight_cards_as_it_is(recipe):
     config = erl.load_config(recipe)
-    assert make_plan(config, MODELS[config.model.name], NODE).fits
+    assert plan_for(config, MODELS[config.model.name], NODE).fits
 
 
 @pytest.mark.parametrize("kind", [*tiny.RECENT, "qwen3_moe"])
@@ -76,31 +81,31 @@ def test_parameters_are_counted_from_the_config_alone(kind, sizes):
 @pytest.mark.parametrize("sizes", [QWEN3_4B, OLMO3_7B], ids=["4B", "7B"])
 @pytest.mark.parametrize("recipe", [name for name in recipe_names() if name.startswith("paper/")])
 def test_each_paper_recipe_fits_eight_cards(recipe, sizes):
-    plan = make_plan(erl.load_config(recipe), sizes, NODE)
+    plan = plan_for(erl.load_config(recipe), sizes, NODE)
     assert (plan.fits, plan.backend) == (True, "vllm")
 
 
 def test_auto_is_the_lowest_stage_that_fits_and_there_the_fewest_layers_to_recompute():
     config = made.config("model.dtype=auto")
-    plans = [make_plan(config, QWEN3_4B, Hardware(8, gb * GB, True)) for gb in (400, 80, 56, 36)]
+    plans = [plan_for(config, QWEN3_4B, Hardware(8, gb * GB, True)) for gb in (400, 80, 56, 36)]
     assert [plan.zero_stage for plan in plans] == [0, 1, 2, 3]
     assert plans[0].recomputed_layers == 0 < plans[1].recomputed_layers < 36
-    assert make_plan(made.config(), QWEN3_4B, Hardware(1, 400 * GB, False)).zero_stage is None
+    assert plan_for(made.config(), QWEN3_4B, Hardware(1, 400 * GB, False)).zero_stage is None
 
 
 @pytest.mark.parametrize("sizes", [QWEN3_32B, QWEN3_30B_A3B], ids=["32B", "30B-A3B"])
 def test_the_largest_models_fit_eight_cards_with_a_server_and_offload_if_the_host_has_room(sizes):
     config = erl.load_config("paper/sokoban", ["sampler.url=http://127.0.0.1:8000", "train.offload=true"])
-    plan = make_plan(config, sizes, NODE)
+    plan = plan_for(config, sizes, NODE)
     assert (plan.fits, plan.zero_stage) == (True, 3)
     assert 60 * GB < plan.host_peak < 128 * GB
-    assert not make_plan(config, sizes, replace(NODE, host_memory=32 * GB)).fits
+    assert not plan_for(config, sizes, replace(NODE, host_memory=32 * GB)).fits
 
 
 @pytest.mark.parametrize(("sizes", "cards"), [(OLMO3_7B, Hardware(1, 80 * GB, True)), (QWEN3_32B, NODE)])
 def test_the_advice_is_settings_that_fit_and_none_of_them_is_idle(sizes, cards):
     def plan(changes):
-        return make_plan(erl.load_config("paper/sokoban", changes), sizes, cards)
+        return plan_for(erl.load_config("paper/sokoban", changes), sizes, cards)
 
     assert "DOES NOT FIT" in plan([]).describe()
     changes = re.search("`(.*)`", advice(plan([])))[1].split()
@@ -110,7 +115,7 @@ def test_the_advice_is_settings_that_fit_and_none_of_them_is_idle(sizes, cards):
 
 def test_advice_after_running_out_of_memory_names_nothing_that_is_already_so():
     config = erl.load_config("paper/sokoban", ["model.lora_rank=16", "train.gradient_checkpointing=true"])
-    said = advice(make_plan(config, QWEN3_4B, NODE))
+    said = advice(plan_for(config, QWEN3_4B, NODE))
     assert "max_context_tokens" in said
     assert "lora_rank" not in said
     assert "checkpointing" not in said

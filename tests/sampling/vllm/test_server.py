@@ -20,7 +20,7 @@ from erl.training.step import trainer
 from tests import made, needs, tiny
 from tests.processes import free_port, wait_until
 from tests.sampling.local.test_sampler import assert_drawn_from, converse, prompts
-from tests.training.saving.held import assert_every_task_once, held_run
+from tests.training.held import assert_every_task_once, held_run
 
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",

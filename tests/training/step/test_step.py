@@ -24,7 +24,7 @@ def train(settings_for):
 def results(monkeypatch):
     """What each step returned."""
     seen, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self: seen.append(step(self)) or seen[-1])
+    monkeypatch.setattr(Trainer, "step", lambda *given: seen.append(step(*given)) or seen[-1])
     return seen
 
 

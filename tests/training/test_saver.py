@@ -15,7 +15,7 @@ from erl.cli import export
 from erl.models.weights import shards
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import check_run, read_metrics
-from erl.training.saving.checkpointing import CheckpointWriter
+from erl.training.saver import Saver
 from erl.training.step.trainer import Trainer
 from tests import naive, needs, tiny
 from tests.training.changing_ranks import LEGS, SETTINGS
@@ -41,16 +41,18 @@ def checkpoint_names(run):
 def slow_disk(monkeypatch):
     """No file of a checkpoint is written until the run waits for it, or gives it up."""
     save_file = shards.save_file
-    start = CheckpointWriter.start
+    start = Saver.start_checkpoint
     gate = threading.Event()
 
     def saving(*arguments):
         assert gate.wait(60)
         save_file(*arguments)
 
-    def starting(self, contents):
+    def starting(self):
+        if self._tried == self._trainer.done:
+            return
         gate.clear()
-        start(self, contents)
+        start(self)
         for waiter, name in ((self._writing, "result"), (self._thread, "shutdown")):
             monkeypatch.setattr(waiter, name, opening(getattr(waiter, name)))
 
@@ -58,7 +60,7 @@ def slow_disk(monkeypatch):
         return lambda: gate.set() or wait()
 
     monkeypatch.setattr(shards, "save_file", saving)
-    monkeypatch.setattr(CheckpointWriter, "start", starting)
+    monkeypatch.setattr(Saver, "start_checkpoint", starting)
 
 
 def test_the_next_step_samples_during_a_save_which_still_holds_its_own_step(train, request, monkeypatch, tmp_path):
@@ -85,10 +87,10 @@ def test_a_fault_lets_a_save_finish_and_a_second_ctrl_c_gives_it_up(
 ):
     step = Trainer.step
 
-    def failing(self):
+    def failing(self, wait):
         if self.done:
             raise fault
-        return step(self)
+        return step(self, wait)
 
     monkeypatch.setattr(Trainer, "step", failing)
     with pytest.raises(type(fault)):

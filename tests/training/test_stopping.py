@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 from erl.errors import RunError
 from erl.system.processes.ranks import Ranks
-from erl.training import agreement
+from erl.training import stopping
 
-agreement._PATIENCE = datetime.timedelta(seconds=8)
+stopping._PATIENCE = datetime.timedelta(seconds=8)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def work(rank, failing):
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/{failing}", rank=rank, world_size=2)
     dist.barrier()
-    agreed = agreement.Agreement(Ranks(rank, 2, torch.device("cpu")))
+    agreed = stopping.Agreement(Ranks(rank, 2, torch.device("cpu")))
     if str(rank) in failing:
         os.write(1, f"{failing}:{agreed.all_have_stopped(RunError())}\\n".encode())
     with contextlib.suppress(RuntimeError):

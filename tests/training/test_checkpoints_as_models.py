@@ -106,7 +106,7 @@ def test_a_run_that_went_past_its_model_is_scored_by_its_newest_weights(train, s
 
 def test_best_holds_the_first_of_the_highest_scores_across_a_resume(train, monkeypatch, tmp_path):
     scores = iter([0.1, 0.3, 0.6, 0.6, 0.2])
-    monkeypatch.setattr("erl.training.loop.summarise", lambda *_: {"eval/success": next(scores)})
+    monkeypatch.setattr("erl.training.run.summarise", lambda *_: {"eval/success": next(scores)})
     settings = ["eval={every: 1, samples: 1, tasks: 1}", "run={keep_best: true, keep_checkpoints: 1}"]
     second = contents(train(*settings, "train.steps=2") / "model")
     run = train(*settings, "train.steps=4")

@@ -1,0 +1,78 @@
+"""What every job does to its process: it joins the ranks, tunes the device, and explains known failures."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import re
+from collections.abc import Iterator
+
+import torch
+
+from erl.config.schema import DEMO_MODEL
+from erl.demo.warm_start import demo_model
+from erl.errors import RunError
+from erl.planning.memory.plan import Plan
+from erl.planning.memory.remedies import advice
+from erl.planning.preflight import AnyInputs
+from erl.system.cuda import tuned_for_gpu
+from erl.system.files import cache_folder, require_utf8
+from erl.system.hardware import keep_freed_memory, return_freed_memory
+from erl.system.processes.ranks import Ranks, joined_ranks
+from erl.system.progress import report_progress
+
+_TINY = 2_000_000  # parameters; below this a second thread costs more in waiting than it saves
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|memory utilization", re.IGNORECASE)
+_PEER_GONE = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited")
+
+
+def made(model: str, seed: int) -> str:
+    """The model to load for this name. The demo's is taught on first use."""
+    if model != DEMO_MODEL:
+        return model
+    require_utf8("ERL_CACHE", str(cache_folder()))
+    return str(demo_model(seed))
+
+
+@contextlib.contextmanager
+def working(inputs: AnyInputs) -> Iterator[tuple[AnyInputs, Ranks]]:
+    """Yields the inputs with their model `made`, and the ranks."""
+    threads = torch.get_num_threads()
+    with explained(inputs.plan), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, threads)
+        report_progress("joining the ranks")
+        ranks = stack.enter_context(joined_ranks())
+        if ranks.device.type == "cpu":
+            if inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
+                return_freed_memory()
+            else:
+                keep_freed_memory()
+            torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
+        else:
+            stack.enter_context(tuned_for_gpu(inputs.config.sampler.deterministic))
+        yield dataclasses.replace(inputs, model=made(inputs.model, inputs.config.seed)), ranks
+
+
+@contextlib.contextmanager
+def explained(plan: Plan | None = None) -> Iterator[None]:
+    """Turns the failures that have a known remedy into one message."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        reason = str(error).partition("\n")[0][:300]
+        if "KV cache" in reason or "cache blocks" in reason:
+            remedy = "Raise sampler.gpu_share or sampler.cache_gb, or lower rollout.max_context_tokens."
+            raise RunError(f"vLLM has too little memory: {reason} {remedy}") from error
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
+            raise RunError(f"Out of memory: {reason} {advice(plan) if plan else ''}".strip()) from error
+        if "does not have a deterministic implementation" in reason:
+            kernel = reason.partition(" does not have")[0]
+            raise RunError(f"sampler.deterministic: torch cannot repeat {kernel} on a GPU. Set it to false.") from error
+        if _PEER_GONE.search(str(error)):
+            raise RunError("Another rank has gone. The same command resumes from the last checkpoint.") from error
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(f"The disk is full ({error}). Once there is room, the same command resumes.") from error
+        raise
