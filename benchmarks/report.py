@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from erl.report.analysis.findings import Alerts
 from erl.report.page.writing import write_report
 from erl.runs.history import episodes_path, read_episodes
 from erl.system.progress import report_progress
-from erl.terminal.alerts import Alerts
 from erl.terminal.display import Display
 from tests.report.folders import attempt, episode, steps, write_run
 

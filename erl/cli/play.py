@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import io
+import json
+import logging
+import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
 
+from erl.agents.agent import Replay
+from erl.chat.messages import reply_message
 from erl.cli.command import config_parser, parse_config_arguments, run_command
-from erl.cli.play_prompts import what_follows
-from erl.cli.play_screen import Screen
 from erl.config.load import load_config
 from erl.config.schema import Config
 from erl.envs.catalog import load_sources
-from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.checks import CheckedStart, EnvFault
 from erl.envs.runtime.pool import EnvPool
+from erl.envs.runtime.turns import Answer, Outcome, opening
 from erl.errors import InputError, RunError
+from erl.experience.lessons import is_one_chat
+from erl.experience.mistakes import resumption
 from erl.experience.prompts import Prompts
 from erl.system.loops import run_to_end
-from erl.system.progress import report_progress
-from erl.types import Attempt, Call, Completion, Stop, Task
+from erl.system.progress import progress_hidden, report_progress
+from erl.system.text import printable
+from erl.types import Attempt, Call, Completion, End, Message, Reply, Stop, Task, ToolCall
+
+log = logging.getLogger(__name__)
 
 _TYPED = Completion((), (), Stop.EOS, version=0)  # a person's reply has no ids
 _WAITING = "waiting for the environment"
+_CALL = re.compile(r"\s*(?P<name>\w+)\s*(?P<arguments>\{.*)?")
+_HOW_TO_CALL = 'Tools. To call one, type its name and a JSON object: name {"argument": "value"}'
+_CHARACTERS_PER_TOKEN = 4  # no tokenizer is loaded, so a long attempt is shortened only about as training would
+_WRITTEN = "(the lesson that the reflector writes)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,17 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--prompts", action="store_true", help="after a failure, print what the reflector and the retry would be shown"
     )
     arguments = parse_config_arguments(parser, argv)
-
-    def command() -> None:
-        config = load_config(arguments.recipe, arguments.overrides)
-        play(config, arguments.task, arguments.json, arguments.prompts)
-
-    return run_command(command)
+    return run_command(lambda: _play_task(arguments))
 
 
-def play(config: Config, number: int, as_json: bool, show_prompts: bool = False) -> None:
-    screen = Screen(sys.stdout, as_json)
-    prompts = Prompts(config.algorithm) if show_prompts else None
+def _play_task(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.recipe, arguments.overrides)
+    number = arguments.task
+    dialogue = _Dialogue(sys.stdout, arguments.json)
+    prompts = Prompts(config.algorithm) if arguments.prompts else None
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
     with contextlib.redirect_stdout(sys.stderr):  # an environment's own prints stay out of the transcript
@@ -58,14 +70,14 @@ def play(config: Config, number: int, as_json: bool, show_prompts: bool = False)
         with contextlib.closing(pool):
             suite.prepare([task])
             try:
-                attempt = run_to_end(_play(pool, task, screen))
+                attempt = run_to_end(_play(pool, task, dialogue))
             except EnvFault as fault:
                 raise RunError(f"The environment failed: {fault}") from fault
     if prompts is not None:
-        screen.show_prompts(what_follows(attempt, prompts, config))
+        dialogue.show_prompts(what_follows(attempt, prompts, config))
 
 
-async def _play(pool: EnvPool, task: Task, screen: Screen) -> Attempt | None:
+async def _play(pool: EnvPool, task: Task, dialogue: _Dialogue) -> Attempt | None:
     """None if the input ends first."""
     with contextlib.suppress(ValueError):  # raised off the main thread, which no signal reaches
         # asyncio's own handler waits for an `await`, and so would sit out a Ctrl-C at the prompt.
@@ -73,16 +85,158 @@ async def _play(pool: EnvPool, task: Task, screen: Screen) -> Attempt | None:
     async with pool.open(task) as env:
         report_progress(_WAITING)
         start = await env.reset()
-        screen.show_start(start)
+        dialogue.show_start(start)
         calls: list[Call] = []
         end = None
         while end is None:
-            reply = screen.ask(start)
+            reply = dialogue.ask(start)
             if reply is None:
                 return None
             report_progress(_WAITING)
             answer = await env.answer(reply)
             calls.append(Call(0, (), _TYPED, reply, answer.observation, answer.reward))
             end = env.outcome.end
-            screen.show_turn(answer, env.outcome, end)
+            dialogue.show_turn(answer, env.outcome, end)
     return env.outcome.attempt(start.system, tuple(calls), end)
+
+
+class _Dialogue:
+    """What is printed and read, as text or as JSON."""
+
+    def __init__(self, output: TextIO, as_json: bool) -> None:
+        self._output = output
+        self._as_json = as_json
+
+    def show_start(self, start: CheckedStart) -> None:
+        record = {"turn": 0, "system": start.system, "observation": start.observation, "reward": 0.0, "done": False}
+        parts = [start.system]
+        if start.tools:
+            record["tools"] = start.tools
+            parts.append("\n".join([_HOW_TO_CALL, *(json.dumps(tool["function"]) for tool in start.tools)]))
+        if start.messages:
+            record["messages"] = start.messages
+            parts += map(_message_text, start.messages)
+        self._show(record, "\n\n".join([*parts, start.observation]).lstrip("\n"))
+
+    def show_turn(self, answer: Answer, outcome: Outcome, end: End | None) -> None:
+        done = end is not None
+        record = {"turn": outcome.turns, "observation": answer.observation, "reward": answer.reward, "done": done}
+        text = answer.observation
+        if answer.reward:
+            text += f"\n[reward {answer.reward:g}]"
+        if done:
+            record |= {"success": outcome.success, "feedback": outcome.feedback}
+            text += f"\n\n{_verdict(outcome, end)} at turn {outcome.turns}, with reward {outcome.reward:g}."
+        if done and outcome.feedback:
+            text += f"\nFeedback: {outcome.feedback}"
+        if done and outcome.metrics:
+            record["metrics"] = outcome.metrics
+            text += "\nMetrics: " + ", ".join(f"{name} {value:g}" for name, value in outcome.metrics.items())
+        self._show(record, text)
+
+    def show_prompts(self, chats: Mapping[str, list[Message]]) -> None:
+        for reader, messages in chats.items():
+            text = "\n\n".join(map(_message_text, messages))
+            self._show({"prompt": reader, "messages": messages}, f"\n=== What the {reader} is shown ===\n{text}")
+
+    def ask(self, start: CheckedStart) -> Reply | None:
+        """The next line, or None at the end of input."""
+        prompting = not self._as_json
+        typed = sys.stdin.isatty()
+        with progress_hidden():
+            if prompting and typed:
+                print("\n> ", end="", file=self._output, flush=True)
+            line = sys.stdin.readline()
+        if not line:
+            return None
+        text = line.rstrip("\r\n").removeprefix("\ufeff")
+        if prompting and not typed:
+            print(f"\n> {printable(text)}", file=self._output)
+        return _reply(text, [tool["function"]["name"] for tool in start.tools])
+
+    def _show(self, record: dict[str, Any], text: str) -> None:
+        print(json.dumps(record) if self._as_json else printable(text), file=self._output, flush=True)
+
+
+def _reply(text: str, tools: list[str]) -> Reply:
+    call = _CALL.fullmatch(text)
+    if call is None or call["name"] not in tools:
+        return Reply(text)
+    try:
+        arguments = json.loads(call["arguments"] or "{}")
+    except (ValueError, RecursionError):
+        arguments = call["arguments"]
+    return Reply("", tool_calls=(ToolCall(call["name"], arguments),))
+
+
+def _message_text(message: Message) -> str:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [f"{function['name']} {json.dumps(function['arguments'])}" for function in functions]
+    return "\n".join(filter(None, [f"[{message['role']}]", message["content"], *calls]))
+
+
+def _verdict(outcome: Outcome, end: End | None) -> str:
+    if outcome.success:
+        return "Success"
+    return "Failure" if end is End.DONE else "Out of turns"
+
+
+def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> dict[str, list[Message]]:
+    """The chats that training would have next: the reflector's, if any, and the retry's. With none, it logs why."""
+    reason = _why_nothing_follows(attempt, config)
+    if attempt is None or reason:
+        log.warning(f"No prompts follow, as {reason}.")
+        return {}
+    kind = config.algorithm.reflection
+    keep = config.rollout.max_context_tokens * _CHARACTERS_PER_TOKEN
+    chats = {}
+    if kind == "model":
+        chats["reflector"] = _reflectors_chat(attempt, prompts, keep, config)
+    lessons = {
+        "model": _WRITTEN,
+        "transcript": prompts.transcript(attempt, keep),
+        "feedback": prompts.feedback(attempt, keep),
+    }
+    lesson = prompts.joined([lessons.get(kind)])
+    _, replay = resumption(attempt, None, prompts)
+    if replay is not None:
+        chats["retry"] = opening(attempt.system, attempt.history, attempt.observation) + _replayed(replay, lesson)
+        return chats
+    system = prompts.with_lesson(attempt.system, lesson) if lesson else attempt.system
+    chats["retry"] = opening(system, attempt.history, attempt.observation)
+    return chats
+
+
+def _reflectors_chat(attempt: Attempt, prompts: Prompts, keep: int, config: Config) -> list[Message]:
+    continues = config.algorithm.reflect_in == "attempt" and not prompts.needs_transcript(attempt)
+    if not (continues and is_one_chat(attempt)):
+        return opening(prompts.system, (), prompts.reflection(attempt, "", keep))
+    messages = opening(attempt.system, attempt.history, attempt.observation) + _turns(attempt.calls)
+    messages[-1]["content"] = prompts.follow_up(attempt, "", keep)
+    return messages
+
+
+def _turns(calls: Sequence[Call]) -> list[Message]:
+    """The results of one reply's tool calls are shown as one message."""
+    messages = []
+    for call in calls:
+        role = "tool" if call.reply.tool_calls else "user"
+        messages += [reply_message(call.reply), Message(role=role, content=call.observation)]
+    return messages
+
+
+def _replayed(replay: Replay, lesson: str) -> list[Message]:
+    messages = _turns(replay.calls)
+    if lesson:
+        messages[-1]["content"] = replay.placement(messages[-1]["content"], lesson)
+    return messages
+
+
+def _why_nothing_follows(attempt: Attempt | None, config: Config) -> str:
+    if attempt is None:
+        return "the input ended before the attempt did"
+    if attempt.success:
+        return "a success is not retried"
+    if config.algorithm.name != "erl":
+        return f"algorithm.name={config.algorithm.name} retries nothing"
+    return ""

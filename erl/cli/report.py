@@ -32,10 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(folders: list[Path], output: Path | None, goal: float | None, csv: Path | None) -> None:
     report_progress("writing the report")
-    from erl.report.analysis.experiments import group_runs
-    from erl.report.analysis.goals import default_goal
+    from erl.report.analysis.comparison import csv_of, default_goal, group_runs
     from erl.report.analysis.runs import load_runs
-    from erl.report.analysis.spreadsheet import csv_of
     from erl.report.page.writing import page_of
 
     if goal is not None and not 0 < goal <= 1:

@@ -46,7 +46,7 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
     inputs = preflight()
 
     report_progress("loading PyTorch")
-    from erl.cli.ending import show_ending
+    from erl.terminal.ending import show_ending
     from erl.training.check import check
     from erl.training.run import train
 

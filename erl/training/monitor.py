@@ -11,13 +11,13 @@ from pathlib import Path
 
 from erl.config.schema import Config
 from erl.errors import InputError
+from erl.report.analysis.findings import Alerts
 from erl.report.page.writing import write_report
 from erl.runs.history import read_metrics, shareable_settings
 from erl.runs.trackers import Trackers
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.system.secrets import without_secrets
-from erl.terminal.alerts import Alerts
 from erl.terminal.display import Display, Goal
 from erl.terminal.screen import open_screen
 from erl.training.step.metrics import Metrics

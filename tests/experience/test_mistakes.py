@@ -10,7 +10,7 @@ import erl
 from erl.agents.agent import Actor
 from erl.agents.env_agent import EnvAgent
 from erl.chat.chat import Chat
-from erl.cli.play_prompts import what_follows
+from erl.cli.play import what_follows
 from erl.config.schema import SourceConfig
 from erl.credit.terms import assign_credit, make_rows
 from erl.envs.runtime.checks import WrongType, checked_step

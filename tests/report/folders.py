@@ -6,6 +6,7 @@ import json
 import yaml
 
 from erl.config.schema import Config
+from erl.report.analysis.runs import load_runs
 
 HOSTILE = (
     '</script><script>window.broken=1</script><img src=x onerror="window.broken=1"><!-- '
@@ -37,6 +38,19 @@ def write_run(folder, metrics=(), episodes=None, memory=(), settings=None, evalu
         for step, stored in (by_step or {}).items():
             write_lines(folder / part / f"step-{step:06d}.jsonl", stored)
     return folder
+
+
+def loaded(tmp_path, metrics, **more):
+    return load_runs([write_run(tmp_path / "run", metrics, **more)])[0]
+
+
+def seeds(tmp_path, *goal_steps):
+    return load_runs(
+        [
+            write_run(tmp_path / f"s{seed}", reaching(step), settings={"seed": seed})
+            for seed, step in enumerate(goal_steps)
+        ]
+    )
 
 
 def steps(count, changes=None):

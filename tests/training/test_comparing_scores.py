@@ -5,11 +5,11 @@ import json
 import pytest
 
 import erl
-from erl.cli.ending import show_ending
 from erl.planning.fingerprints import code_digests, code_places
 from erl.planning.preflight import read_for_training
 from erl.runs.history import check_run, read_metrics
 from erl.runs.weights import choose_weights
+from erl.terminal.ending import show_ending
 from tests.envs.playing import write_lines
 
 # The easy tasks are solved from the start, and one more of the hard ones with each step.

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from erl.report.analysis.measures import RECENT
-from erl.report.analysis.runs import Run
+from erl.errors import warn_once
+from erl.report.analysis.figures import RECENT
+from erl.report.analysis.runs import History, Run
 from erl.report.analysis.wording import percent, plural
 from erl.runs.scores import TRAINED_ON
 
@@ -87,6 +90,30 @@ def caveats(run: Run) -> Iterator[Finding]:
             when = "while the run went on" if edit.get("while_running") else "before a resume"
             files = ", ".join(map(str, edit.get("files") or ()))
             yield Finding("Edited code", f"After step {edit.get('step')}, {when}: {files}.")
+
+
+class Alerts:
+    """Says the warnings in the log as a run goes, each once."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any], earlier: Iterable[Mapping[str, Any]]) -> None:
+        """`settings` have dotted keys, and `earlier` are the metrics of the steps before a resume."""
+        self._folder = folder
+        self._settings = settings
+        self._history = History(earlier)
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self._history.add(metrics)
+        self._say(patient=True)
+
+    def finish(self) -> None:
+        """Says what a short run gave too little evidence for on the way."""
+        self._say(patient=False)
+
+    def _say(self, patient: bool) -> None:
+        run = self._history.as_run(self._folder, self._folder.name, self._settings)
+        for finding in findings(run, patient=patient):
+            if finding.warning:
+                warn_once(f"{finding.title}. {finding.text}", topic=(finding.title, finding.remedy))
 
 
 def _collapse(run: Run) -> Iterator[Finding]:

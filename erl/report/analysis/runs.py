@@ -1,4 +1,4 @@
-"""A run as the report knows it: its settings, and its metrics by column."""
+"""A run as the report knows it: its settings, its metrics by column, and how it ended."""
 
 from __future__ import annotations
 
@@ -17,8 +17,20 @@ import numpy as np
 from erl.config.load import read_yaml
 from erl.config.schema import Config, SourceConfig
 from erl.errors import InputError
+from erl.report.analysis.wording import one_line, percent
 from erl.runs.history import check_run, read_metrics, shareable_settings
 from erl.runs.scores import success_by_step
+from erl.system.secrets import without_secrets
+
+# The reason that run.json gives: a word for it, and what follows that word.
+_ENDINGS = {
+    "steps": ("Finished", "It ran all of its {planned:,} steps."),
+    "goal": ("Finished", "Evaluation reached eval.stop_at ({goal}) at step {step:,} of at most {planned:,}."),
+    "callback": ("Finished", "A callback ended it after step {step:,} of {planned:,}."),
+    "stopped": ("Stopped", "It was asked to, after step {step:,} of {planned:,}. The same command resumes."),
+    "failed": ("Failed", "It ended after step {step:,} of {planned:,}. {message}"),
+}
+_NO_ENDING = ("Not finished", "It was at step {step:,} of {planned:,}, and is either running or was cut short.")
 
 
 @dataclass(frozen=True)
@@ -116,8 +128,7 @@ def _settings(path: Path) -> dict[str, Any]:
     """Keys that are newer than the run get their defaults, or it would differ from a new run for lack of them."""
     stored = shareable_settings(read_yaml(path))
     defaults = dataclasses.asdict(Config())
-    mixed = dict.fromkeys(key.split(".")[2] for key in stored if key.startswith("env.mix."))
-    defaults["env"]["mix"] = dict.fromkeys(mixed, dataclasses.asdict(SourceConfig()))
+    defaults["env"]["mix"] = dict.fromkeys(mixed_sources(stored), dataclasses.asdict(SourceConfig()))
     settings = shareable_settings(json.loads(json.dumps(defaults))) | stored  # with lists for tuples, as YAML has
     for key in ("train.steps", "train.tasks_per_step", "eval.stop_at"):  # which the report reckons with
         if not _is_number(settings[key] or 0):
@@ -125,5 +136,53 @@ def _settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def mixed_sources(settings: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(key.split(".")[2] for key in settings if key.startswith("env.mix.")))
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class State:
+    word: str
+    why: str
+
+    @property
+    def finished(self) -> bool:
+        return self.word == "Finished"
+
+
+def state_of(run: Run) -> State:
+    ending = run.section("ending")
+    word, why = _ENDINGS.get(str(ending.get("reason") or _reason_by_export(run)), _NO_ENDING)
+    facts = {
+        "step": run.last_step,
+        "planned": run.settings["train.steps"],
+        "goal": percent(run.settings["eval.stop_at"] or 0),
+        "message": one_line(without_secrets(str(ending.get("message") or "")), 600),
+    }
+    return State(word, " ".join([why.format(**facts).strip(), *_remarks(run)]))
+
+
+def _reason_by_export(run: Run) -> str | None:
+    """The first release recorded no ending, but exported a model only when it had finished."""
+    if run.facts.get("exported_step") != run.last_step:
+        return None
+    if run.last_step >= run.settings["train.steps"]:
+        return "steps"
+    goal = run.settings["eval.stop_at"]
+    _, success = run.measured("eval/success")
+    return "goal" if goal and len(success) and success[-1] >= goal else None
+
+
+def _remarks(run: Run) -> list[str]:
+    remarks = []
+    parent = run.section("started_from")
+    if parent:
+        remarks.append(f"It branched from {parent.get('run')} after step {parent.get('step')}.")
+    best = run.section("exports", "best")
+    if best:
+        remarks.append(f"best/ holds step {best.get('step')}.")
+    return remarks

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from erl.report.analysis.figures import TIME, TOKENS
 from erl.report.analysis.runs import Run
 
 
@@ -147,8 +148,8 @@ def clock_of(run: Run, points: int) -> dict[str, list[float]]:
     kept = evenly(len(run.steps), points)
     return {
         "steps": run.steps[kept].tolist(),
-        "tokens": run.spent("tokens/sampled", "tokens/trained")[kept].tolist(),
-        "time": _rounded(run.spent("time/step")[kept], 7),
+        "tokens": TOKENS.by_step(run)[kept].tolist(),
+        "time": _rounded(TIME.by_step(run)[kept], 7),
     }
 
 

@@ -1,16 +1,30 @@
-"""A stored episode, cut down to what the page shows of it."""
+"""As much of a run's episodes and lessons as fits in the page, each cut down to what is shown of it."""
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from erl.report.page.embedding import NAME_CHARACTERS, TEXT_CHARACTERS, text_of
+from erl.errors import InputError
+from erl.report.analysis.runs import Run
+from erl.report.analysis.wording import shortened
+from erl.report.page.curves import evenly
 from erl.runs.episodes import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
-from erl.runs.history import Record
+from erl.runs.history import Record, episode_steps, episodes_path, read_memory, sample_episodes
+from erl.system.text import printable
 
+_EPISODES_A_STEP = 16
+_EPISODES = 3_000  # in all, however small they are
+_EARLY_STEPS = 5  # these earn about equal shares; later ones earn in inverse proportion to their number
+_HORIZON = 50_000  # steps, by which all the room is used
+_LESSONS = 1_000
+
+_TEXT_CHARACTERS = 6_000
+_NAME_CHARACTERS = 200
 _EPISODE_CHARACTERS = 60_000  # for all of its turns and earlier messages
 _TURNS = 60
 _MESSAGES = 20
@@ -25,22 +39,75 @@ class _Rules:
     fixed_reflections: bool
 
 
+def episodes_of(run: Run, part: str, room: int) -> Record:
+    """A sample of the episodes in the run's folder `part`, within `room` bytes, and how many steps it has.
+
+    Each stored step earns a share of the room that depends only on how many steps came before it. So a page of the
+    same run, written later, holds every episode that an earlier one held, and a link to one of them stays good.
+    """
+    steps = episode_steps(run.folder, part)
+    shown: list[Record] = []
+    spent = 0
+    for count, step in enumerate(steps, 1):
+        earned = room * min(math.log1p(count / _EARLY_STEPS) / math.log1p(_HORIZON / _EARLY_STEPS), 1)
+        if spent >= earned:
+            continue
+        for stored in sample_episodes(run.folder, step, _EPISODES_A_STEP, part):
+            episode = _excerpt(run, part, step, stored)
+            cost = max(_size_of(episode), room // _EPISODES)
+            if spent + cost <= room:
+                shown.append(episode)
+            spent += cost  # perhaps more than is earned, which the next steps repay
+            if spent >= earned:
+                break
+    shown.sort(key=lambda episode: (episode["step"], episode["slot"], episode["member"]))
+    return {"shown": shown, "steps": len(steps)}
+
+
+def _excerpt(run: Run, part: str, step: int, stored: Record) -> Record:
+    try:
+        return {"step": step, **excerpt_of(stored, run.settings)}
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InputError(
+            f"{episodes_path(run.folder, step, part)}: a line is not an episode as erl writes them ({error!r}). "
+            "Mend or delete the file."
+        ) from error
+
+
+def memory_of(run: Run, room: int) -> Record:
+    """Evenly spaced lessons within `room` bytes, and how many entered the memory."""
+    admitted = read_memory(run.folder)
+    count = _LESSONS
+    while True:
+        shown = [_lesson(admitted[index]) for index in evenly(len(admitted), count)]
+        if not shown or _size_of(shown) <= room:
+            break
+        count = len(shown) // 2
+    # Only in the paper's memory does a lesson replace the one before it, so that the two are worth comparing.
+    return {"shown": shown, "admitted": len(admitted), "replaces": run.settings.get("algorithm.memory") is True}
+
+
+def _lesson(record: Record) -> Record:
+    source = _text(record.get("source"), _NAME_CHARACTERS)
+    return {"step": record["step"], "source": source, "lesson": _text(record.get("lesson"))}
+
+
 def excerpt_of(episode: Stored, settings: Mapping[str, Any]) -> Record:
     rounds = rounds_of(episode)
     attempts = [episode["first"], *(round_["second"] for round_ in rounds if round_.get("second"))]
     fixed = bool(settings.get("rollout.ignore_eos"))
     rules = _Rules(
-        characters=min(TEXT_CHARACTERS, _EPISODE_CHARACTERS // max(sum(map(_count_texts, attempts)), 1)),
+        characters=min(_TEXT_CHARACTERS, _EPISODE_CHARACTERS // max(sum(map(_count_texts, attempts)), 1)),
         fixed_replies=fixed or settings.get("rollout.max_turn_tokens") == 1,
         fixed_reflections=fixed,
     )
     return {
-        **{key: text_of(episode.get(key), NAME_CHARACTERS) for key in ("task", "source", "kind")},
+        **{key: _text(episode.get(key), _NAME_CHARACTERS) for key in ("task", "source", "kind")},
         "slot": int(episode.get("slot", 0)),
         "member": int(episode.get("member", 0)),
         "first": _attempt(episode["first"], rules),
         "rounds": [_round(round_, rules) for round_ in rounds],
-        **({"teacher": text_of(episode["teacher"]["note"])} if episode.get("teacher") else {}),
+        **({"teacher": _text(episode["teacher"]["note"])} if episode.get("teacher") else {}),
     }
 
 
@@ -63,7 +130,7 @@ def _round(round_: Stored, rules: _Rules) -> Record:
     reflection = round_.get("reflection")
     retry = round_.get("second")
     return {
-        "lesson": None if lesson is None else text_of(lesson),
+        "lesson": None if lesson is None else _text(lesson),
         "reflection": reflection and _reflection(reflection, rules),
         "retry": retry and _attempt(retry, rules),
         "distilled": bool(round_.get("distilled")),
@@ -75,11 +142,11 @@ def _attempt(attempt: Stored, rules: _Rules) -> Record:
     history = attempt.get("history", [])
     metrics = islice(attempt.get("metrics", {}).items(), _METRICS)
     return {
-        **{key: text_of(attempt.get(key)) for key in ("system", "observation", "feedback", "end")},
+        **{key: _text(attempt.get(key)) for key in ("system", "observation", "feedback", "end")},
         **_credit(attempt),
         "reward": _figure(attempt["reward"]),
         "success": bool(attempt["success"]),
-        "metrics": [[text_of(name, NAME_CHARACTERS), _figure(value)] for name, value in metrics],
+        "metrics": [[_text(name, _NAME_CHARACTERS), _figure(value)] for name, value in metrics],
         "messages": len(history),
         "history": [_message(message, rules) for message in history[-_MESSAGES:]],
         "turns": [_turn(number, turn, rules) for number, turn in _kept_turns(attempt["turns"])],
@@ -87,11 +154,11 @@ def _attempt(attempt: Stored, rules: _Rules) -> Record:
 
 
 def _message(message: Stored, rules: _Rules) -> Record:
-    return {"role": text_of(message["role"], NAME_CHARACTERS), "text": text_of(message_text(message), rules.characters)}
+    return {"role": _text(message["role"], _NAME_CHARACTERS), "text": _text(message_text(message), rules.characters)}
 
 
 def _turn(number: int, turn: Stored, rules: _Rules) -> Record:
-    answer = {"observation": text_of(turn["observation"], rules.characters), "reward": _figure(turn["reward"])}
+    answer = {"observation": _text(turn["observation"], rules.characters), "reward": _figure(turn["reward"])}
     place = {"number": number, "row": int(turn.get("row", 0))}
     if turn.get("replayed"):
         place["replayed"] = True
@@ -100,16 +167,16 @@ def _turn(number: int, turn: Stored, rules: _Rules) -> Record:
 
 def _reflection(reflection: Stored, rules: _Rules) -> Record:
     verdicts = {"malformed": reflection["lesson"] is None, "leaked": bool(reflection.get("leaked"))}
-    return _reply(reflection, TEXT_CHARACTERS, rules.fixed_reflections) | _credit(reflection) | verdicts
+    return _reply(reflection, _TEXT_CHARACTERS, rules.fixed_reflections) | _credit(reflection) | verdicts
 
 
 def _reply(reply: Stored, characters: int, fixed_length: bool) -> Record:
     tokens = int(reply.get("served_tokens", len(reply["token_ids"])))
-    record: Record = {"text": text_of(answer_of(reply), characters), "tokens": tokens}
+    record: Record = {"text": _text(answer_of(reply), characters), "tokens": tokens}
     if reply.get("reasoning"):
-        record["reasoning"] = text_of(reply["reasoning"], characters)
+        record["reasoning"] = _text(reply["reasoning"], characters)
     if reply.get("tool_calls"):
-        record["calls"] = text_of("\n".join(map(tool_call_text, reply["tool_calls"])), characters)
+        record["calls"] = _text("\n".join(map(tool_call_text, reply["tool_calls"])), characters)
     if reply["stop"] == "length" and not fixed_length:
         record["cut"] = "thought" if reply.get("cut") == "thought" else "text"
     return record
@@ -122,3 +189,17 @@ def _credit(part: Stored) -> Record:
 def _figure(value: float | None) -> str | None:
     """As text, which can also say nan."""
     return None if value is None else f"{value + 0.0:.3g}"
+
+
+def embedded(value: Any) -> str:
+    """JSON that cannot end the script element that holds it."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _size_of(value: Any) -> int:
+    """In bytes, once embedded."""
+    return len(embedded(value).encode())
+
+
+def _text(value: Any, limit: int = _TEXT_CHARACTERS) -> str:
+    return printable(shortened("" if value is None else str(value), limit))

@@ -16,31 +16,30 @@ import jinja2
 
 from erl import __version__
 from erl.config.schema import is_supervised
-from erl.report.analysis.experiments import (
+from erl.report.analysis.comparison import (
     Group,
+    costs_of,
+    csv_of,
+    default_goal,
     differing_keys,
     evaluated_apart,
+    goals_on_offer,
     group_runs,
     setting_among,
     shared_settings,
 )
+from erl.report.analysis.figures import summary_across, summary_of
 from erl.report.analysis.findings import Finding, caveats, findings
-from erl.report.analysis.goals import costs_of, default_goal, goals_on_offer
-from erl.report.analysis.runs import Run, load_runs
-from erl.report.analysis.spreadsheet import csv_of
-from erl.report.analysis.state import state_of
-from erl.report.analysis.summary import summary_across, summary_of
+from erl.report.analysis.runs import Run, load_runs, mixed_sources, state_of
 from erl.report.page.curves import SECTIONS, Chart, charts_of, clock_of, drawn_keys, series_of
-from erl.report.page.embedding import embedded
-from erl.report.page.remembered import memory_of
-from erl.report.page.selection import episodes_of
+from erl.report.page.excerpts import embedded, episodes_of, memory_of
 from erl.runs.history import EPISODES, EVALUATIONS, Record
 from erl.system.files import write_atomically
 from erl.system.secrets import redact
 from erl.system.text import printable
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("elements", "address", "series", "readout", "charts", "goals", "memory", "stages", "episodes", "start")
+_SCRIPTS = ("page", "charts", "memory", "episodes")
 
 # Shared among the runs, to keep the page under 20 MB.
 _EPISODE_BYTES = {EPISODES: 9_000_000, EVALUATIONS: 4_000_000}
@@ -128,11 +127,10 @@ def _subtitle(runs: Sequence[Run]) -> str:
     shared = shared_settings(runs)
     algorithm = shared.get("algorithm.name")
     model = shared.get("model.name", "")
-    mixed = dict.fromkeys(key.split(".")[2] for key in shared if key.startswith("env.mix."))
     parts = {
         "algorithm": algorithm,
         "estimator": None if is_supervised(algorithm) else shared.get("algorithm.estimator"),
-        "environment": ", ".join(mixed) or shared.get("env.name", "").rpartition(":")[2],
+        "environment": ", ".join(mixed_sources(shared)) or shared.get("env.name", "").rpartition(":")[2],
         "model": Path(model).name if os.path.isabs(model) else model,
     }
     return " · ".join(f"{label} {value}" for label, value in parts.items() if value)

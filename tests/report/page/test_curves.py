@@ -3,13 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from erl.report.analysis.runs import load_runs
 from erl.report.page.curves import charts_of, clock_of, evenly, series_of, thinned
-from tests.report.folders import steps, write_run
-
-
-def loaded(tmp_path, metrics):
-    return load_runs([write_run(tmp_path / "run", metrics)])[0]
+from tests.report.folders import loaded, steps
 
 
 def test_thinning_keeps_the_ends_and_averages_between_them():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from erl.terminal.transcript import show_episode
+from erl.terminal.ending import show_episode
 from tests.report.folders import HOSTILE, attempt, episode, hostile_episode, reflection, wide_episode
 
 
