@@ -25,7 +25,7 @@ def test_it_is_trained_and_reported_beside_the_others(model, settings_for, monke
     monkeypatch.setitem(TERMS, "imitation", Imitation)
     monkeypatch.setattr(WeightsConfig, "imitation", 0.5, raising=False)
     results, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self: results.append(step(self)) or results[-1])
+    monkeypatch.setattr(Trainer, "step", lambda *given: results.append(step(*given)) or results[-1])
     settings = ["env.options.dense=true", "algorithm={name: rl, kl: 0}", "train={steps: 1, max_grad_norm: 0}"]
     run = erl.train(erl.load_config(None, settings_for(*settings)))
 
