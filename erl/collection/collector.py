@@ -45,7 +45,7 @@ class Collector:
         self._samplers = samplers
         self._should_stop = should_stop
         self._overlaps = overlaps
-        self._loop = BackgroundLoop() if overlaps else PausingLoop()
+        self._loop = BackgroundLoop("erl-collection") if overlaps else PausingLoop()
         self._slots = asyncio.Semaphore(concurrency or _DEFAULT_CONCURRENCY)
         self._jobs = _Tasks()
         self._holders = _Tasks()  # of the sessions, which must outlast the jobs

@@ -82,8 +82,9 @@ class PausingLoop:
 class BackgroundLoop:
     """Runs on a thread of that name, from its first use on, and also between calls. Any thread may call it."""
 
-    def __init__(self, name: str = "erl-collection") -> None:
+    def __init__(self, name: str) -> None:
         self._name = name
+        self._last: Coroutine[Any, Any, None] | None = None
         self._forget()
         os.register_at_fork(after_in_child=self._forget)  # a child has none of its parent's threads
 
@@ -107,7 +108,6 @@ class BackgroundLoop:
     def _forget(self) -> None:
         self._starting = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._last: Coroutine[Any, Any, None] | None = None
 
     def _running(self) -> asyncio.AbstractEventLoop:
         with self._starting:
