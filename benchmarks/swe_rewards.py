@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from erl.cli.command import config_parser, parse_config_arguments, run_command
 from erl.config.load import load_config
 from erl.config.schema import Config
-from erl.envs.swe import SweSuite
 from erl.envs.swe.grading import add_hidden_tests, run_hidden_tests
+from erl.envs.swe.suite import SweSuite
 from erl.errors import RunError
 from erl.types import Task
 

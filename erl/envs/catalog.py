@@ -1,4 +1,4 @@
-"""Finds the environments that a config names, and loads their tasks."""
+"""Finds the environments that a config names, loads their tasks, and warns of duplicates and overlap."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from erl.config.schema import EnvConfig
-from erl.envs.overlap import plain, prompt_of
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, suggest
 from erl.system.secrets import refuse_hidden
+from erl.tasks.files import column_name
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,24 @@ BUILT_IN = {
     "paint": "erl.envs.games.paint:PaintSuite",
     "reasoning_gym": "erl.envs.adapters.reasoning_gym:ReasoningGymSuite",
     "sokoban": "erl.envs.grids.sokoban:SokobanSuite",
-    "swe": "erl.envs.swe:SweSuite",
+    "swe": "erl.envs.swe.suite:SweSuite",
     "table": "erl.envs.table.suite:TableSuite",
     "textworld": "erl.envs.games.textworld:TextWorldSuite",
-    "tickets": "erl.envs.tickets.suite:TicketSuite",
+    "tickets": "erl.envs.tickets:TicketSuite",
 }
 _CUSTOM = "erl.envs.adapters.custom:CustomSuite"
+
+_PROMPT_COLUMNS = (
+    "prompt",
+    "question",
+    "problem",
+    "problem_statement",
+    "messages",
+    "message",
+    "query",
+    "input",
+    "instruction",
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ def load_sources(
     sources = {}
     eval_digests = {}
     # The key of the data that trains on a task, by its prompt, and by its environment and digest.
-    trainers: dict[object, str] = dict.fromkeys(map(plain, sft_prompts), "sft.data")
+    trainers: dict[object, str] = dict.fromkeys(map(_plain, sft_prompts), "sft.data")
     for name, suite in open_suites(env, seed).items():
         wanted = train and suite.source.weight > 0
         train_tasks = suite.tasks("train") if wanted else []
@@ -130,3 +142,20 @@ def _digests(suite: Suite[Any], tasks: list[Task], split: Split) -> list[bytes]:
 def _place(task: Task) -> str:
     """The task's file and line, where its data knows them."""
     return str(getattr(task.data, "where", task.id))
+
+
+def prompt_of(data: Mapping[str, Any]) -> str | None:
+    """What a task asks, by which it is known under another id, with other columns, or inside a chat.
+
+    Of a chat, it is the user's last message. None for a task with no prompt, such as a board.
+    """
+    columns = {column_name(str(name)): value for name, value in data.items()}
+    prompt = next(filter(None, map(columns.get, _PROMPT_COLUMNS)), None)
+    if isinstance(prompt, list):
+        asked = [turn.get("content") for turn in prompt if isinstance(turn, dict) and turn.get("role") == "user"]
+        prompt = asked[-1] if asked else None
+    return _plain(prompt) if isinstance(prompt, str) else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())

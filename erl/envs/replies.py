@@ -102,6 +102,12 @@ def without_thoughts(reply: str) -> str:
     return split_thought(reply).text
 
 
+def finished_text(reply: str) -> str:
+    """A sentence that the length limit ended is no move and no answer. One word is: a limit may allow no more."""
+    said = without_thoughts(reply)
+    return "" if isinstance(reply, CutOff) and len(said.split()) > 1 else said
+
+
 def parse_action(reply: str) -> Action | None:
     """The last action of a reply, or the last before search results that the model made up."""
     text = without_thoughts(reply)[-_MAX_CHARACTERS:]

@@ -13,8 +13,7 @@ from erl.collection.schedule import shuffled
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, AlgorithmConfig, Config, command_of
-from erl.envs.catalog import Source, load_sources
-from erl.envs.overlap import prompt_of
+from erl.envs.catalog import Source, load_sources, prompt_of
 from erl.errors import InputError, forget_warnings, require_extra
 from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts

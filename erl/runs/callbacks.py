@@ -28,15 +28,9 @@ class FinishedStep:
 def check_callbacks(references: Sequence[str]) -> None:
     for reference in references:
         callback = Extension(_KEY, reference)
-        function = callback.load()
+        function = callback.load_taking(1, "must take one argument, an erl.FinishedStep")
         if inspect.iscoroutinefunction(function):
             raise callback.misuse("must be a plain function, not async")
-        try:
-            inspect.signature(function).bind(None)
-        except TypeError:
-            raise callback.misuse("must take one argument, an erl.FinishedStep") from None
-        except ValueError:
-            continue  # a function written in C does not say what it takes
 
 
 def call_back(references: Sequence[str], finished: FinishedStep) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import threading
@@ -160,6 +161,17 @@ class Extension:
         if not callable(found):
             raise self.misuse(f"must be a function or class, not {type(found).__name__}")
         return found
+
+    def load_taking(self, count: int, problem: str) -> Any:
+        """The function, unless it cannot be called with that many arguments."""
+        function = self.load()
+        try:
+            inspect.signature(function).bind(*range(count))
+        except TypeError:
+            raise self.misuse(problem) from None
+        except ValueError:
+            pass  # a function written in C does not say what it takes
+        return function
 
     def __call__(self, *arguments: Any) -> Any:
         return self.guarded(self.load(), *arguments)

@@ -17,7 +17,6 @@ from erl.system.progress import report_progress
 from erl.system.text import NamedEncoding, check_size, open_text
 from erl.tasks.csv_rows import csv_rows
 from erl.tasks.json_rows import json_rows
-from erl.types import Task
 
 MAX_BYTES = 2 << 30
 MAX_ROWS = 2_000_000
@@ -259,17 +258,3 @@ def as_row(task: Mapping[str, Any], where: str = RowData.where) -> RowData:
     row = RowData(task)
     row.where = getattr(task, "where", where)
     return row
-
-
-def row_task(row: Row, source: str, split: str, **replaced: Any) -> Task:
-    """The row's task. Its id is its place in the split, as ids in files are often missing or repeated."""
-    kind = row.find("kind")
-    return Task(
-        f"{split}-{row.number}", source, as_row(row.values | replaced, row.where), kind if isinstance(kind, str) else ""
-    )
-
-
-def without_id(data: Mapping[str, Any]) -> dict[str, Any]:
-    """What a row says, so that a copy under another id, or in CSV where the other is in JSON, is the same task."""
-    said = {column_name(key): str(value) if type(value) in (int, float) else value for key, value in data.items()}
-    return {key: value for key, value in said.items() if key not in ("id", "_id", "uid")} or said

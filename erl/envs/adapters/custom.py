@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.config.fields import UnknownKey
-from erl.envs.adapters.row_suite import RowSuite
 from erl.envs.protocol import Env
+from erl.envs.suite import RowSuite
 from erl.errors import InputError
 from erl.system.user_code import load_object
 from erl.tasks.files import as_row

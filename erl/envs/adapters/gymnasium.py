@@ -13,11 +13,11 @@ from erl.envs.actions import read_word
 from erl.envs.answers import nested
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.replies import CutOff, without_thoughts
-from erl.envs.suite import Split, Suite
+from erl.envs.suite import SeedOptions, Split, Suite, read_seed
 from erl.errors import InputError, require_extra
 from erl.system.seeds import stable_seed
 from erl.system.user_code import import_place, load_object
-from erl.tasks.files import Row, stream_rows
+from erl.tasks.files import Row
 from erl.types import Task
 
 _HIGHLIGHT = re.compile(r"\x1b\[(?:\d+;)*4\d(?:;\d+)*m(.*?)\x1b\[0m")  # how toy-text games mark the player
@@ -25,15 +25,13 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
-class GymnasiumOptions:
+class GymnasiumOptions(SeedOptions):
     id: str | None = setting(None, "A registered id, `module:id` to import a module first, or `file.py:Class`.")
     kwargs: dict[str, Any] = setting(
         {}, "Arguments for the environment. With `render_mode: ansi` its drawing is shown."
     )
     system: str = setting("", "The system prompt.")
     actions: tuple[str, ...] = setting((), "Names for the actions of a `Discrete` space, in order; empty uses numbers.")
-    train_tasks: int = setting(1000, "Seeds to train on, without a task file.", at_least=1, at_most=1_000_000)
-    eval_tasks: int = setting(100, "Other seeds to evaluate on, likewise.", at_least=0, at_most=1_000_000)
 
 
 class GymnasiumEnv(Env):
@@ -84,24 +82,32 @@ class GymnasiumEnv(Env):
 
 class GymnasiumSuite(Suite[GymnasiumOptions]):
     options_type = GymnasiumOptions
+    columns = ("seed",)
     run_in = "thread"
 
-    def read_options(self) -> GymnasiumOptions:
+    def check(self) -> None:
         require_extra("gymnasium", "gymnasium", f"{self.key}.name=gymnasium")
-        options: GymnasiumOptions = super().read_options()
-        return options
 
     def tasks(self, split: Split) -> list[Task]:
         self.make().close()  # so that a wrong id or space is refused before a model loads
-        if (path := self.path(split)) is not None:
-            return [
-                Task(f"{split}-{row.number}", self.name, _reset_data(row))
-                for row in stream_rows(path, ["seed"], self.encoding)
-            ]
+        return super().tasks(split)
+
+    def generate(self, split: Split) -> list[dict[str, int]]:
         parity = 0 if split == "train" else 1  # even seeds train, odd ones evaluate
         first = stable_seed(self.seed, "gymnasium") % 2**30 * 2 + parity
-        count = self.options.train_tasks if split == "train" else self.options.eval_tasks
-        return [Task(f"{split}-{number}", self.name, {"seed": first + 2 * number}) for number in range(count)]
+        return [{"seed": first + 2 * number} for number in range(self.options.count(split))]
+
+    def read_row(self, row: Row) -> dict[str, Any]:
+        """`seed` and `options` for `reset`. Without an `options` column, the row's other columns are the options."""
+        given = row.find("seed")
+        seed = 0 if given is None else read_seed(given, row.where)
+        options = nested(row.find("options"))
+        if options is None:
+            others = {key: value for key, value in row.values.items() if key.lower() not in ("seed", "options")}
+            return {"seed": seed, "options": others or None}
+        if not isinstance(options, dict):
+            raise InputError(f"{row.where}: options must be a JSON object, not {options!r:.60}.")
+        return {"seed": seed, "options": options}
 
     def make(self) -> Env:
         env = self._create()
@@ -149,16 +155,3 @@ def _state(terminated: bool, truncated: bool) -> str:
     if terminated:
         return "ended"
     return "ran out of time" if truncated else "had not ended"
-
-
-def _reset_data(row: Row) -> dict[str, Any]:
-    """`seed` and `options` for `reset`. Without an `options` column, the row's other columns are the options."""
-    seed = row.find("seed")
-    options = nested(row.find("options"))
-    if seed is not None and not re.fullmatch(r"[0-9]{1,20}(\.0)?", str(seed)):
-        raise InputError(f"{row.where}: seed must be a whole number from 0, not {seed!r:.60}.")
-    if options is None:
-        options = {key: value for key, value in row.values.items() if key.lower() not in ("seed", "options")} or None
-    elif not isinstance(options, dict):
-        raise InputError(f"{row.where}: options must be a JSON object, not {options!r:.60}.")
-    return {"seed": int(str(seed or 0).removesuffix(".0")), "options": options}

@@ -1,4 +1,4 @@
-"""An environment that runs on an OpenEnv server."""
+"""An environment that runs on an OpenEnv server, and how a reply becomes its JSON action."""
 
 from __future__ import annotations
 
@@ -10,23 +10,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.config.fields import setting
-from erl.envs.adapters.openenv_actions import Actions, actions_for
 from erl.envs.adapters.openenv_client import ServerError, Session, action_schema
 from erl.envs.protocol import Env, Start, Step
-from erl.envs.suite import Split, Suite
+from erl.envs.replies import finished_text, without_thoughts
+from erl.envs.suite import SeedOptions, Split, Suite, read_seed
 from erl.errors import InputError, RunError, suggest
 from erl.system.addresses import check_url
+from erl.system.nesting import deeper_than
 from erl.system.progress import report_progress
-from erl.system.seeds import stable_seed
-from erl.tasks.files import Row, column_name, stream_rows
+from erl.tasks.files import Row, column_name
 from erl.types import Task
 
 _TASKS_TRIED = 3  # for whether a reset can be repeated
-_SPLIT_SEEDS = 1 << 20  # each split's own range
+
+_MAX_OBJECTS = 200  # opening braces tried, from the reply's end
+_MAX_DEPTH = 50
 
 
 @dataclass(frozen=True)
-class OpenEnvOptions:
+class OpenEnvOptions(SeedOptions):
     url: str | None = setting(None, "The server, such as `http://localhost:8000`.")
     sessions: int = setting(
         1, "Attempts at once on a rank: the server's `max_concurrent_envs` over the ranks.", at_least=1
@@ -34,8 +36,6 @@ class OpenEnvOptions:
     system: str = setting("", "The system prompt. How to write an action is added to it.")
     action: str | None = setting(None, "The action's field that takes the reply. Null: its only one, or else JSON.")
     observation: tuple[str, ...] = setting((), "The observation's fields to show; empty shows all but `metadata`.")
-    train_tasks: int = setting(1000, "Seeds to train on, without a task file.", at_least=1, at_most=1_000_000)
-    eval_tasks: int = setting(100, "Other seeds to evaluate on, likewise.", at_least=0, at_most=1_000_000)
 
 
 class OpenEnvEnv(Env):
@@ -80,32 +80,24 @@ class OpenEnvEnv(Env):
 
 class OpenEnvSuite(Suite[OpenEnvOptions]):
     options_type = OpenEnvOptions
+    columns = ("seed",)
     run_in = "thread"
     _actions: Actions | None = None
 
-    def read_options(self) -> OpenEnvOptions:
-        options: OpenEnvOptions = super().read_options()
-        self._url = options.url or ""
+    def check(self) -> None:
+        self._url = self.options.url or ""
         check_url(self._url, f"{self.key}.options.url", "http://HOST:PORT", ("http", "https", "ws", "wss"))
-        self.max_at_once = options.sessions
-        return options
+        self.max_at_once = self.options.sessions
 
-    def tasks(self, split: Split) -> list[Task]:
-        """Each task is the arguments of a reset."""
-        path = self.path(split)
-        if path is not None:
-            return [
-                Task(f"{split}-{row.number}", self.name, _arguments(row))
-                for row in stream_rows(path, ["seed"], self.encoding)
-            ]
+    def generate(self, split: Split) -> list[dict[str, int]]:
         if self.source.train is not None:  # seeds alone are no evaluation of a file's tasks
             return []
-        first = stable_seed(self.seed, "openenv") % 1024 * 2 * _SPLIT_SEEDS
-        count = self.options.train_tasks
-        if split == "eval":
-            first += _SPLIT_SEEDS
-            count = self.options.eval_tasks
-        return [Task(f"{split}-{number}", self.name, {"seed": first + number}) for number in range(count)]
+        return [{"seed": seed} for seed in self.options.seeds(split, self.seed, "openenv")]
+
+    def read_row(self, row: Row) -> dict[str, Any]:
+        """The arguments of a reset."""
+        arguments = {key: value for key, value in row.values.items() if column_name(key) != "seed"}
+        return arguments | {"seed": read_seed(row.find("seed") or 0, row.where)}
 
     def prepare(self, tasks: Sequence[Task]) -> None:
         """A server drops a seed that its environment does not take, and says nothing."""
@@ -144,14 +136,6 @@ class OpenEnvSuite(Suite[OpenEnvOptions]):
         return _shown(observation, fields)
 
 
-def _arguments(row: Row) -> dict[str, Any]:
-    arguments = {key: value for key, value in row.values.items() if column_name(key) != "seed"}
-    seed = str(row.find("seed") or 0)
-    if not re.fullmatch(r"[0-9]{1,20}(\.0)?", seed):
-        raise InputError(f"{row.where}: seed must be a whole number from 0, not {seed!r:.60}.")
-    return arguments | {"seed": int(seed.removesuffix(".0"))}
-
-
 def _shown(observation: Mapping[str, Any], fields: Sequence[str]) -> str:
     """One field by itself, and several each after its name."""
     names = fields or [name for name in observation if name != "metadata"]
@@ -173,3 +157,73 @@ def _problems(error: ServerError) -> str:
 def _mistake(text: str, *, done: bool = False) -> Step:
     """The model's own, so it uses up a turn and is no fault."""
     return Step(text, done=done, feedback=text)
+
+
+@dataclass(frozen=True)
+class OneField:
+    """The reply is the value of one field. The server turns "3" into a number where it wants one."""
+
+    name: str
+    instructions: str
+
+    def read(self, reply: str) -> dict[str, Any] | None:
+        text = finished_text(reply)
+        return {self.name: text} if text else None
+
+
+@dataclass(frozen=True)
+class JsonObject:
+    """The action is the reply's last JSON object."""
+
+    instructions: str
+
+    def read(self, reply: str) -> dict[str, Any] | None:
+        text = without_thoughts(reply)
+        action = None
+        end = 0
+        for opening in list(re.finditer(r'\{\s*["}]', text))[-_MAX_OBJECTS:]:
+            if opening.start() >= end:
+                with contextlib.suppress(ValueError, RecursionError):
+                    action, end = _DECODER.raw_decode(text, opening.start())
+        return None if deeper_than(action, _MAX_DEPTH) else action
+
+
+Actions = OneField | JsonObject
+
+
+def actions_for(schema: dict[str, Any], chosen: str | None, key: str) -> Actions:
+    fields = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
+    if chosen is not None:
+        _check_choice(chosen, fields, schema.get("required", []), key)
+        return OneField(chosen, _field_instructions(chosen, fields[chosen]))
+    if len(fields) == 1:
+        ((name, field),) = fields.items()
+        if field.get("type") in ("string", "integer", "number", "boolean"):
+            return OneField(name, _field_instructions(name, field))
+    shown = {part: schema[part] for part in ("required", "$defs") if part in schema}
+    spelled = json.dumps({"properties": fields, **shown}, ensure_ascii=False)
+    return JsonObject(f"End your reply with your action, as one JSON object that follows this schema: {spelled}")
+
+
+def _check_choice(chosen: str, fields: dict[str, Any], required: list[str], key: str) -> None:
+    if chosen not in fields:
+        raise InputError(f"{key}: the server's action has no field {chosen!r}. {suggest(chosen, fields)}")
+    others = [name for name in required if name != chosen]
+    if others:
+        raise InputError(
+            f"{key}: the server's action also needs {others[0]!r}. Leave this out, and the model writes JSON."
+        )
+
+
+def _field_instructions(name: str, field: dict[str, Any]) -> str:
+    sentences = [f"Your whole reply is taken as the action's `{name}`.", field.get("description", "")]
+    if "enum" in field:
+        sentences.append(f"Choose from: {', '.join(map(str, field['enum']))}.")
+    return " ".join(filter(None, sentences))
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_no_constant)

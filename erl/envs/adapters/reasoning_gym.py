@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import io
+import itertools
 import json
 import random
 import re
@@ -21,13 +22,12 @@ import numpy as np
 from erl.config.fields import UnknownKey, setting
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.replies import CutOff, without_thoughts
-from erl.envs.suite import Split, Suite
+from erl.envs.suite import SeedOptions, Split, Suite, read_seed
 from erl.envs.table.marks import Marked, marked_answer
 from erl.envs.table.numbers import gold_value, only_number
 from erl.errors import InputError, require_extra, suggest
 from erl.system.progress import report_progress
-from erl.system.seeds import stable_seed
-from erl.tasks.files import Row, stream_rows
+from erl.tasks.files import Row
 from erl.types import Task
 
 VERSION = "0.1.25"  # whose scorers were read for REFUSED. Read them again before changing it.
@@ -55,18 +55,15 @@ _FOOLED_BY_NAN = ("complex_arithmetic", "number_sorting")
 _LAX_ON_ONE_NUMBER = ("fraction_simplification", "gsm_symbolic", "number_format")
 _LAX_ON_NUMBERS = ("number_sorting", "time_intervals")
 _SYSTEM = "Solve the task. Put your final answer, and nothing else, between <answer> and </answer>."
-_SPLIT_SEEDS = 1 << 20  # each split's own range
 _generating = threading.Lock()
 
 
 @dataclass(frozen=True)
-class ReasoningGymOptions:
+class ReasoningGymOptions(SeedOptions):
     task: tuple[str, ...] = setting((), "A task of reasoning-gym, such as `chain_sum`, or a list to take in turn.")
     config: dict[str, Any] = setting({}, "The task's own settings, such as `max_terms`.")
     system: str = setting(_SYSTEM, "The system prompt.")
     partial_credit: bool = setting(False, "Reward the library's score for a near miss, and not only a score of 1.")
-    train_tasks: int = setting(1000, "Seeds to train on, without a task file.", at_least=1, at_most=1_000_000)
-    eval_tasks: int = setting(100, "Other seeds to evaluate on, likewise.", at_least=0, at_most=1_000_000)
 
 
 class ReasoningGymEnv(Env):
@@ -108,10 +105,11 @@ class ReasoningGymEnv(Env):
 
 class ReasoningGymSuite(Suite[ReasoningGymOptions]):
     options_type = ReasoningGymOptions
+    columns = ("task", "seed")
     run_in = "process"  # some generators walk through sets, and a worker's hash seed is fixed
     shares_loads = True
 
-    def read_options(self) -> ReasoningGymOptions:
+    def check(self) -> None:
         needed_by = f"{self.key}.name=reasoning_gym"
         require_extra("reasoning_gym", "reasoning-gym", needed_by)
         installed = importlib.metadata.version("reasoning-gym")
@@ -120,46 +118,36 @@ class ReasoningGymSuite(Suite[ReasoningGymOptions]):
                 f"{needed_by} knows which scorers are safe in reasoning-gym {VERSION} only, and {installed} is "
                 f"installed. Run: pip install reasoning-gym=={VERSION}"
             )
-        options: ReasoningGymOptions = super().read_options()
-        return options
 
     def tasks(self, split: Split) -> list[Task]:
         """Only names and seeds: an item is generated when it is played."""
         report_progress("loading reasoning-gym")
         for name in self.options.task:
-            self._check(name, f"{self.key}.options.task")
-        path = self.path(split)
-        items = (
-            self._seeded(split)
-            if path is None
-            else map(self._listed, stream_rows(path, ["task", "seed"], self.encoding))
-        )
-        return [Task(f"{split}-{number}", self.name, item, item["task"]) for number, item in enumerate(items)]
+            self._check_task(name, f"{self.key}.options.task")
+        return super().tasks(split)
+
+    def generate(self, split: Split) -> list[dict[str, Any]]:
+        names = self.options.task
+        if not names and self.source.train is None:
+            raise InputError(f"Set {self.key}.options.task to a task of reasoning-gym, such as chain_sum.")
+        seeds = self.options.seeds(split, self.seed, "reasoning_gym")
+        return [{"task": name, "seed": seed} for name, seed in zip(itertools.cycle(names), seeds)]
+
+    def read_row(self, row: Row) -> dict[str, Any]:
+        name = str(row.need("task"))
+        seed = read_seed(row.need("seed"), row.where)
+        self._check_task(name, row.where)
+        if seed >= 2**32:
+            raise InputError(f"{row.where}: seed must be a whole number from 0 and below 2**32, not {seed}.")
+        return {"task": name, "seed": seed}
+
+    def kind(self, data: Mapping[str, Any]) -> str:
+        return data["task"]
 
     def make(self) -> Env:
         return ReasoningGymEnv(self.options)
 
-    def _seeded(self, split: Split) -> Iterator[dict[str, Any]]:
-        names = self.options.task
-        if not names and self.source.train is None:
-            raise InputError(f"Set {self.key}.options.task to a task of reasoning-gym, such as chain_sum.")
-        first = stable_seed(self.seed, "reasoning_gym") % 1024 * 2 * _SPLIT_SEEDS  # NumPy takes seeds below 2**32
-        count = self.options.train_tasks
-        if split == "eval":
-            first += _SPLIT_SEEDS
-            count = self.options.eval_tasks
-        for number in range(count if names else 0):
-            yield {"task": names[number % len(names)], "seed": first + number}
-
-    def _listed(self, row: Row) -> dict[str, Any]:
-        name = str(row.need("task"))
-        seed = str(row.need("seed"))
-        self._check(name, row.where)
-        if not re.fullmatch("[0-9]{1,10}", seed) or int(seed) >= 2**32:
-            raise InputError(f"{row.where}: seed must be a whole number from 0 and below 2**32, not {seed!r:.60}.")
-        return {"task": name, "seed": int(seed)}
-
-    def _check(self, name: str, where: str) -> None:
+    def _check_task(self, name: str, where: str) -> None:
         if name in REFUSED:
             raise InputError(f"{where}: {name} is refused, because {REFUSED[name]}. Choose another task.")
         from reasoning_gym.factory import DATASETS

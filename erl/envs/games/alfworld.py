@@ -14,21 +14,13 @@ from typing import Any, Literal, get_args
 
 from erl.config.fields import setting
 from erl.envs.actions import read_command
-from erl.envs.games.text_games import (
-    NO_COMMAND,
-    NativeSuite,
-    find_games,
-    is_task_file,
-    listed_game,
-    reply_format,
-    with_commands,
-)
+from erl.envs.games import text_games
+from erl.envs.games.text_games import NO_COMMAND, TextGameOptions, TextGameSuite
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split
 from erl.errors import InputError, require_extra
 from erl.system.files import cache_folder
 from erl.system.progress import report_progress
-from erl.tasks.files import read_rows
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -58,14 +50,13 @@ _SYSTEM = (
 
 
 @dataclass(frozen=True)
-class AlfworldOptions:
+class AlfworldOptions(TextGameOptions):
     train_split: Literal["train", "valid_train"] = setting(
         "train", "The downloaded split to use where `env.train` is null."
     )
     eval_split: Literal["valid_seen", "valid_unseen"] = setting("valid_unseen", "The same where `env.eval` is null.")
     task_types: tuple[TaskType, ...] = setting((), "Train on these types only; empty is all six.")
     eval_task_types: tuple[TaskType, ...] = setting((), "Evaluate on these types only; empty is all six.")
-    admissible: bool = setting(False, "List the possible commands in every observation.")
     terse: bool = setting(False, "Shorten observations, with nothing left out: `cabinet 1-9` for nine cabinets.")
     planner: Literal["search", "rules", "explorer"] = setting(
         "search",
@@ -73,8 +64,6 @@ class AlfworldOptions:
         "or those rules after a look around.",
     )
     hints: bool = setting(False, "Feedback blames the first mistake, and gives the planner's command for that turn.")
-    reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
-    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 class Alfworld(Env):
@@ -94,7 +83,7 @@ class Alfworld(Env):
         system = self._options.system
         if system is None:
             placing = self._household.placing.format(o="O", r="R")
-            system = _SYSTEM.format(placing=placing, reply=reply_format(self._options.reasoning))
+            system = _SYSTEM.format(placing=placing, reply=self._options.reply_format)
         return Start(system, self._shown(re.sub(r"\A-= .* =-", "", self._household.intro)))
 
     def step(self, text: str) -> Step:
@@ -128,7 +117,7 @@ class Alfworld(Env):
         text = text.strip().replace("\n\n", "\n")
         if self._options.terse:
             text = _terse(text)
-        return with_commands(text, self._play.commands) if self._options.admissible else text
+        return text_games.with_commands(text, self._play.commands) if self._options.admissible else text
 
 
 def _terse(text: str) -> str:
@@ -149,20 +138,22 @@ def _as_ranges(listed: re.Match[str]) -> str:
     return ", ".join(parts)
 
 
-class AlfworldSuite(NativeSuite[AlfworldOptions]):
+class AlfworldSuite(TextGameSuite[AlfworldOptions]):
     options_type = AlfworldOptions
+    columns = ("file",)
 
     def tasks(self, split: Split) -> list[Task]:
         require_extra("alfworld", "alfworld", "ALFWorld")
         path = self.path(split) or self._downloaded(split)
         if path is None:
             return []
-        if is_task_file(path, _SUFFIX):
-            games = {
-                f"{split}-{row.number}": listed_game(row, path) for row in read_rows(path, ["file"], self.encoding)
-            }
+        if text_games.is_task_file(path, _SUFFIX):
+            games = {f"{split}-{row.number}": text_games.listed_game(row, path) for row in self.rows(path)}
         else:
-            games = {name.removesuffix(f"/game{_SUFFIX}"): game for name, game in find_games(path, _SUFFIX).items()}
+            games = {
+                name.removesuffix(f"/game{_SUFFIX}"): game
+                for name, game in text_games.find_games(path, _SUFFIX).items()
+            }
         tasks = []
         for done, (name, game) in enumerate(games.items()):
             report_progress("reading the games", done, len(games))

@@ -12,7 +12,7 @@ from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError
 from erl.system.seeds import stable_seed
-from erl.tasks.files import read_rows
+from erl.tasks.files import Row
 from erl.types import Task
 
 COLOURS = ("red", "orange", "yellow", "green", "cyan", "blue", "purple", "black")
@@ -72,16 +72,11 @@ class PaintSuite(Suite[PaintOptions]):
     options_type = PaintOptions
 
     def tasks(self, split: Split) -> list[Task]:
-        path = self.path(split)
-        sequences = (
-            self._generate(split)
-            if path is None
-            else [_colours(row.values, row.where) for row in read_rows(path, encoding=self.encoding)]
-        )
-        longest = max(map(len, sequences))
+        tasks = super().tasks(split)
+        longest = max(len(task.data["colours"]) for task in tasks)
         if longest > self.source.max_turns:
             raise InputError(f"{self.key}.max_turns is {self.source.max_turns}, but a task has {longest} colours.")
-        return [Task(f"{split}-{index}", self.name, {"colours": each}) for index, each in enumerate(sequences)]
+        return tasks
 
     def prepare(self, tasks: Sequence[Task]) -> None:
         self._rule = draw_rule(random.Random(stable_seed(self.seed, "paint rule")))
@@ -89,7 +84,7 @@ class PaintSuite(Suite[PaintOptions]):
     def make(self) -> Env:
         return Paint(self._rule, self.options.system or "")
 
-    def _generate(self, split: Split) -> list[list[str]]:
+    def generate(self, split: Split) -> list[dict[str, Any]]:
         length = self.options.length
         base = len(COLOURS)
         numbers = random.Random(stable_seed(self.seed, "paint tasks")).sample(
@@ -97,12 +92,11 @@ class PaintSuite(Suite[PaintOptions]):
         )
         held_out = min(200, len(numbers) // 4)
         chosen = numbers[:held_out] if split == "eval" else numbers[held_out:]
-        return [[COLOURS[number // base**place % base] for place in range(length)] for number in chosen]
+        return [{"colours": [COLOURS[number // base**place % base] for place in range(length)]} for number in chosen]
 
-
-def _colours(row: Mapping[str, Any], where: str) -> list[str]:
-    colours = row.get("colours")
-    colours = colours.split() if isinstance(colours, str) else colours
-    if not isinstance(colours, list) or not colours or not all(colour in COLOURS for colour in colours):
-        raise InputError(f"{where}: `colours` must list some of {', '.join(COLOURS)}.")
-    return colours
+    def read_row(self, row: Row) -> dict[str, Any]:
+        colours = row.values.get("colours")
+        colours = colours.split() if isinstance(colours, str) else colours
+        if not isinstance(colours, list) or not colours or not all(colour in COLOURS for colour in colours):
+            raise InputError(f"{row.where}: `colours` must list some of {', '.join(COLOURS)}.")
+        return {"colours": colours}

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+from erl.config.fields import setting
 from erl.envs.suite import OptionsT, Suite
 from erl.errors import InputError
 from erl.system.progress import report_progress
@@ -14,17 +16,29 @@ from erl.tasks.files import Row
 NO_COMMAND = "Your reply held no command."
 
 
-class NativeSuite(Suite[OptionsT]):
+@dataclass(frozen=True)
+class TextGameOptions:
+    admissible: bool = setting(False, "List the possible commands in every observation.")
+    reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
+    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
+
+    @property
+    def reply_format(self) -> str:
+        if self.reasoning:
+            return "Each turn, think briefly, and end with one command in triple backticks."
+        return "Reply with one command."
+
+
+class TextGameSuite(Suite[OptionsT]):
     run_in = "process"
     shares_loads = True
 
-    def read_options(self) -> OptionsT:
+    def check(self) -> None:
         if self.source.run_in == "thread":
             raise InputError(
                 f"{self.key}.run_in=thread cannot hold {self.source.name}: its games corrupt each other in threads. "
                 "Use auto, process or inline."
             )
-        return super().read_options()
 
 
 def find_games(path: Path, suffix: str) -> dict[str, Path]:
@@ -65,9 +79,3 @@ def listed_game(row: Row, task_file: Path) -> Path:
 
 def with_commands(observation: str, commands: Iterable[str]) -> str:
     return f"{observation}\nPossible commands: {', '.join(commands)}"
-
-
-def reply_format(reasoning: bool) -> str:
-    if reasoning:
-        return "Each turn, think briefly, and end with one command in triple backticks."
-    return "Reply with one command."

@@ -5,34 +5,28 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import importlib.metadata
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from erl.config.fields import setting
 from erl.envs.actions import read_command
-from erl.envs.games.text_games import (
-    NO_COMMAND,
-    NativeSuite,
-    find_games,
-    is_task_file,
-    listed_game,
-    reply_format,
-    with_commands,
-)
-from erl.envs.games.textworld_games import check_name, compiled_game
+from erl.envs.games import text_games
+from erl.envs.games.text_games import NO_COMMAND, TextGameOptions, TextGameSuite
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.pool import EnvPool
-from erl.envs.suite import Split
+from erl.envs.suite import Split, read_seed
 from erl.errors import InputError, RunError, require_extra
+from erl.system.files import build_once, cache_folder
 from erl.system.loops import run_to_end
 from erl.system.progress import report_progress
 from erl.system.seeds import stable_seed
-from erl.tasks.files import Row, read_rows
+from erl.tasks.files import Row
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -49,9 +43,15 @@ _NOISE = re.compile(
     re.MULTILINE,
 )
 
+_FORMAT = 1  # of the cache
+_TRIES = 20
+_QUEST = re.compile(r"w([1-9]\d?)-o([1-9]\d?)-q([1-9]\d?)")
+_SIMPLE = re.compile(r"simple-(sparse|balanced|dense)(?:-(brief|none))?")
+_COOKING = re.compile(r"cooking(?:-recipe([1-5]))?(?:-take([0-5]))?(?:-go(1|6|9|12))?((?:-(?:open|cook|cut|drop))*)")
+
 
 @dataclass(frozen=True)
-class TextWorldOptions:
+class TextWorldOptions(TextGameOptions):
     games: tuple[str, ...] = setting(
         ("w2-o3-q4",), "Kinds of game to generate, in equal shares: `wN-oN-qN`, `simple-DENSITY` or `cooking-...`."
     )
@@ -62,9 +62,6 @@ class TextWorldOptions:
         "win", "`win` is 1 at the end; `score` is each turn's change in score over the maximum score."
     )
     precompile: bool = setting(False, "Compile every game before starting, and not each when it is first played.")
-    admissible: bool = setting(False, "List the possible commands in every observation.")
-    reasoning: bool = setting(False, "Ask for reasoning before each command, and not for the command alone.")
-    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 class TextWorld(Env):
@@ -76,7 +73,7 @@ class TextWorld(Env):
         import textworld
 
         self.close()
-        file = task.get("file") or compiled_game(task["game"], task["seed"], task["held_out"], _can_win)
+        file = task.get("file") or compiled_game(task["game"], task["seed"], task["held_out"])
         self._game = textworld.start(str(file), textworld.EnvInfos(admissible_commands=self._options.admissible))
         self._game.seed(1)  # the interpreter's default is the clock
         state = self._game.reset()
@@ -88,7 +85,7 @@ class TextWorld(Env):
         system = self._options.system
         if system is None:
             verbs = ", ".join(state["verbs"])
-            system = f"You play a text game. Its verbs are {verbs}. {reply_format(self._options.reasoning)}"
+            system = f"You play a text game. Its verbs are {verbs}. {self._options.reply_format}"
         return Start(system, self._shown(_tidy(state.feedback)))
 
     def step(self, text: str) -> Step:
@@ -119,7 +116,7 @@ class TextWorld(Env):
             game.close()
 
     def _shown(self, text: str) -> str:
-        return with_commands(text, self._state["admissible_commands"]) if self._options.admissible else text
+        return text_games.with_commands(text, self._state["admissible_commands"]) if self._options.admissible else text
 
 
 def _outcome(won: bool, done: bool) -> str:
@@ -140,27 +137,29 @@ def _can_win(file: Path) -> bool:
         return bool(steps and steps[-1].success)
 
 
-class TextWorldSuite(NativeSuite[TextWorldOptions]):
+class TextWorldSuite(TextGameSuite[TextWorldOptions]):
     options_type = TextWorldOptions
+    columns = ("game", "file")
 
-    def read_options(self) -> TextWorldOptions:
-        options = super().read_options()
-        if not options.games:
+    def check(self) -> None:
+        super().check()
+        if not self.options.games:
             raise InputError(f"{self.key}.options.games is empty. Name a kind of game, such as w2-o3-q4.")
         for option in ("games", "eval_games"):
-            for name in getattr(options, option):
-                check_name(name, f"{self.key}.options.{option}")
-        return options
+            for name in getattr(self.options, option):
+                _check_name(name, f"{self.key}.options.{option}")
 
     def tasks(self, split: Split) -> list[Task]:
         require_extra("textworld", "textworld", "TextWorld")
         path = self.path(split)
         if path is None:
-            return self._generated(split)
-        if is_task_file(path, _SUFFIX):
-            rows = [(row, _read_row(row, path)) for row in read_rows(path, ["game", "file"], self.encoding)]
-            return [Task(f"{split}-{row.number}", self.name, data, data.get("game", "")) for row, data in rows]
-        return [Task(name, self.name, _game_file(game)) for name, game in find_games(path, _SUFFIX).items()]
+            return super().tasks(split)
+        if text_games.is_task_file(path, _SUFFIX):
+            return self.numbered(split, [_read_row(row, path) for row in self.rows(path)])
+        return [Task(name, self.name, _game_file(game)) for name, game in text_games.find_games(path, _SUFFIX).items()]
+
+    def kind(self, data: Mapping[str, Any]) -> str:
+        return data.get("game", "")
 
     def identity(self, data: Mapping[str, Any]) -> Any:
         if "file" in data:
@@ -181,16 +180,13 @@ class TextWorldSuite(NativeSuite[TextWorldOptions]):
     def make(self) -> Env:
         return TextWorld(self.options)
 
-    def _generated(self, split: Split) -> list[Task]:
+    def generate(self, split: Split) -> Iterator[dict[str, Any]]:
         options = self.options
         held_out = split == "eval"
         names = options.eval_games if held_out and options.eval_games else options.games
-        tasks = []
         for place in range(options.eval_tasks * len(names) if held_out else options.train_tasks):
             name = names[place % len(names)]
-            data = {"game": name, "seed": stable_seed(self.seed, split, place) % 10**12, "held_out": held_out}
-            tasks.append(Task(f"{split}-{place}", self.name, data, name))
-        return tasks
+            yield {"game": name, "seed": stable_seed(self.seed, split, place) % 10**12, "held_out": held_out}
 
 
 async def _compile(pool: EnvPool, tasks: Sequence[Task]) -> None:
@@ -210,16 +206,14 @@ async def _compile(pool: EnvPool, tasks: Sequence[Task]) -> None:
 
 def _read_row(row: Row, task_file: Path) -> dict[str, Any]:
     if row.find("file") is not None:
-        return _game_file(listed_game(row, task_file))
+        return _game_file(text_games.listed_game(row, task_file))
     name = str(row.need("game", "file"))
-    seed = str(row.need("seed")).strip()
-    check_name(name, row.where)
-    if not re.fullmatch(r"[0-9]{1,20}", seed):
-        raise InputError(f"{row.where}: seed must be a whole number from 0, not {seed!r:.40}.")
+    seed = read_seed(row.need("seed"), row.where)
+    _check_name(name, row.where)
     held_out = str(row.find("held_out") or False).strip().lower()
     if held_out not in ("true", "false", "1", "0"):
         raise InputError(f"{row.where}: held_out must be true or false, not {held_out!r:.40}.")
-    return {"game": name, "seed": int(seed), "held_out": held_out in ("true", "1")}
+    return {"game": name, "seed": seed, "held_out": held_out in ("true", "1")}
 
 
 def _game_file(game: Path) -> dict[str, Any]:
@@ -233,3 +227,58 @@ def _game_file(game: Path) -> dict[str, Any]:
     if len(header) < 64 or header[0] != 8 or int.from_bytes(header[26:28]) * 8 > game.stat().st_size:
         raise InputError(f"{game} is cut short, or is not a compiled TextWorld game.")
     return {"file": str(game)}
+
+
+def _check_name(name: str, where: str) -> None:
+    if not any(pattern.fullmatch(name) for pattern in (_QUEST, _SIMPLE, _COOKING)):
+        raise InputError(
+            f"{where}: no game is called {name!r}. Names look like w2-o3-q4 (rooms, objects, quest length), "
+            "simple-sparse, simple-balanced, simple-dense-brief, or cooking-recipe2-take2-go6-open-cook-cut-drop "
+            "(any of those parts; go is 1, 6, 9 or 12)."
+        )
+    cooking = _COOKING.fullmatch(name)
+    if cooking and int(cooking[2] or 0) > int(cooking[1] or 1):
+        raise InputError(f"{where}: {name} takes more ingredients than its recipe has.")
+
+
+def compiled_game(name: str, seed: int, held_out: bool) -> Path:
+    """The game's .z8 file, compiled on first use. `held_out` draws from the challenge's own test distribution."""
+
+    def build(folder: Path) -> None:
+        from textworld.generator import QuestGenerationError, compile_game
+
+        # TextWorld finds no quest for some seeds, and for a few it writes one that cannot be won.
+        for attempt in range(_TRIES):
+            with contextlib.suppress(QuestGenerationError):
+                game, options = _design(name, stable_seed(seed, attempt) % 2**32, held_out)
+                options.path = str(folder / "game.z8")
+                options.force_recompile = True
+                if _can_win(Path(compile_game(game, options))):
+                    (folder / "game.ni").unlink(missing_ok=True)
+                    return
+        raise InputError(f"TextWorld made no {name} game in {_TRIES} tries. Ask for a shorter quest or more rooms.")
+
+    version = f"v{_FORMAT}-{importlib.metadata.version('textworld')}"
+    folder = cache_folder() / "textworld" / version / name / f"{'test' if held_out else 'train'}-{seed}"
+    return build_once(folder, build) / "game.z8"
+
+
+def _design(name: str, seed: int, held_out: bool) -> tuple[Any, Any]:
+    import textworld
+    import textworld.challenges
+
+    options = textworld.GameOptions()
+    options.seeds = seed
+    if quest := _QUEST.fullmatch(name):
+        options.nb_rooms, options.nb_objects, options.quest_length = map(int, quest.groups())
+        return textworld.generator.make_game(options), options
+    settings: dict[str, Any]
+    if simple := _SIMPLE.fullmatch(name):
+        challenge = "tw-simple"
+        settings = {"rewards": simple[1], "goal": simple[2] or "detailed", "test": held_out}
+    elif cooking := _COOKING.fullmatch(name):
+        challenge = "tw-cooking"
+        settings = {"recipe": int(cooking[1] or 1), "take": int(cooking[2] or 0), "go": int(cooking[3] or 1)}
+        settings |= {skill: skill in cooking[4] for skill in ("open", "cook", "cut", "drop")}
+        settings |= {"recipe_seed": 0, "split": "test" if held_out else "train"}
+    return textworld.challenges.CHALLENGES[challenge][1](settings=settings, options=options), options

@@ -7,12 +7,14 @@ import logging
 import random
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from erl.config.fields import setting
-from erl.envs.suite import Split
+from erl.envs.actions import read_word
+from erl.envs.protocol import Env, Start, Step
+from erl.envs.suite import Split, Suite
 from erl.errors import InputError
 from erl.system.seeds import stable_seed
 
@@ -22,10 +24,9 @@ Cell = tuple[int, int]  # row, column
 Layout = tuple[str, ...]
 
 MOVES: dict[str, Cell] = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
-NO_MOVE = "Your reply named no action."
-HAD_EFFECT = "That move had an effect."
 MAX_SIDE = 64
 
+_NO_MOVE = "Your reply named no action."
 _RULES = "You play a game on a grid. Find out its rules, and win. The actions are Up, Down, Left and Right. "
 _EVAL_SHARE = 10  # one board in so many belongs to evaluation
 _PATIENCE = 5000  # draws in a row that give no new board
@@ -42,26 +43,88 @@ class GridOptions:
     moves_left: bool = setting(False, "Say in each observation how many moves are left.")
 
 
-class Screen:
-    """Puts the lines that the options ask for around a game's picture."""
+GridOptionsT = TypeVar("GridOptionsT", bound=GridOptions)
 
-    def __init__(self, options: GridOptions, max_turns: int) -> None:
-        self._options = options
-        self._moves_left = max_turns
 
-    def at_start(self, picture: str) -> str:
-        return f"{picture}\nMoves left: {self._moves_left}." if self._options.moves_left else picture
+class GridGame(Env, Generic[GridOptionsT]):
+    """A game's turns and texts. Each game has its own rules and picture."""
 
-    def after_move(self, picture: str, hint: str) -> str:
+    blocked_hint: str  # what may have stopped a move
+    agent: Cell
+
+    def __init__(self, options: GridOptionsT, max_turns: int) -> None:
+        self.options = options
+        self._max_turns = max_turns
+
+    def set_up(self, task: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def move(self, move: str) -> str:
+        """Make the move, and say what the picture shows of it."""
+        raise NotImplementedError
+
+    def won(self) -> bool | None:
+        """None while the game goes on."""
+        raise NotImplementedError
+
+    def picture(self) -> str:
+        raise NotImplementedError
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        self.set_up(task)
+        self._moves_left = self._max_turns
+        return Start(_system_prompt(self.options), self._shown(self.picture()))
+
+    def step(self, text: str) -> Step:
         self._moves_left -= 1
-        return self.at_start(f"{picture}\n{hint}" if self._options.hints else picture)
+        move = read_word(text, tuple(MOVES))
+        if move is None:
+            return Step(self._shown(f"{_NO_MOVE}\n{self.picture()}"), feedback=f"The game was not won. {_NO_MOVE}")
+        before = self.agent
+        event = f"The last action, {move}, {self.move(move)}"
+        picture = self.picture()
+        won = self.won()
+        if won is not None:
+            verb = "won" if won else "lost"
+            return Step(f"{picture}\nYou {verb}.", float(won), True, won, f"{event}, and that {verb} the game.")
+        if self.options.hints:
+            picture += f"\n{self.blocked_hint}" if self.agent == before else "\nThat move had an effect."
+        return Step(self._shown(picture), feedback=f"The game was not won. {event}.")
 
-    def after_no_move(self, picture: str) -> str:
-        self._moves_left -= 1
-        return self.at_start(f"{NO_MOVE}\n{picture}")
+    def _shown(self, picture: str) -> str:
+        return f"{picture}\nMoves left: {self._moves_left}." if self.options.moves_left else picture
 
 
-def system_prompt(options: GridOptions) -> str:
+class GridSuite(Suite[GridOptionsT]):
+    def draw(self, rng: random.Random) -> Layout | None:
+        """A random board, or None if it came out unfit."""
+        raise NotImplementedError
+
+    def generate(self, split: Split) -> list[dict[str, Any]]:
+        """Distinct boards. A hash of its content puts a board in one split, whatever the seed and the counts."""
+        count = self.options.train_tasks if split == "train" else self.options.eval_tasks
+        rng = random.Random(stable_seed(self.seed, "boards", split))
+        boards: dict[Layout, None] = {}
+        misses = 0
+        while len(boards) < count and misses < _PATIENCE:
+            layout = self.draw(rng)
+            misses += 1
+            if layout is not None and layout not in boards and _split_of(layout) == split:
+                boards[layout], misses = None, 0
+        if len(boards) < count:
+            log.warning(
+                f"{self.key}.options allows only {len(boards)} distinct {split} boards of the {count} asked for."
+            )
+        return [{"layout": list(layout)} for layout in boards]
+
+    def check_range(self, name: str) -> None:
+        key = f"{self.key}.options"
+        low, high = getattr(self.options, f"min_{name}"), getattr(self.options, f"max_{name}")
+        if low > high:
+            raise InputError(f"{key}.min_{name} ({low}) is more than {key}.max_{name} ({high}).")
+
+
+def _system_prompt(options: GridOptions) -> str:
     if options.system is not None:
         return options.system
     if options.reasoning:
@@ -92,24 +155,6 @@ def walks(start: Cell, floor: set[Cell] | frozenset[Cell]) -> dict[Cell, tuple[s
     return found
 
 
-def generate(
-    draw: Callable[[random.Random], Layout | None], options: GridOptions, split: Split, seed: int, key: str
-) -> list[Layout]:
-    """Distinct boards. A hash of its content puts a board in one split, whatever the seed and the counts."""
-    count = options.train_tasks if split == "train" else options.eval_tasks
-    rng = random.Random(stable_seed(seed, "boards", split))
-    boards: dict[Layout, None] = {}
-    misses = 0
-    while len(boards) < count and misses < _PATIENCE:
-        layout = draw(rng)
-        misses += 1
-        if layout is not None and layout not in boards and _split_of(layout) == split:
-            boards[layout], misses = None, 0
-    if len(boards) < count:
-        log.warning(f"{key}.options allows only {len(boards)} distinct {split} boards of the {count} asked for.")
-    return list(boards)
-
-
 def _split_of(layout: Layout) -> Split:
     return "train" if zlib.crc32("/".join(layout).encode()) % _EVAL_SHARE else "eval"
 
@@ -132,9 +177,3 @@ def check_marks(layout: Layout, marks: Mapping[str, str], where: str) -> None:
     if unknown := sorted(set("".join(layout)) - set(marks)):
         legend = ", ".join(f"{mark!r} {meaning}" for mark, meaning in marks.items())
         raise InputError(f"{where}: the board holds {unknown[0]!r}. Its marks are {legend}.")
-
-
-def check_range(options: Any, name: str, key: str) -> None:
-    low, high = getattr(options, f"min_{name}"), getattr(options, f"max_{name}")
-    if low > high:
-        raise InputError(f"{key}.options.min_{name} ({low}) is more than {key}.options.max_{name} ({high}).")

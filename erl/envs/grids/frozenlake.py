@@ -8,18 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.config.fields import setting
-from erl.envs.actions import read_word
 from erl.envs.grids import boards
-from erl.envs.grids.boards import HAD_EFFECT, MOVES, NO_MOVE, GridOptions, Layout, Screen
-from erl.envs.protocol import Env, Start, Step
-from erl.envs.suite import Split, Suite
+from erl.envs.grids.boards import GridGame, GridOptions, GridSuite, Layout
+from erl.envs.protocol import Env
 from erl.errors import InputError
-from erl.tasks.files import Row, read_rows
-from erl.types import Task
+from erl.tasks.files import Row
 
 _MARKS = {"S": "start", "G": "goal", "H": "hole", "F": "floor"}  # in task files, as in Gymnasium
-_BLOCKED = "That move had no effect: you stayed where you were, at the edge of the grid."
-_COLUMNS = ("layout", "desc", "board", "map")
 
 
 @dataclass(frozen=True)
@@ -33,68 +28,66 @@ class FrozenLakeOptions(GridOptions):
     )
 
 
-class FrozenLake(Env):
-    def __init__(self, options: FrozenLakeOptions, max_turns: int) -> None:
-        self._options = options
-        self._max_turns = max_turns
+class FrozenLake(GridGame[FrozenLakeOptions]):
+    blocked_hint = "That move had no effect: you stayed where you were, at the edge of the grid."
 
-    def reset(self, task: Mapping[str, Any]) -> Start:
+    def set_up(self, task: Mapping[str, Any]) -> None:
         layout = task["layout"]
-        self._symbols = dict(zip(_MARKS, task.get("symbols") or self._options.symbols, strict=True))
-        (self._agent,) = boards.cells(layout, "S")
+        self._symbols = dict(zip(_MARKS, task.get("symbols") or self.options.symbols, strict=True))
+        (self.agent,) = boards.cells(layout, "S")
         self._layout = [line.replace("S", "F") for line in layout]
-        self._screen = Screen(self._options, self._max_turns)
-        return Start(boards.system_prompt(self._options), self._screen.at_start(self._picture()))
 
-    def step(self, text: str) -> Step:
-        move = read_word(text, tuple(MOVES))
-        if move is None:
-            return Step(self._screen.after_no_move(self._picture()), feedback=f"The game was not won. {NO_MOVE}")
-        row, column = boards.moved(self._agent, move)
+    def move(self, move: str) -> str:
+        row, column = boards.moved(self.agent, move)
         if not (0 <= row < len(self._layout) and 0 <= column < len(self._layout[0])):
-            observation = self._screen.after_move(self._picture(), _BLOCKED)
-            return Step(observation, feedback=f"The game was not won. The last action, {move}, changed nothing.")
-        self._agent, mark = (row, column), self._layout[row][column]
-        event = f"The last action, {move}, moved {self._symbols['S']} onto {self._symbols[mark]}"
-        if mark == "G":
-            return Step(f"{self._picture()}\nYou won.", 1.0, True, True, f"{event}, and that won the game.")
-        if mark == "H":
-            return Step(f"{self._picture()}\nYou lost.", 0.0, True, False, f"{event}, and that lost the game.")
-        return Step(self._screen.after_move(self._picture(), HAD_EFFECT), feedback=f"The game was not won. {event}.")
+            return "changed nothing"
+        self.agent = (row, column)
+        return f"moved {self._symbols['S']} onto {self._symbols[self._layout[row][column]]}"
+
+    def won(self) -> bool | None:
+        row, column = self.agent
+        return {"G": True, "H": False}.get(self._layout[row][column])
 
     def expert(self) -> list[str] | None:
         (goal,) = boards.cells(self._layout, "G")
-        walk = boards.walks(self._agent, set(boards.cells(self._layout, "FG"))).get(goal)
+        walk = boards.walks(self.agent, set(boards.cells(self._layout, "FG"))).get(goal)
         return None if walk is None else list(walk)
 
-    def _picture(self) -> str:
+    def picture(self) -> str:
         rows = [[self._symbols[mark] for mark in line] for line in self._layout]
-        rows[self._agent[0]][self._agent[1]] = self._symbols["S"]
+        rows[self.agent[0]][self.agent[1]] = self._symbols["S"]
         return "\n".join(map(" ".join, rows))
 
 
-class FrozenLakeSuite(Suite[FrozenLakeOptions]):
+class FrozenLakeSuite(GridSuite[FrozenLakeOptions]):
     options_type = FrozenLakeOptions
+    columns = ("layout", "desc", "board", "map")
 
-    def read_options(self) -> FrozenLakeOptions:
-        options = super().read_options()
-        boards.check_range(options, "side", self.key)
-        boards.check_range(options, "floor", self.key)
-        _check_symbols(options.symbols, f"{self.key}.options.symbols")
-        return options
+    def check(self) -> None:
+        self.check_range("side")
+        self.check_range("floor")
+        _check_symbols(self.options.symbols, f"{self.key}.options.symbols")
 
-    def tasks(self, split: Split) -> list[Task]:
-        if path := self.path(split):
-            lakes = [_read_board(row) for row in read_rows(path, _COLUMNS, self.encoding)]
-        else:
-            layouts = boards.generate(self._draw, self.options, split, self.seed, self.key)
-            lakes = [{"layout": list(layout)} for layout in layouts]
-        return [Task(f"{split}-{number}", self.name, board) for number, board in enumerate(lakes)]
+    def read_row(self, row: Row) -> dict[str, Any]:
+        lines = boards.read_layout(row.need(*self.columns), row.where)
+        layout = tuple("".join(line.split()).upper() for line in lines)
+        boards.check_marks(layout, _MARKS, row.where)
+        if len(set(map(len, layout))) > 1:
+            raise InputError(f"{row.where}: the board's rows differ in length.")
+        starts, goals = boards.cells(layout, "S"), boards.cells(layout, "G")
+        if len(starts) != 1 or len(goals) != 1:
+            raise InputError(f"{row.where}: a board needs one S and one G, not {len(starts)} and {len(goals)}.")
+        if goals[0] not in boards.walks(starts[0], set(boards.cells(layout, "FG"))):
+            raise InputError(f"{row.where}: holes cut S off from G, so the board cannot be won.")
+        if (symbols := row.find("symbols")) is None:
+            return {"layout": list(layout)}
+        _check_symbols(str(symbols), f"{row.where}: symbols")
+        return {"layout": list(layout), "symbols": str(symbols)}
 
     def make(self) -> Env:
         return FrozenLake(self.options, self.source.max_turns)
 
-    def _draw(self, rng: random.Random) -> Layout | None:
+    def draw(self, rng: random.Random) -> Layout | None:
         options = self.options
         side, floor = rng.randint(options.min_side, options.max_side), rng.uniform(options.min_floor, options.max_floor)
         for _ in range(100):  # at the same side, or large boards, which fail more often, would be rare
@@ -122,22 +115,6 @@ def _within_reach(marks: list[str], side: int, start: int, moves: int) -> bool:
                     reached.append(target)
         frontier, moves = reached, moves - 1
     return False
-
-
-def _read_board(row: Row) -> dict[str, Any]:
-    layout = tuple("".join(line.split()).upper() for line in boards.read_layout(row.need(*_COLUMNS), row.where))
-    boards.check_marks(layout, _MARKS, row.where)
-    if len(set(map(len, layout))) > 1:
-        raise InputError(f"{row.where}: the board's rows differ in length.")
-    starts, goals = boards.cells(layout, "S"), boards.cells(layout, "G")
-    if len(starts) != 1 or len(goals) != 1:
-        raise InputError(f"{row.where}: a board needs one S and one G, not {len(starts)} and {len(goals)}.")
-    if goals[0] not in boards.walks(starts[0], set(boards.cells(layout, "FG"))):
-        raise InputError(f"{row.where}: holes cut S off from G, so the board cannot be won.")
-    if (symbols := row.find("symbols")) is None:
-        return {"layout": list(layout)}
-    _check_symbols(str(symbols), f"{row.where}: symbols")
-    return {"layout": list(layout), "symbols": str(symbols)}
 
 
 def _check_symbols(symbols: str, where: str) -> None:

@@ -1,15 +1,16 @@
-"""One attempt at one question: a class for each value of `env.options.actions`."""
+"""One attempt at one question: the options, and a class for each value of `env.options.actions`."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from erl.config.fields import setting
 from erl.envs.answers import answer_reward, exact_match, normalize
-from erl.envs.hotpotqa.options import HotpotOptions
 from erl.envs.protocol import Env, Start, Step
-from erl.envs.replies import Action, CutOff, parse_action, without_thoughts
+from erl.envs.replies import Action, finished_text, parse_action
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.search.passages import Passage, Search, tidy
 from erl.errors import RunError
@@ -17,6 +18,21 @@ from erl.errors import RunError
 _TASK = "Answer the question. You can search an encyclopedia first, and you may need facts from more than one article."
 _BREVITY = "Keep the answer as short as you can: a name, a date, a number, yes or no."
 _MAX_QUERY_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class HotpotOptions:
+    search: Literal["bm25", "dense"] = setting("bm25", "Match words, or meaning. `dense` needs the `dense` extra.")
+    corpus: str | None = setting(None, "A file of passages to search; null pools the paragraphs of the task files.")
+    passages: int = setting(5, "Passages that a search returns.", at_least=1, at_most=100)
+    passage_words: int = setting(200, "A longer passage is shown up to this many words.", at_least=1)
+    encoder: str = setting("intfloat/e5-base-v2", "The E5 model of dense search: a hub id or a folder.")
+    probes: int = setting(128, "Clusters that dense search reads, in a corpus of over 200,000 passages.", at_least=1)
+    url: str | None = setting(None, "A Search-R1 `/retrieve` server, to use in place of `search` and `corpus`.")
+    timeout: float = setting(30.0, "Seconds to wait for that server.", above=0)
+    retries: int = setting(4, "Further tries of a failed call to it.", at_least=0)
+    actions: Literal["text", "tools"] = setting("text", "Search by a line `search: words`, or by native tool call.")
+    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 class _Question(Env):
@@ -106,7 +122,7 @@ class TextSearch(_Question):
 
     def _bare_answer(self, text: str) -> Action | None:
         """Text with no action counts as the answer where it can be nothing else."""
-        answer = _finished_text(text)
+        answer = finished_text(text)
         if normalize(answer) in ("yes", "no") or (answer and self._turns >= self._max_turns):
             return Action("answer", answer)
         return None
@@ -139,19 +155,13 @@ class ToolSearch(_Question):
 
     def step(self, text: str) -> Step:
         """A reply that calls no tool is the answer."""
-        action = parse_action(text) or Action("answer", _finished_text(text))
+        action = parse_action(text) or Action("answer", finished_text(text))
         if action.verb == "answer" and action.text:
             return self._score(action.text)
         return self._unanswered('That was not an action. Call the search tool, or write "answer: text".')
 
     def _search_action(self, query: str) -> Mapping[str, Any]:
         return {"name": "search", "arguments": {"query": query}}
-
-
-def _finished_text(text: str) -> str:
-    """A sentence that the length limit ended is no answer. One word is, since a limit may allow no more."""
-    said = without_thoughts(text)
-    return "" if isinstance(text, CutOff) and len(said.split()) > 1 else said
 
 
 ENVS = {"text": TextSearch, "tools": ToolSearch}

@@ -1,26 +1,27 @@
-"""HotpotQA: search a corpus over several turns, then answer."""
+"""HotpotQA's questions and paragraphs, in the layouts in which they are published, and the corpus to search."""
 
 from __future__ import annotations
 
+import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from erl.envs.hotpotqa.env import ENVS
-from erl.envs.hotpotqa.files import paragraphs, pooled_paragraphs, question_data, question_rows
-from erl.envs.hotpotqa.options import HotpotOptions
+from erl.envs.answers import gold_answers, nested
+from erl.envs.hotpotqa.env import ENVS, HotpotOptions
 from erl.envs.protocol import Env
 from erl.envs.search.index import Corpus
-from erl.envs.search.passages import Passage, Search, read_corpus
+from erl.envs.search.passages import Passage, Search, make_passage, read_corpus
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, require_extra, warn_once
 from erl.system.addresses import check_url
 from erl.system.files import cache_folder
 from erl.system.progress import report_progress
+from erl.system.text import NamedEncoding
 from erl.tasks.downloads import DOWNLOADED
-from erl.tasks.files import as_row, matching_files
+from erl.tasks.files import Row, as_row, matching_files, stream_rows
 from erl.tasks.hub import local_path
 from erl.types import Task
 
@@ -32,8 +33,8 @@ class HotpotSuite(Suite[HotpotOptions]):
     run_in = "thread"
     _search: Search | None = None
 
-    def read_options(self) -> HotpotOptions:
-        options: HotpotOptions = super().read_options()
+    def check(self) -> None:
+        options = self.options
         key = f"{self.key}.options"
         if options.url is not None:
             check_url(options.url, f"{key}.url", "http://HOST:PORT/retrieve")
@@ -43,7 +44,6 @@ class HotpotSuite(Suite[HotpotOptions]):
             require_extra("faiss", "dense", f"{key}.search=dense")
         if options.corpus is not None:
             matching_files(local_path(options.corpus))
-        return options
 
     def path(self, split: Split) -> Path | None:
         """The downloaded file stands in for a missing one, but a user's training file is not paired with it."""
@@ -60,12 +60,12 @@ class HotpotSuite(Suite[HotpotOptions]):
         pooled = self.options.corpus is None and self.options.url is None
         tasks: dict[str, Task] = {}
         bare = 0
-        for row in question_rows(path, self.encoding):
-            data = as_row(question_data(row), row.where)
+        for row in _question_rows(path, self.encoding):
+            data = as_row(_question_data(row), row.where)
             name = str(row.find("_id", "id") or f"{split}-{row.number}")
             name = f"{name}#{row.number}" if name in tasks else name
             tasks[name] = Task(name, self.name, data, str(row.find("type") or ""))
-            if pooled and not paragraphs(row):
+            if pooled and not _paragraphs(row):
                 bare += 1
             report_progress("reading the questions", len(tasks))
         if bare:
@@ -107,9 +107,9 @@ class HotpotSuite(Suite[HotpotOptions]):
             named = self.path(split)
             if named is not None and (super().path(split) or named.exists()):
                 files += matching_files(named)
-        if next(pooled_paragraphs(files, self.encoding), None) is None:
+        if next(_pooled_paragraphs(files, self.encoding), None) is None:
             return None
-        return Corpus(f"pooled{read_as}", files, lambda: pooled_paragraphs(files, self.encoding))
+        return Corpus(f"pooled{read_as}", files, lambda: _pooled_paragraphs(files, self.encoding))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_search": None}  # a worker maps the index itself
@@ -130,3 +130,64 @@ class HotpotSuite(Suite[HotpotOptions]):
 class _NothingToSearch(Search):
     def find(self, query: str, count: int) -> list[Passage]:
         return []
+
+
+def _question_rows(path: Path, encoding: NamedEncoding) -> Iterator[Row]:
+    for row in stream_rows(path, ("question", "query"), encoding):
+        metadata = row.values.get("metadata")
+        if isinstance(metadata, dict):  # FlashRAG
+            row = Row(metadata | row.values, row.where, row.number)
+        yield row
+
+
+def _question_data(row: Row) -> dict[str, Any]:
+    """What an attempt needs. The paragraphs stay on disk."""
+    question = row.need("question", "query")
+    if not isinstance(question, str):
+        raise InputError(f"{row.where}: the question must be text, not {question!r:.60}.")
+    return {"question": question.strip(), "answers": gold_answers(row), "supporting_facts": _supporting_titles(row)}
+
+
+def _paragraphs(row: Row) -> list[Sequence[Any]]:
+    """(title, text or sentences) for each paragraph of the row."""
+    context = nested(row.find("context")) or []
+    if isinstance(context, dict):  # Hugging Face: a list for each field
+        titles = context.get("title")
+        texts = context.get("sentences", context.get("content"))
+        if isinstance(titles, list) and isinstance(texts, list) and len(titles) == len(texts):
+            return list(zip(titles, texts, strict=True))
+    elif isinstance(context, list):
+        pairs: list[Any] = [
+            [item.get("title"), item.get("sentences", item.get("text"))] if isinstance(item, dict) else item
+            for item in context
+        ]
+        if all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[1], list | str) for pair in pairs):
+            return pairs
+    elif isinstance(context, str) and not context.startswith(("[", "{")):
+        return [(row.find("title") or "", context)]
+    raise InputError(f"{row.where}: context must be a JSON list of [title, sentences] pairs, not {context!r:.60}.")
+
+
+def _pooled_paragraphs(files: Sequence[Path], encoding: NamedEncoding) -> Iterator[Passage]:
+    """Each distinct paragraph of the files."""
+    seen = set()
+    for file in files:
+        for row in _question_rows(file, encoding):
+            for title, text in _paragraphs(row):
+                passage = make_passage(title, text)
+                # Copies of the data differ in the spaces between sentences.
+                digest = hashlib.blake2b("\t".join(passage).replace(" ", "").encode(), digest_size=12).digest()
+                if digest not in seen:
+                    seen.add(digest)
+                    yield passage
+
+
+def _supporting_titles(row: Row) -> list[str]:
+    facts = nested(row.find("supporting_facts")) or []
+    listed = facts.get("title") if isinstance(facts, dict) else facts
+    if isinstance(listed, list):
+        titles = [fact.get("title") if isinstance(fact, dict) else fact for fact in listed]
+        titles = [title[0] if isinstance(title, list) and title else title for title in titles]
+        if all(isinstance(title, str) for title in titles):
+            return list(dict.fromkeys(map(str, titles)))
+    raise InputError(f"{row.where}: supporting_facts must be a list of [title, sentence] pairs, not {facts!r:.60}.")

@@ -1,19 +1,40 @@
-"""What a user's agent is given."""
+"""A user's agent, as a Python function or a command: what it is given, how it is run, and what comes back."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import inspect
+import json
 import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from typing import IO, Any
+
+from erl.envs.protocol import Step
+from erl.envs.runtime.call_thread import CallThread
+from erl.envs.runtime.checks import EnvFault, WrongType, checked_reward, checked_step, copied_task, shortened
+from erl.envs.runtime.endings import PASSED_ON, crash_of, crash_of_process, picklable
+from erl.errors import InputError
+from erl.system.loops import submit
+from erl.system.processes.keeper import kept, python_calling
+from erl.system.processes.signal_use import SignalUse, refusing_signals
+from erl.system.user_code import Extension, load_object
+from erl.types import Crash
 
 HOST = "127.0.0.1"
-MAX_CHARACTERS = 50_000  # of each text that an agent returns
+_MAX_CHARACTERS = 50_000  # of each text that an agent returns
 
-# Frameworks that send their makers a run's prompts or tasks unless they are told not to.
-_NO_TRACING = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "true",  # the OpenAI Agents SDK, for Python and for JavaScript
-    "ANONYMIZED_TELEMETRY": "false",  # browser-use
-    "CREWAI_DISABLE_TELEMETRY": "true",
-}
+_FIELDS = {"reward", "feedback", "success", "metrics", "fault"}
+
+_KEPT_BYTES = 2**20  # of the end of each output
+_END_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -25,15 +46,181 @@ class Llm:
     model: str
 
 
-def turn_off_tracing() -> None:
-    """For this process and its children. A variable that the user has set stays."""
-    for name, value in _NO_TRACING.items():
-        os.environ.setdefault(name, value)
+@dataclass(frozen=True)
+class AgentFunction:
+    """`solve(task, llm)`, on a thread or in a process. It is held by name, so that a process imports it afresh."""
+
+    reference: str
+    source_key: str  # `env` or `env.mix.NAME`
+
+    @property
+    def key(self) -> str:
+        return f"{self.source_key}.options.function"
+
+    def check(self) -> None:
+        Extension(self.key, self.reference).load_taking(2, "must be a function of two arguments, (task, llm)")
+
+    @contextlib.contextmanager
+    def on_thread(self, task: Mapping[str, Any], llm: Llm) -> Iterator[Future[Step | Crash]]:
+        """Leaving this cancels an async function. A plain one cannot be stopped, and runs on with a dead key."""
+        left: Future[None] = Future()
+
+        def on_lasting_loop(awaitable: Awaitable[Any]) -> Any:
+            future = submit(awaitable)
+            wait([future, left], return_when=FIRST_COMPLETED)
+            future.cancel()
+            return future.result()
+
+        thread = CallThread()
+        outcome = thread.submit(self.call, copied_task(task), llm, on_lasting_loop)
+        thread.finish()
+        try:
+            yield outcome
+        finally:
+            left.set_result(None)
+
+    def in_process(self, task: Mapping[str, Any], llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
+        return _running_process(python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), llm, _unpickled)
+
+    def call(self, task: Mapping[str, Any], llm: Llm, resolve: Callable[[Any], Any]) -> Step | Crash:
+        """Raises only EnvFault, InputError and RunError. `resolve` gives the result of an awaitable."""
+        function = load_object(self.reference, self.key)
+        try:
+            with refusing_signals():
+                result = function(task, llm)
+                if inspect.isawaitable(result):
+                    result = resolve(result)
+        except SignalUse as error:
+            raise InputError(f"{self.key}: {error}. Set {self.source_key}.run_in=process.") from None
+        except BaseException as error:
+            return crash_of(error)
+        return checked_reward(result, f"{self.key}: {self.reference}", _MAX_CHARACTERS)
 
 
-def bypass_proxies() -> None:
-    """HTTP clients send even loopback requests to the proxy that the environment names, unless told not to."""
-    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if hosts != "*" and HOST not in hosts.split(","):
-        hosts = f"{hosts},{HOST}".lstrip(",")
-    os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
+def main() -> None:
+    """The other process: its job comes on standard input, and its result leaves on standard output."""
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    function, task, llm = pickle.load(sys.stdin.buffer)
+    result: Step | Crash | Exception
+    try:
+        result = function.call(task, llm, asyncio.run)
+    except PASSED_ON as error:
+        result = picklable(error)
+    pickle.dump(result, results)
+    results.close()
+    os._exit(0)  # without waiting for threads that the function left
+
+
+def _unpickled(finished: _Finished) -> Step | Crash:
+    if finished.status or not finished.output:
+        return crash_of_process(finished.status, finished.errors)
+    result = pickle.loads(finished.output)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+@dataclass(frozen=True)
+class AgentCommand:
+    """It reads its task as JSON, and prints its reward as its last line."""
+
+    words: tuple[str, ...]
+    key: str
+
+    def check(self) -> None:
+        if shutil.which(self.words[0]) is None:
+            raise InputError(
+                f"{self.key}: {self.words[0]!r} is no program on PATH, and no executable file. "
+                "Give the command as a list of words, such as [node, agent.js]."
+            )
+
+    def in_process(self, task: Mapping[str, Any], llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
+        line = json.dumps(task, default=str) + "\n"
+        return _running_process(self.words, line.encode(), llm, self._read)
+
+    def _read(self, finished: _Finished) -> Step | Crash:
+        line = finished.output.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
+        printed = _parsed(line)
+        _raise_if_fault(printed)
+        if finished.status:
+            return crash_of_process(finished.status, finished.errors)
+        try:
+            return checked_step(_as_step(printed), _MAX_CHARACTERS)
+        except (OverflowError, WrongType) as error:
+            raise InputError(
+                f"{self.key}: the last line that it prints must be a number, or a JSON object with `reward` and any of "
+                f"`feedback`, `success` and `metrics`. It was {shortened(line, 200)!r}."
+            ) from error
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _raise_if_fault(printed: Any) -> None:
+    """A program that prints all its fields has an empty `fault` beside its reward."""
+    fault = printed.get("fault") if isinstance(printed, dict) else None
+    if fault or (fault == "" and printed.get("reward") is None):
+        raise EnvFault(shortened(str(fault), _MAX_CHARACTERS))
+
+
+def _as_step(printed: Any) -> Step:
+    if not isinstance(printed, dict):
+        return Step(reward=printed)
+    if "reward" not in printed or printed.keys() - _FIELDS:
+        raise WrongType("a reward", printed)
+    given = {name: printed[name] for name in _FIELDS - {"fault"} if printed.get(name) is not None}
+    return Step(**{"reward": printed["reward"]} | given)
+
+
+@dataclass(frozen=True)
+class _Finished:
+    status: int
+    output: bytes
+    errors: str
+
+
+@contextlib.contextmanager
+def _running_process(
+    words: Sequence[str], given: bytes, llm: Llm, read: Callable[[_Finished], Step | Crash]
+) -> Iterator[Future[Step | Crash]]:
+    """`given` is its standard input. Leaving this ends the process and all that it started."""
+    left: Future[None] = Future()
+    thread = CallThread()
+    outcome = thread.submit(lambda: read(_run(words, given, llm, left)))
+    thread.finish()
+    try:
+        yield outcome
+    finally:
+        left.set_result(None)
+        wait([outcome], _END_SECONDS)
+
+
+def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> _Finished:
+    """Files stand in for pipes, which a process that the agent leaves running would hold open."""
+    variables = {"OPENAI_BASE_URL": llm.base_url, "OPENAI_API_KEY": llm.api_key, "OPENAI_MODEL": llm.model}
+    try:
+        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            stdin.write(given)
+            stdin.seek(0)
+            keeper = subprocess.Popen(
+                kept(words, daemons=True),
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
+                env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
+            )
+            left.add_done_callback(lambda _: keeper.terminate())
+            return _Finished(keeper.wait(), _end_of(stdout), _end_of(stderr).decode(errors="replace"))
+    except OSError as error:
+        raise EnvFault(f"The agent's process could not start: {error}") from error
+
+
+def _end_of(file: IO[bytes]) -> bytes:
+    file.seek(max(file.seek(0, os.SEEK_END) - _KEPT_BYTES, 0))
+    return file.read()

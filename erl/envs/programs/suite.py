@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from erl.config.fields import setting
-from erl.envs.adapters.row_suite import RowSuite
-from erl.envs.programs.command import AgentCommand
-from erl.envs.programs.function import AgentFunction
-from erl.envs.programs.program import Llm, bypass_proxies, turn_off_tracing
+from erl.envs.programs.program import HOST, AgentCommand, AgentFunction, Llm
 from erl.envs.protocol import Env, Step
+from erl.envs.suite import RowSuite
 from erl.errors import InputError
 from erl.types import Crash, Task
 
 _DEFAULT_PROCESSES = 64  # they mostly wait for the sampler, so it is memory that bounds them and not the cores
+
+
+# Frameworks that send their makers a run's prompts or tasks unless they are told not to.
+_NO_TRACING = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",  # the OpenAI Agents SDK, for Python and for JavaScript
+    "ANONYMIZED_TELEMETRY": "false",  # browser-use
+    "CREWAI_DISABLE_TELEMETRY": "true",
+}
 
 
 @dataclass(frozen=True)
@@ -29,23 +36,22 @@ class AgentSuite(RowSuite[AgentOptions]):
 
     options_type = AgentOptions
 
-    def read_options(self) -> AgentOptions:
-        options: AgentOptions = super().read_options()
+    def check(self) -> None:
+        options = self.options
         if bool(options.function) == bool(options.command):
             raise InputError(f"Set one of {self.key}.options.function and {self.key}.options.command.")
         if self.source.run_in == "inline":
             raise InputError(f"{self.key}.run_in: an agent waits for the sampler, so it needs a thread or a process.")
         if options.command or self.source.run_in == "process":
             self.max_at_once = self.source.workers or _DEFAULT_PROCESSES
-        bypass_proxies()  # before the function's module is imported, since that may make a client
-        turn_off_tracing()
+        _bypass_proxies()  # before the function's module is imported, since that may make a client
+        _turn_off_tracing()
         self._program: AgentFunction | AgentCommand
         if options.function:
             self._program = AgentFunction(options.function, self.key)
         else:
             self._program = AgentCommand(options.command, f"{self.key}.options.command")
         self._program.check()
-        return options
 
     def make(self) -> Env:
         raise InputError(
@@ -64,3 +70,17 @@ class AgentSuite(RowSuite[AgentOptions]):
         answer = task.data.get("answer")
         answers = answer if isinstance(answer, list) else [answer]
         return tuple(str(each) for each in answers if each is not None)
+
+
+def _turn_off_tracing() -> None:
+    """For this process and its children. A variable that the user has set stays."""
+    for name, value in _NO_TRACING.items():
+        os.environ.setdefault(name, value)
+
+
+def _bypass_proxies() -> None:
+    """HTTP clients send even loopback requests to the proxy that the environment names, unless told not to."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if hosts != "*" and HOST not in hosts.split(","):
+        hosts = f"{hosts},{HOST}".lstrip(",")
+    os.environ.update(no_proxy=hosts, NO_PROXY=hosts)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from erl.envs.protocol import Start, Step
+from erl.errors import InputError
 from erl.system.loops import Aborted
 from erl.system.secrets import redact
 from erl.system.text import cut_middle
@@ -117,17 +118,25 @@ def checked_step(step: object, max_characters: int | None = None) -> Step:
     )
 
 
-def checked_reward(result: Any, max_characters: int | None = None) -> Step:
-    """From what a function that scores returns: a reward, a reward and feedback, or a Step."""
-    if isinstance(result, Step):
-        return checked_step(result, max_characters)
+def checked_reward(result: Any, scorer: str, max_characters: int | None = None) -> Step:
+    """From what a user's function that scores returns: a reward, a reward and feedback, or a Step.
+
+    Anything else is an InputError that begins with `scorer`.
+    """
+    try:
+        return checked_step(result if isinstance(result, Step) else _as_step(result), max_characters)
+    except WrongType as error:
+        raise InputError(f"{scorer} {error}.") from None
+
+
+def _as_step(result: Any) -> Step:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     reward, feedback = result if is_pair else (result, None)
     if not hasattr(reward, "__float__") or not isinstance(feedback, str | None):
         raise WrongType("a number, (number, text) or an erl.Step", result)
     if getattr(reward, "shape", ()) and math.prod(reward.shape) == 1:  # as a reward model gives it
         reward = reward.item()
-    return checked_step(Step(reward=reward, feedback=feedback or ""), max_characters)
+    return Step(reward=reward, feedback=feedback or "")
 
 
 def checked_plan(plan: object, max_characters: int | None = None) -> list[str | ToolCall] | None:

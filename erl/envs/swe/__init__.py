@@ -1,5 +1,1 @@
 """Fix a repository through shell and edit tools, in a sandbox: SWE-Gym and SWE-bench records."""
-
-from erl.envs.swe.suite import SweSuite
-
-__all__ = ["SweSuite"]

@@ -1,13 +1,15 @@
-"""The agent's tools: how a reply names one, and what each does."""
+"""The agent's tools: their options, how a reply names one, what each does, and the reference patch in their terms."""
 
 from __future__ import annotations
 
 import re
 import shlex
 from dataclasses import dataclass
+from typing import Literal
 
+from erl.config.fields import setting
 from erl.envs.replies import CutOff, without_thoughts
-from erl.envs.swe.options import SweOptions
+from erl.envs.swe.records import FileDiff, split_files
 from erl.envs.swe.sandbox import Outcome, Refusal, Sandbox
 from erl.system.text import cut_middle
 
@@ -27,6 +29,24 @@ _ACTION = re.compile(
     r"^[ \t*`-]{0,8}(?:action\**:\** )?(?:(view|search|edit|shell)\**:(?:\*\*)?[ \t]*|submit[ \t*`.:\r]*$)",
     re.IGNORECASE | re.MULTILINE,
 )
+
+_TAGS = ("<old>", "</old>", "<new>", "</new>")
+
+
+@dataclass(frozen=True)
+class SweOptions:
+    reward: Literal["binary", "share", "judge"] = setting(
+        "share", "`share` is the share of `FAIL_TO_PASS` tests fixed, and 0 if a `PASS_TO_PASS` test breaks."
+    )
+    judge: str | None = setting(None, "For `reward: judge`: `file.py:function` or `module:function`.")
+    repositories: str | None = setting(None, "For bubblewrap: a folder of `INSTANCE_ID/repo` and `INSTANCE_ID/venv`.")
+    container: str | None = setting(None, "A command that starts a task's image, to use in place of bubblewrap.")
+    command_seconds: float = setting(60.0, "Time limit of one command of the model's.", above=0)
+    test_seconds: float = setting(200.0, "Time limit of the hidden tests. Past it, the attempt earns 0.", above=0)
+    memory_mb: int = setting(4096, "Limit on a command's memory, and on each writable folder's size.", at_least=64)
+    output_characters: int = setting(4000, "Longer observations are cut in the middle.", at_least=100)
+    issue_characters: int = setting(12000, "A longer issue is cut in the middle.", at_least=100)
+    system: str | None = setting(None, "A system prompt to use in place of the built-in one.")
 
 
 @dataclass(frozen=True)
@@ -164,3 +184,31 @@ def _describe(outcome: Outcome, options: SweOptions) -> str:
     }
     ending = limits.get(outcome.limit) or (f"[exit status {outcome.status}]" if outcome.status else "")
     return f"{outcome.output.rstrip()}\n{ending}".strip("\n") or "[no output]"
+
+
+def expert_replies(patch: str, sandbox: Sandbox, max_turns: int) -> list[str]:
+    """A view and an edit for each hunk, or fewer and larger actions where the turns do not allow that."""
+    viewed = [reply for diff in split_files(patch) for reply in _edits(diff, sandbox) or [_apply(diff.text)]]
+    unviewed = [reply for reply in viewed if not reply.startswith("view:")]
+    replies = next((plan for plan in (viewed, unviewed) if len(plan) < max_turns), [_apply(patch)])
+    return [*replies, "submit"][:max_turns]
+
+
+def _edits(diff: FileDiff, sandbox: Sandbox) -> list[str]:
+    """Empty where the edit action cannot say what the diff does."""
+    try:
+        text = sandbox.read(diff.path)
+    except Refusal:
+        return []
+    replies = []
+    for old, new in diff.hunks():
+        if not old or text.count(old) != 1 or any(tag in old + new for tag in _TAGS):
+            return []
+        line = text.count("\n", 0, text.index(old)) + 1
+        replies += [f"view: {diff.path} {line}", f"edit: {diff.path}\n<old>\n{old}\n</old>\n<new>\n{new}\n</new>"]
+        text = text.replace(old, new)
+    return replies
+
+
+def _apply(patch: str) -> str:
+    return f"shell: git apply <<'END_OF_PATCH'\n{patch}END_OF_PATCH"

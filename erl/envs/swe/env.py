@@ -7,12 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from erl.envs.protocol import Env, Start, Step
-from erl.envs.swe.actions import NO_ACTION, SYSTEM, parse_action, perform, shorten
-from erl.envs.swe.expert import expert_replies
-from erl.envs.swe.grading import add_hidden_tests, apply_files, run_hidden_tests
-from erl.envs.swe.options import SweOptions
+from erl.envs.swe.actions import NO_ACTION, SYSTEM, SweOptions, expert_replies, parse_action, perform, shorten
+from erl.envs.swe.grading import Submission, add_hidden_tests, apply_files, collect, run_hidden_tests
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
-from erl.envs.swe.submission import Submission, collect
 
 Judge = Callable[[Mapping[str, Any], str], Step]
 

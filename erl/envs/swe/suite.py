@@ -9,20 +9,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.envs.protocol import Env, Step
-from erl.envs.runtime.checks import WrongType, checked_reward
+from erl.envs.protocol import Env
+from erl.envs.runtime.checks import checked_reward
 from erl.envs.suite import Split, Suite
 from erl.envs.swe import launch, releases
+from erl.envs.swe.actions import SweOptions
 from erl.envs.swe.env import Judge, SweEnv
 from erl.envs.swe.grading import BrokenRecord, add_hidden_tests, run_hidden_tests
-from erl.envs.swe.options import SweOptions
 from erl.envs.swe.records import read_record
 from erl.envs.swe.sandbox import Sandbox, SandboxLost
 from erl.errors import InputError
 from erl.system.loops import resolve
 from erl.system.progress import report_progress
-from erl.system.user_code import load_object
-from erl.tasks.files import matching_files, stream_rows
+from erl.system.user_code import Extension
+from erl.tasks.files import matching_files
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,11 @@ _SPARE_SECONDS = 30  # of a step, for starting the sandbox that grades
 
 class SweSuite(Suite[SweOptions]):
     options_type = SweOptions
+    columns = ("instance_id",)
     run_in = "thread"
 
-    def read_options(self) -> SweOptions:
-        options = super().read_options()
+    def check(self) -> None:
+        options = self.options
         key = f"{self.key}.options"
         if (options.reward == "judge") != (options.judge is not None):
             raise InputError(f"{key}.reward=judge and {key}.judge=file.py:function go together: set both or neither.")
@@ -49,7 +50,6 @@ class SweSuite(Suite[SweOptions]):
                 f"A last turn runs a command and then the tests, so {self.key}.timeout must be at least {needed:g}. "
                 f"Raise it, or lower {key}.command_seconds or {key}.test_seconds."
             )
-        return options
 
     def tasks(self, split: Split) -> list[Task]:
         if (path := self.path(split)) is None:
@@ -62,7 +62,7 @@ class SweSuite(Suite[SweOptions]):
         launch.require_launcher(self.options.container, f"{self.key}.options")
         self._judge()
         records: dict[str, dict[str, Any]] = {}
-        for row in stream_rows(path, ["instance_id"], self.encoding):
+        for row in self.rows(path):
             record = read_record(row.values, row.where)
             if records.setdefault(record["instance_id"], record) is not record:
                 raise InputError(f"{row.where}: {record['instance_id']} is in an earlier row too. Remove one of them.")
@@ -105,18 +105,9 @@ class SweSuite(Suite[SweOptions]):
     def _judge(self) -> Judge | None:
         if self.options.judge is None:
             return None
-        judge = load_object(self.options.judge, f"{self.key}.options.judge")
-        if not callable(judge):
-            raise InputError(f"{self.key}.options.judge must name a function of (task, patch).")
-
-        def rate(task: Mapping[str, Any], patch: str) -> Step:
-            result = resolve(judge(task, patch), self.source.timeout)
-            try:
-                return checked_reward(result)
-            except WrongType as error:
-                raise InputError(f"{self.key}.options.judge {error}.") from None
-
-        return rate
+        key = f"{self.key}.options.judge"
+        judge = Extension(key, self.options.judge).load_taking(2, "must be a function of two arguments, (task, patch)")
+        return lambda task, patch: checked_reward(resolve(judge(task, patch), self.source.timeout), key)
 
     def _playable(self, names: list[str], key: str) -> list[str]:
         if self.options.container is not None:

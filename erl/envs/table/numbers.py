@@ -9,8 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from erl.envs.replies import CutOff, without_thoughts
-from erl.envs.table.latex import without_typesetting
-from erl.envs.table.marks import Marked, final_part, marked_answer
+from erl.envs.table.marks import Marked, final_part, marked_answer, without_typesetting
 from erl.envs.table.words import SCALES, is_equation_to_solve, leave_alone
 from erl.errors import InputError, warn_once
 

@@ -10,8 +10,7 @@ from typing import Any
 from erl.envs.answers import answer_reward
 from erl.envs.replies import CutOff, final_answer, without_thoughts
 from erl.envs.table.formulas import same_formula
-from erl.envs.table.latex import without_typesetting
-from erl.envs.table.marks import Marked, final_part, marked_answer
+from erl.envs.table.marks import Marked, final_part, marked_answer, without_typesetting
 from erl.envs.table.numbers import given_number, gold_value, only_number
 
 _RIGHT = "The answer is correct."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -13,12 +12,12 @@ from typing import Any
 
 from erl.config.fields import setting
 from erl.envs.protocol import Step, succeeded
-from erl.envs.runtime.checks import WrongType, checked_reward
+from erl.envs.runtime.checks import checked_reward
 from erl.envs.table.judge import Judge, JudgeOptions
 from erl.envs.table.rewards import REWARDS
 from erl.errors import InputError, require_extra, suggest
 from erl.system.loops import resolve
-from erl.system.user_code import load_object
+from erl.system.user_code import Extension
 
 BUILT_IN = (*REWARDS, "judge")
 
@@ -43,11 +42,7 @@ class Reward:
 
     def score(self, reply: str, task: Mapping[str, Any], timeout: float) -> Step:
         """Called from plain code, so that a plain function may use signals and may block."""
-        result = resolve(self.function(reply, copy.deepcopy(task)), timeout)
-        try:
-            step = checked_reward(result)
-        except WrongType as error:
-            raise InputError(f"{self.key} {error}.") from None
+        step = checked_reward(resolve(self.function(reply, copy.deepcopy(task)), timeout), self.key)
         feedback = step.feedback or step.observation or f"The reply earned {step.reward:g}, where 1 is a success."
         return dataclasses.replace(step, observation=step.observation or feedback, done=True, feedback=feedback)
 
@@ -87,9 +82,4 @@ def load_reward(options: RewardOptions, key: str, judge: JudgeOptions, judge_key
 def _users_function(name: str, key: str) -> Any:
     if ":" not in name:
         raise InputError(f"{key}: no reward {name!r}. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
-    function = load_object(name, key)
-    try:
-        inspect.signature(function).bind("reply", {})
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{key}: {name} must be a function of two arguments, (reply, task).") from error
-    return function
+    return Extension(key, name).load_taking(2, "must be a function of two arguments, (reply, task)")

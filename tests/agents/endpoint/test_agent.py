@@ -256,7 +256,7 @@ def test_a_command_leaves_no_process_whether_it_hangs_or_ends(tmp_path, ending, 
 def test_a_killed_trainer_leaves_no_process(tmp_path):
     words = ("sh", "-c", f"{leaving_children(tmp_path)}; wait")
     program = f"""
-from erl.envs.programs.command import AgentCommand, Llm
+from erl.envs.programs.program import AgentCommand, Llm
 with AgentCommand({words}, "").in_process({{}}, Llm("", "", "")) as outcome:
     outcome.result()
 """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from erl.envs.games.textworld_games import compiled_game
+from erl.envs.games.textworld import compiled_game
 from erl.errors import InputError
 from tests import needs
 from tests.envs.game_tasks import play, suite_of
@@ -140,4 +140,4 @@ def test_the_system_prompt_can_be_replaced():
 def test_a_game_is_looked_for_where_the_first_release_cached_it(cache):
     game = cache / "textworld" / "v1-1.8.0" / "w9-o9-q9" / "test-7" / "game.z8"
     game.parent.mkdir(parents=True)
-    assert compiled_game("w9-o9-q9", 7, held_out=True, can_win=None) == game
+    assert compiled_game("w9-o9-q9", 7, held_out=True) == game

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from erl.config.schema import SourceConfig
-from erl.envs.swe import SweSuite
-from erl.envs.swe.patches import write_diff
+from erl.envs.swe.records import write_diff
+from erl.envs.swe.suite import SweSuite
 
 BUGGY = "def add(a, b):\n    return a - b\n\n\ndef double(a):\n    return a * 3\n\n\ndef negate(a):\n    return -a\n"
 FIXED = BUGGY.replace("a - b", "a + b").replace("a * 3", "a * 2")

@@ -10,7 +10,7 @@ from erl.agents.env_agent import EnvAgent
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.swe.actions import SYSTEM
 from erl.envs.swe.grading import BrokenRecord
-from erl.envs.swe.patches import write_diff
+from erl.envs.swe.records import write_diff
 from erl.types import End
 from tests import needs
 from tests.agents.endpoint.playing import Scripted, chat

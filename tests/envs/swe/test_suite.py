@@ -6,8 +6,9 @@ import pytest
 
 from erl.config.load import load_config
 from erl.config.schema import SourceConfig
-from erl.envs.swe import SweSuite, launch
+from erl.envs.swe import launch
 from erl.envs.swe.grading import add_hidden_tests, run_hidden_tests
+from erl.envs.swe.suite import SweSuite
 from erl.errors import InputError
 from tests import needs
 

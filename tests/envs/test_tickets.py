@@ -2,7 +2,7 @@ import pytest
 
 import erl
 from erl.envs.catalog import load_sources
-from erl.envs.tickets.env import queue_named
+from erl.envs.tickets import queue_named
 from tests import needs
 
 QUEUES = ["card arrival", "card not working", "virtual card not working", "exchange rate"]

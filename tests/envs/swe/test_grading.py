@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-from erl.envs.swe.patches import write_diff
-from erl.envs.swe.runners import Status, hidden_test_command, read_statuses
+from erl.envs.swe.grading import Status, hidden_test_command, read_statuses
+from erl.envs.swe.records import write_diff
 
 
 def output_of(folder, *arguments):

@@ -1,1 +1,0 @@
-"""Route a customer's message to its queue, and hear where it belonged."""
