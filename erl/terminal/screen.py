@@ -103,7 +103,7 @@ class Screen:
             if stream.isatty():
                 stream.flush()
                 if self.frame and text.endswith("\n"):
-                    self.frame.refresh()
+                    self.frame.paint()
         return len(text)
 
 
@@ -123,17 +123,24 @@ class _Frame(Live):
         self._lock = _lock
         self._owner = screen  # `_screen` is Live's own
         self._stream = stream
+        self._process = os.getpid()
+        self._picture = ""
 
     def refresh(self) -> None:
         with _lock:
-            if self.is_started and self._has_the_terminal():
-                super().refresh()
+            with self.console.capture() as capture:
+                if self.is_started and self._has_the_terminal():
+                    super().refresh()
+            self._picture = self._stream.encodable(capture.get(), "replace")
+            self.paint()
+
+    def paint(self) -> None:
+        """As last drawn, since drawing it anew after every line would slow a program that prints many."""
+        if os.getpid() == self._process:  # a forked child's picture never moves
+            self._send(self._picture)
 
     def erase(self) -> None:
-        with _lock:
-            if self._has_the_terminal():
-                self._stream.write(_ERASE_BELOW)
-                self._stream.flush()
+        self._send(_ERASE_BELOW)
 
     def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
         lines = self.console.render_lines(self._live_render.renderable, pad=False)[: max(self.console.height - 2, 1)]
@@ -141,9 +148,14 @@ class _Frame(Live):
         segments = [Segment(_ERASE_RIGHT + room + _LEAVE_PLACE)]
         for number, line in enumerate(lines, 1):
             eraser = _ERASE_RIGHT if number < len(lines) else _ERASE_BELOW  # line by line, which does not flicker
-            segments.append(Segment(f"\r\n{eraser}"))
-            segments += [Segment(self._stream.encodable(text, "replace"), style) for text, style, _ in line]
+            segments += [Segment(f"\r\n{eraser}"), *line]
         return [*renderables, Segments([*segments, Segment(_RETURN_TO_PLACE)])]
+
+    def _send(self, text: str) -> None:
+        with _lock:
+            if self._has_the_terminal():
+                self._stream.write(text)
+                self._stream.flush()
 
     def _has_the_terminal(self) -> bool:
         return self is self._owner.frame and bool(self._owner.phase.name) and self._stream.in_foreground()
