@@ -165,9 +165,10 @@ def _staleness_problems(config: Config) -> Iterator[str]:
 def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
     if algorithm.supervised:
         return (algorithm.weights.distill,)
-    if algorithm.name == "rl":
-        return (algorithm.weights.first, algorithm.weights.teacher)
-    return dataclasses.astuple(algorithm.weights)
+    weights = algorithm.weights
+    if algorithm.name == "rl":  # these terms need a retry
+        weights = dataclasses.replace(weights, reflection=0, second=0, distill=0, on_policy=0)
+    return dataclasses.astuple(weights)
 
 
 def _server_problems(config: Config, url: str) -> Iterator[str]:

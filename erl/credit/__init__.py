@@ -1,1 +1,1 @@
-"""Episodes and scores become weighted samples. Pure functions."""
+"""Episodes become rows, and scored rows become weighted samples. `terms.py` has the stages."""

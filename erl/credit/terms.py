@@ -184,7 +184,7 @@ TERMS: dict[str, type[Term]] = {
 
 
 def terms_of(config: Config, making_rows: bool = False) -> list[Term]:
-    """Those that are on."""
+    """Those that are on. With `making_rows`, also those that give rows when they are off."""
     kinds = {"distill": Demonstrations} if config.algorithm.supervised else TERMS
     terms = [kind(name, config) for name, kind in kinds.items()]
     return [term for term in terms if term.weight or (making_rows and term.has_rows_when_off)]

@@ -37,7 +37,7 @@ def replay_metrics(episodes: Sequence[Episode], config: AlgorithmConfig) -> dict
         for round_ in episode.rounds
         if round_.retry is not None and round_.retry.end is not End.ERROR
     ]
-    averaged = {
+    averaged: dict[str, list[float]] = {
         "replay/turns": [len(retry.replayed) for _, retry in retries],
         "replay/unnamed": [mistake is None for mistake, _ in retries],
         "replay/abandoned": [mistake not in (None, 1) and not retry.replayed for mistake, retry in retries],

@@ -144,7 +144,7 @@ def _with_divergences(batch: Batch, logprobs: Tensor, losses: Tensor) -> tuple[T
         return losses, {}
     places = batch.places([isinstance(sample, SoftSample) for sample in batch.samples])
     candidates = places.view(-1, soft[0].candidates.shape[1])
-    goal = torch.from_numpy(np.concatenate([sample.goal for sample in soft], dtype=np.float32)).to(logprobs.device)
+    goal = torch.cat([torch.tensor(sample.goal, dtype=torch.float32) for sample in soft]).to(logprobs.device)
     kl = bucketed_kl(logprobs[candidates], goal.view_as(candidates))
     firsts = candidates[:, 0]
     losses = losses.index_fill(0, places, 0.0).index_copy(0, firsts, batch.column("advantages")[firsts] * kl)

@@ -104,7 +104,9 @@ class Trainer:
     ) -> StepResult:
         config = self.config
         with clock("sync"):
-            self._rest_sampler()
+            if self.sampler is not None:
+                self.sampler.sleep()
+            self._synced = False
         with clock("score"):
             rows = make_rows(episodes, config, self.context)
             samples = without_gradient(episodes, rows, config) if config.algorithm.kl and learner.is_untrained else None
@@ -131,11 +133,6 @@ class Trainer:
             metrics |= {"sampler/mismatch": fresh, "lag/gap": metrics["sampler/mismatch"]}
         self.guards.check_mismatch(metrics["sampler/mismatch"])
         return metrics, trained
-
-    def _rest_sampler(self) -> None:
-        if self.sampler is not None:
-            self.sampler.sleep()
-        self._synced = False
 
 
 def update(
