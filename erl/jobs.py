@@ -34,9 +34,7 @@ def evaluate(inputs: EvaluationInputs, with_probe: bool) -> dict[str, Any]:
         if inputs.export is not None:
             inputs = dataclasses.replace(inputs, model=stack.enter_context(_temporary_export(inputs.export, ranks)))
         parts = stack.enter_context(open_parts(inputs, ranks, training=False))
-        if inputs.lessons is not None:
-            parts = parts.with_lessons(inputs.lessons)
-        played = parts.play_evaluation()
+        played = parts.play_evaluation(inputs.lessons)
         if not with_probe:  # whose retries may mend what every first attempt gets wrong
             CrashWatch().check(played)
         metrics = summarise(played, config)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -80,9 +79,6 @@ class Lesson:
 
 
 class Agent(Protocol):
-    def session(self) -> AbstractAsyncContextManager[None]:
-        """`attempt` works inside this. Every collection has a session, on an event loop of its own."""
-
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         """Play `task` from its start. A fault of the machinery gives `Attempt.fault`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,17 +22,6 @@ class Agents:
 
     by_source: Mapping[str, Agent]
 
-    @classmethod
-    def of(cls, pool: EnvPool) -> Agents:
-        return cls({name: _agent_for(suite, pool) for name, suite in pool.suites.items()})
-
-    @contextlib.asynccontextmanager
-    async def session(self) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            for agent in self.by_source.values():
-                await stack.enter_async_context(agent.session())
-            yield
-
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         attempt = await self.by_source[task.source].attempt(actor, task, key, lesson)
         if (crash := attempt.crash) is not None:
@@ -43,9 +32,15 @@ class Agents:
         return attempt
 
 
-def _agent_for(suite: Suite[Any], pool: EnvPool) -> Agent:
+@contextlib.contextmanager
+def open_agents(pool: EnvPool) -> Iterator[Agents]:
+    with contextlib.ExitStack() as stack:
+        yield Agents({name: stack.enter_context(_open_agent(suite, pool)) for name, suite in pool.suites.items()})
+
+
+def _open_agent(suite: Suite[Any], pool: EnvPool) -> contextlib.AbstractContextManager[Agent]:
     if not isinstance(suite, AgentSuite):
-        return EnvAgent(pool)
+        return contextlib.nullcontext(EnvAgent(pool))
     from erl.agents.endpoint.agent import EndpointAgent  # the HTTP server is slow to import
 
-    return EndpointAgent(suite, pool)
+    return contextlib.closing(EndpointAgent(suite, pool))

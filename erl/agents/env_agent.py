@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,9 +16,6 @@ from erl.types import Attempt, End, Ids, Reply, Task
 @dataclass(frozen=True)
 class EnvAgent:
     pool: EnvPool
-
-    def session(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return contextlib.nullcontext()
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         try:

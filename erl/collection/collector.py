@@ -17,7 +17,6 @@ from erl.types import Sample
 
 T = TypeVar("T")
 Job = Callable[[], Awaitable[T]]
-Session = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
 _DEFAULT_CONCURRENCY = 512  # jobs a rank; each may hold a thread or an environment
 _POLL = 0.1  # seconds
@@ -35,7 +34,6 @@ class Collector:
         self,
         ranks: Ranks,
         samplers: Sequence[PausableSampler] = (),  # the policy's first
-        agent_session: Session = contextlib.nullcontext,
         *,
         concurrency: int | None = None,
         should_stop: Callable[[], bool] = lambda: False,
@@ -48,9 +46,9 @@ class Collector:
         self._loop = BackgroundLoop("erl-collection") if overlaps else PausingLoop()
         self._slots = asyncio.Semaphore(concurrency or _DEFAULT_CONCURRENCY)
         self._jobs = _Tasks()
-        self._holders = _Tasks()  # of the sessions, which must outlast the jobs
-        self._agent = _Sessions([agent_session], self._holders)
-        self._sampling = _Sessions([sampler.session for sampler in samplers], self._holders)
+        self._holders = _Tasks()  # of the samplers' sessions, which must outlast the jobs
+        self._holder: asyncio.Task[None] | None = None  # None while the samplers are paused
+        self._pausing = asyncio.Event()
         self._untaken: set[int] = set()  # the numbers of every rank's groups
         self._queued: dict[int, Sequence[Job[Any]]] = {}  # this rank's
         self._running: dict[int, list[asyncio.Task[Any]]] = {}  # this rank's, until the others have their results
@@ -115,8 +113,15 @@ class Collector:
 
     def pause(self) -> None:
         """Let running requests finish, and hold back the others until the next `take`."""
-        if self._sampling.is_open:
-            self._on_each_rank(self._sampling.close)
+
+        async def leave_sessions(holder: asyncio.Task[None]) -> None:
+            self._pausing.set()
+            await holder
+            self._pausing.clear()
+
+        if (holder := self._holder) is not None:
+            self._holder = None
+            self._on_each_rank(lambda: leave_sessions(holder))
 
     def between_jobs(self, action: Callable[[], T]) -> T:
         """Call `action` while no job is at work, since it uses something of theirs, such as the tokenizer."""
@@ -127,11 +132,21 @@ class Collector:
         return self._loop.run(act())
 
     async def _resume(self) -> None:
-        await self._agent.open()
-        await self._sampling.open()
+        if self._holder is None and self._samplers:
+            entered = asyncio.Event()
+            self._holder = self._holders.start(self._hold_sessions(entered))
+            await entered.wait()
         for number, jobs in self._queued.items():
             self._running[number] = [self._jobs.start(self._play(job)) for job in jobs]
         self._queued.clear()
+
+    async def _hold_sessions(self, entered: asyncio.Event) -> None:
+        """A session must be left by the task that entered it."""
+        async with contextlib.AsyncExitStack() as stack:
+            for sampler in self._samplers:
+                await stack.enter_async_context(sampler.session())
+            entered.set()
+            await self._pausing.wait()
 
     async def _play(self, job: Job[T]) -> T:
         async with self._slots:
@@ -139,11 +154,12 @@ class Collector:
             return await job()
 
     async def _wait_for_all(self, phase: str) -> None:
-        tasks = [task for group in self._running.values() for task in group]
-        for done, task in enumerate(asyncio.as_completed(tasks)):
-            report_progress(phase, done, len(tasks))
-            await task
-        report_progress(phase, len(tasks), len(tasks))
+        running = {task for group in self._running.values() for task in group}
+        total = len(running)
+        report_progress(phase, 0, total)
+        while running and self._jobs.failure is None:
+            _, running = await asyncio.wait(running, timeout=_POLL, return_when=asyncio.FIRST_EXCEPTION)
+            report_progress(phase, total - len(running), total)
 
     async def _wait_for_any(self) -> None:
         """Until a group has ended here, or it is time to hear of the other ranks'."""
@@ -224,34 +240,3 @@ class _Tasks:
         error = None if task.cancelled() else task.exception()
         if self.failure is None and error is not None:
             self.failure = first_exception(error)
-
-
-class _Sessions:
-    """Keeps sessions open from one call to another, in a task: a session must be left by the task that entered it."""
-
-    def __init__(self, sessions: Sequence[Session], holders: _Tasks) -> None:
-        self._sessions = sessions
-        self._holders = holders
-        self._holder: asyncio.Task[None]
-        self._leave = asyncio.Event()
-        self.is_open = False
-
-    async def open(self) -> None:
-        if not self.is_open:
-            self.is_open = True
-            self._leave.clear()
-            entered = asyncio.Event()
-            self._holder = self._holders.start(self._hold(entered))
-            await entered.wait()
-
-    async def close(self) -> None:
-        self.is_open = False
-        self._leave.set()
-        await asyncio.wait([self._holder])
-
-    async def _hold(self, entered: asyncio.Event) -> None:
-        async with contextlib.AsyncExitStack() as stack:
-            for session in self._sessions:
-                await stack.enter_async_context(session())
-            entered.set()
-            await self._leave.wait()

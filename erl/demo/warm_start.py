@@ -1,16 +1,20 @@
-"""Teaches the demo's model to write lessons and to follow them. Rules are redrawn for every example."""
+"""Teaches the demo's model to write lessons and to follow them, by the examples of a scripted player of Paint.
+
+Rules are redrawn for every example, and the player uses only what it has seen, so it shows a skill and no answer.
+"""
 
 from __future__ import annotations
 
 import logging
 import random
+from collections.abc import Mapping
 from pathlib import Path
 
 from erl.demo.student import Student, save_tiny_model
-from erl.demo.teacher import reflecting, retrying
+from erl.envs.games.paint import BRUSHES, COLOURS, Paint, draw_rule, stroke
 from erl.errors import RunError
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
-from erl.sft.demonstrations import Demonstration
+from erl.sft.demonstrations import Demonstration, Exchange
 from erl.system.files import build_once, cache_folder
 from erl.system.progress import listening, report_progress
 from erl.system.seeds import stable_seed
@@ -20,6 +24,7 @@ log = logging.getLogger(__name__)
 _VERSION = 1  # of this recipe, in the cache's folder names
 _HALF_BATCH = 16
 _TURNS = 6
+_SLIPS = 0.15  # share of moves made at random, and not trained, so that the student also sees imperfect histories
 _ROUND = 100  # steps between checks
 _MAX_STEPS = 5000
 _STAGES = ((5e-3, 0.65), (1.2e-3, 0.9))  # a rate, and the score on fresh rules at which its stage ends
@@ -55,3 +60,45 @@ def _give_lessons(student: Student, rng: random.Random) -> None:
             writes = student.fidelity([reflecting(rng, _TURNS) for _ in range(64)])
             follows = student.fidelity([retrying(rng, _TURNS, _TURNS, only_known=True, slips=0) for _ in range(64)])
             log.info(f"  step {student.steps}: writes the right lesson {writes:.0%}, follows a lesson {follows:.0%}")
+
+
+def reflecting(rng: random.Random, turns: int) -> Demonstration:
+    """An attempt, and its lesson: each brush that was used, in order, with its colour."""
+    rule = draw_rule(rng)
+    observation, moves = _play(rng, rule, {}, rng.choices(COLOURS, k=turns), slips=rng.choice((_SLIPS, _SLIPS, 1.0)))
+    transcript = " ".join([observation, *(f"{each.reply} {each.observation}" for each in moves)])
+    lesson = _lesson({each.reply: rule[each.reply] for each in moves})
+    return Demonstration.of("", f"{transcript} reflect", [Exchange(lesson)])
+
+
+def retrying(rng: random.Random, turns: int, facts: int, only_known: bool, slips: float = _SLIPS) -> Demonstration:
+    """An attempt after a lesson about `facts` brushes. With `only_known`, it is asked for their colours only."""
+    rule = draw_rule(rng)
+    known = {brush: rule[brush] for brush in rng.sample(BRUSHES, facts)}
+    colours = rng.choices(list(known.values()) if only_known else COLOURS, k=turns)
+    observation, moves = _play(rng, rule, known, colours, slips)
+    # An untrained last exchange, as a reply of one word is never closed in play.
+    return Demonstration.of(_lesson(known), observation, [*moves, Exchange("", trained=False)])
+
+
+def _lesson(known: Mapping[str, str]) -> str:
+    return " ".join(stroke(brush, colour) for brush, colour in sorted(known.items()))
+
+
+def _play(
+    rng: random.Random, rule: Mapping[str, str], lesson: Mapping[str, str], colours: list[str], slips: float
+) -> tuple[str, list[Exchange]]:
+    """The first observation, and the moves."""
+    env = Paint(rule)
+    brush_for = {colour: brush for brush, colour in lesson.items()}
+    start = env.reset({"colours": colours})
+    exchanges = []
+    for colour in colours:
+        slipped = rng.random() < slips
+        if slipped:
+            brush = rng.choice(BRUSHES)
+        else:
+            brush = brush_for.get(colour) or rng.choice([each for each in BRUSHES if each not in brush_for.values()])
+        brush_for[rule[brush]] = brush
+        exchanges.append(Exchange(brush, env.step(brush).observation, trained=not slipped))
+    return start.observation, exchanges

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from erl.agents.agent import Key
 from erl.collection.collector import Collector
-from erl.evaluation.advice import Estimate, advise
-from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key, interval
-from erl.evaluation.statistics import difference, rate
+from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key
+from erl.evaluation.statistics import Estimate, difference, rate
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.lessons import Failure
 from erl.types import Attempt, End, Round, Task
 
+# Each arm, with its value of `algorithm.reflection`.
 KINDS = {"reflection": "model", "feedback": "feedback", "transcript": "transcript", "plain": "none"}
+_CHEAPEST_FIRST = ("feedback", "transcript", "reflection")
+_NEARLY = 0.8  # of the best gain; a cheaper lesson that reaches this is preferred
+_SELDOM = 0.5  # of informed retries succeed; below this a chain pays
 
 Arms = dict[str, Round | None]  # one failure's retries, by the arm's name
 
@@ -104,18 +107,15 @@ def _summary(tasks: Sequence[Sequence[Arms]], rewards_differ: bool, greedy: bool
     metrics: dict[str, Any] = {"probe/tasks": len(tasks), "probe/failures": sum(map(len, tasks))}
     outcomes = {name: [[_succeeded(arms[name]) for arms in task] for task in tasks] for name in tasks[0][0]}
     for name, successes in outcomes.items():
-        metrics |= interval(f"probe/{name}", rate(successes))
-    gains = {name: Estimate(*difference(successes, outcomes["plain"])) for name, successes in outcomes.items()}
+        metrics |= rate(successes).as_metrics(f"probe/{name}")
+    gains = {name: difference(successes, outcomes["plain"]) for name, successes in outcomes.items()}
     rates = {name: metrics[f"probe/{name}"] for name in outcomes}
-    return (
-        metrics
-        | interval("probe/gain", gains["reflection"])
-        | {
-            "probe/helps": gains["reflection"].low > 0,
-            "probe/verdict": _verdict(gains["reflection"], len(tasks)),
-            "probe/advice": advise(gains, rates, rewards_differ=rewards_differ, greedy=greedy),
-        }
-    )
+    metrics |= gains["reflection"].as_metrics("probe/gain")
+    return metrics | {
+        "probe/helps": gains["reflection"].low > 0,
+        "probe/verdict": _verdict(gains["reflection"], len(tasks)),
+        "probe/advice": advise(gains, rates, rewards_differ=rewards_differ, greedy=greedy),
+    }
 
 
 def _succeeded(round_: Round | None) -> bool:
@@ -132,3 +132,48 @@ def _verdict(gain: Estimate, tasks: int) -> str:
         f"{finding}: {100 * gain.mean:+.1f} points against a plain retry "
         f"(95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}, {tasks} tasks)."
     )
+
+
+def advise(
+    gains: Mapping[str, Estimate], rates: Mapping[str, float], *, rewards_differ: bool = True, greedy: bool = False
+) -> str:
+    """`gains` are each arm's over a plain retry, and `rates` its success. Only what has a gradient is advised.
+
+    `rewards_differ`: between attempts at one task with no lesson. If those were `greedy`, they hardly could.
+    """
+    helpful = [arm for arm in _CHEAPEST_FIRST if gains[arm].low > 0]
+    if helpful:
+        return f"Advised: {_settings(helpful, gains, rates)}"
+    if rewards_differ:
+        return (
+            "Advised: algorithm.name=rl, as no lesson clearly beat a plain retry. "
+            "More tasks, richer feedback, an SFT stage or a larger model may change that."
+        )
+    if greedy:
+        return (
+            "No advice: no lesson clearly beat a plain retry, and greedy attempts cannot show whether RL has a "
+            "gradient. Probe again with eval.temperature=null eval.top_k=0."
+        )
+    promising = [arm for arm in _CHEAPEST_FIRST if gains[arm].mean > 0]
+    if promising:
+        return (
+            f"Advised, on little evidence: {_settings(promising, gains, rates)} "
+            "(plain RL has no gradient here, and some retries with a lesson succeeded)."
+        )
+    return (
+        "Advised: no RL yet. All attempts at a task earned the same reward, and no lesson led to a success, so there "
+        "is no gradient. Try SFT first (sft.steps), a denser reward, easier tasks or a larger model."
+    )
+
+
+def _settings(helpful: Sequence[str], gains: Mapping[str, Estimate], rates: Mapping[str, float]) -> str:
+    best = max(gains[arm].mean for arm in helpful)
+    arm = next(arm for arm in helpful if gains[arm].mean >= _NEARLY * best)
+    settings = [f"algorithm.reflection={KINDS[arm]}"]
+    placebo = gains.get("placebo")
+    lessons_carry_over = arm == "reflection" and placebo is not None and placebo.low > 0
+    if rates[arm] < _SELDOM or lessons_carry_over:
+        settings += ["algorithm.retries=3", "algorithm.retry_per=task"]
+    if lessons_carry_over:
+        settings.append("algorithm.memory=bank")
+    return " ".join(settings)

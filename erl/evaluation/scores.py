@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -26,9 +25,6 @@ class ReplayingAgent:
 
     agent: Agent
 
-    def session(self) -> AbstractAsyncContextManager[None]:
-        return self.agent.session()
-
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         attempt = await self.agent.attempt(actor, task, key, lesson)
         return await self.agent.attempt(actor, task, key, lesson) if attempt.end is End.ERROR else attempt
@@ -44,16 +40,22 @@ def evaluation_key(config: Config, task: Task, sample: int) -> Key:
 
 
 def play(
-    actor: Actor, agent: Agent, collector: Collector, sets: Mapping[str, Sequence[Task]], config: Config
+    actor: Actor,
+    agent: Agent,
+    collector: Collector,
+    sets: Mapping[str, Sequence[Task]],
+    config: Config,
+    lessons: Mapping[tuple[str, str], Lesson],  # by a task's source and id
 ) -> Played:
     actor = actor.for_evaluation(config.eval)
     agent = ReplayingAgent(agent)
+
+    async def attempt(task: Task, sample: int) -> Attempt:
+        lesson = lessons.get((task.source, task.id))
+        return await agent.attempt(actor, task, evaluation_key(config, task, sample), lesson)
+
     tasks = [task for members in sets.values() for task in members]
-    samples = range(config.eval.samples)
-    jobs = [
-        [functools.partial(agent.attempt, actor, task, evaluation_key(config, task, sample)) for sample in samples]
-        for task in tasks
-    ]
+    jobs = [[functools.partial(attempt, task, sample) for sample in range(config.eval.samples)] for task in tasks]
     return list(zip(tasks, collector.run("evaluating", jobs), strict=True))
 
 
@@ -63,7 +65,7 @@ def summarise(played: Played, config: Config) -> dict[str, Any]:
     errors = count_unsolved_faults(everything, config, "attempts of the evaluation")
     sound = [attempt for attempt in everything if attempt.end is not End.ERROR]
     outcomes = [[attempt.success for attempt in attempts] for _, attempts in played]
-    metrics: dict[str, Any] = interval("eval/success", rate(outcomes))
+    metrics: dict[str, Any] = rate(outcomes).as_metrics("eval/success")
     lowest = min(0.0, *(attempt.reward for attempt in sound))  # where failure costs, a fault must not look better
     rewards = [[lowest if each.end is End.ERROR else each.reward for each in attempts] for _, attempts in played]
     metrics["eval/reward"] = fmean(map(fmean, rewards))
@@ -78,7 +80,7 @@ def summarise(played: Played, config: Config) -> dict[str, Any]:
         for name in {prefix, f"{prefix}/{task.kind}" if task.kind else prefix} - {"eval"}:
             subsets[name].append(successes)
     for name in sorted(subsets):
-        metrics |= interval(f"{name}/success", rate(subsets[name]))
+        metrics |= rate(subsets[name]).as_metrics(f"{name}/success")
     return metrics
 
 
@@ -89,7 +91,3 @@ def environment_metrics(attempts: Sequence[Attempt], prefix: str) -> dict[str, f
         for name, value in attempt.metrics.items():
             values[name].append(value)
     return {f"{prefix}/{name}": fmean(values[name]) for name in sorted(values)}
-
-
-def interval(key: str, estimate: tuple[float, float, float]) -> dict[str, float]:
-    return dict(zip((key, f"{key}_low", f"{key}_high"), estimate, strict=True))

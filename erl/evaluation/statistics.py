@@ -5,13 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from statistics import fmean, variance
+from typing import NamedTuple
 
 import numpy as np
 
 _Z = 1.959964
 
 
-def rate(outcomes: Sequence[Sequence[bool]]) -> tuple[float, float, float]:
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    def as_metrics(self, key: str) -> dict[str, float]:
+        return {key: self.mean, f"{key}_low": self.low, f"{key}_high": self.high}
+
+
+def rate(outcomes: Sequence[Sequence[bool]]) -> Estimate:
     """The mean over tasks of their success, and Wilson's interval for as many independent tries as these are worth."""
     means = [fmean(task) for task in outcomes]
     mean, tries = fmean(means), float(len(means))
@@ -19,10 +29,10 @@ def rate(outcomes: Sequence[Sequence[bool]]) -> tuple[float, float, float]:
         tries = min(max(len(means) * mean * (1 - mean) / spread, len(means)), sum(map(len, outcomes)))
     centre = (mean + _Z**2 / (2 * tries)) / (1 + _Z**2 / tries)
     half = _Z * math.sqrt(mean * (1 - mean) / tries + _Z**2 / (4 * tries**2)) / (1 + _Z**2 / tries)
-    return mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
+    return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))
 
 
-def difference(these: Sequence[Sequence[bool]], those: Sequence[Sequence[bool]]) -> tuple[float, float, float]:
+def difference(these: Sequence[Sequence[bool]], those: Sequence[Sequence[bool]]) -> Estimate:
     """The mean difference on the same tasks, with an interval that stays wide when there are few of them.
 
     A pretend task is added at each extreme, as Agresti and Min add half a count to each cell of a paired table.
@@ -32,7 +42,7 @@ def difference(these: Sequence[Sequence[bool]], those: Sequence[Sequence[bool]])
     padded = np.array([*gaps, -1.0, 0.0, 1.0])
     centre = float(np.average(padded, weights=weights))
     half = _Z * math.sqrt(float(np.average((padded - centre) ** 2, weights=weights)) / weights.sum())
-    return fmean(gaps), max(-1.0, centre - half), min(1.0, centre + half)
+    return Estimate(fmean(gaps), max(-1.0, centre - half), min(1.0, centre + half))
 
 
 def pass_at(k: int, outcomes: Sequence[Sequence[bool]]) -> float:

@@ -10,8 +10,8 @@ from typing import Generic
 
 import torch
 
-from erl.agents.agent import Actor, Agent
-from erl.agents.catalog import Agents
+from erl.agents.agent import Actor, Agent, Lesson
+from erl.agents.catalog import open_agents
 from erl.chat.chat import Chat
 from erl.chat.loading import load_chat
 from erl.collection.collector import Collector
@@ -21,7 +21,6 @@ from erl.collection.groups import TaskGroups
 from erl.collection.schedule import Schedule
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
-from erl.evaluation.with_lessons import AgentWithLessons
 from erl.experience.episode import Experience
 from erl.experience.lessons import ModelReflector, Reflector
 from erl.experience.memory import open_memory
@@ -78,13 +77,11 @@ class Parts(Generic[AnyInputs]):
         self.ranks.on_first(served.check)
         return served
 
-    def with_lessons(self, lessons: Lessons) -> Parts[AnyInputs]:
-        """Whose first attempts read them."""
-        return dataclasses.replace(self, agent=AgentWithLessons(self.agent, lessons, self.inputs.prompts))
-
-    def play_evaluation(self) -> Played:
-        """First attempts at every evaluation task, with the weights that the sampler has."""
-        return play(self.actor, self.agent, self.collector, self.inputs.eval_tasks, self.inputs.config)
+    def play_evaluation(self, lessons: Lessons | None = None) -> Played:
+        """First attempts at every evaluation task, with the weights that the sampler has. They read any `lessons`."""
+        inputs = self.inputs
+        shown = {task: Lesson(text, inputs.prompts.with_lesson) for task, text in (lessons or {}).items()}
+        return play(self.actor, self.agent, self.collector, inputs.eval_tasks, inputs.config, shown)
 
 
 @contextlib.contextmanager
@@ -113,12 +110,11 @@ def open_parts(
         if training and inputs.plan.reflector_cache_tokens:
             report_progress("loading the reflector")
             frozen = PausableSampler(stack.enter_context(_open_frozen(inputs, ranks)))
-        agent = Agents.of(pool)
+        agent = stack.enter_context(open_agents(pool))
         samples_elsewhere = inputs.plan.backend == "server" and frozen is None  # than on the learner's devices
         collector = Collector(
             ranks,
             [each for each in (policy, frozen) if each is not None],
-            agent.session,
             concurrency=config.env.concurrency,
             should_stop=should_stop,
             overlaps=training and config.rollout.max_staleness > 0 and samples_elsewhere,

@@ -181,16 +181,17 @@ class Loop:
         return self.trainer.done % config.eval.every == 0 or self.trainer.done == config.train.steps
 
     def _evaluate(self) -> Metrics:
+        inputs = self.parts.inputs
         clock = Stopwatch(self.parts.ranks.device)
         with clock("eval"):
             self.trainer.sync()
-            parts = self.parts
+            lessons = None
             if self.trainer.config.algorithm.lessons_only:
-                parts = parts.with_lessons(lessons_for(self.trainer.memory, parts.inputs.eval_tasks))
-            played = parts.play_evaluation()
+                lessons = lessons_for(self.trainer.memory, inputs.eval_tasks)
+            played = self.parts.play_evaluation(lessons)
         scores = summarise(played, self.trainer.config)
         self.folder.record_evaluation(self.trainer.done, played)
-        return scores | {DIGEST: parts.inputs.eval_digest, TRAINED_ON: parts.inputs.trained_on} | clock.times
+        return scores | {DIGEST: inputs.eval_digest, TRAINED_ON: inputs.trained_on} | clock.times
 
     def _record(self, metrics: Metrics, result: StepResult | None) -> None:
         """`result` is None for step 0, which is an evaluation alone."""

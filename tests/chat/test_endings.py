@@ -8,7 +8,7 @@ import pytest
 
 import erl
 from erl.agents.agent import Actor
-from erl.agents.catalog import Agents
+from erl.agents.catalog import open_agents
 from erl.collection.faults import CrashWatch
 from erl.config.schema import EnvConfig
 from erl.envs.catalog import open_suites
@@ -37,12 +37,9 @@ def play(kind, mishap, pause=0, task=None, **settings):
     replies = [call(), "sun"] if kind == "tool" else ["sun"]
     sampler = Scripted(*replies, before_reply=lambda: asyncio.sleep(next(pauses, 0)))
 
-    async def attempt(agents):
-        async with agents.session():
-            return await agents.attempt(Actor(sampler, chat(), 1500, max_tokens=200, temperature=1.0), task, (0,))
-
-    with contextlib.closing(EnvPool({source: suite})) as pool:
-        return task, run_to_end(attempt(Agents.of(pool)))
+    actor = Actor(sampler, chat(), 1500, max_tokens=200, temperature=1.0)
+    with contextlib.closing(EnvPool({source: suite})) as pool, open_agents(pool) as agents:
+        return task, run_to_end(agents.attempt(actor, task, (0,)))
 
 
 def assert_fault(played, reason):

@@ -94,6 +94,42 @@ def test_one_ranks_error_is_raised_on_every_rank():
         list(threads.map(collect, range(2)))
 
 
+def test_a_group_that_is_not_taken_goes_on_through_other_collections():
+    released = asyncio.Event()
+
+    async def slow():
+        await released.wait()
+        return "slow"
+
+    async def quick():
+        return "quick"
+
+    async def releasing():
+        released.set()
+
+    with Collector(made.ALONE) as collector:
+        first, second = collector.start([[slow], [quick]])
+        assert collector.take("collecting", 1, list) == {second: ["quick"]}
+        assert collector.run("evaluating", [[releasing]]) == [[None]]
+        assert collector.take("collecting", 1, list) == {first: ["slow"]}
+
+
+def test_a_groups_rank_does_not_depend_on_earlier_collections():
+    """Or a resumed run would batch its requests otherwise."""
+    played = []
+
+    async def job(number):
+        played.append(number)
+
+    def gather(own):
+        return [own, ({1: [None]}, None)]
+
+    with Collector(SimpleNamespace(rank=0, size=2, gather=gather)) as collector:
+        for _ in range(2):
+            collector.run("collecting", [[functools.partial(job, number)] for number in range(3)])
+    assert played == [0, 2, 0, 2]
+
+
 class Crowded(erl.Env):
     """Each step waits for two others, so fewer than three attempts at once would never end."""
 

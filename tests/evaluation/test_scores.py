@@ -1,6 +1,5 @@
 """A score counts every task, in the evaluation and in the probe."""
 
-import contextlib
 from collections import Counter
 from types import SimpleNamespace
 
@@ -23,8 +22,6 @@ ACTOR = SimpleNamespace(for_evaluation=lambda settings: None)
 class Told:
     """An agent whose attempt is a function of the task's id, the lesson, and how often this one has been played."""
 
-    session = contextlib.nullcontext
-
     def __init__(self, outcome):
         self.outcome = outcome
         self.plays = Counter()
@@ -45,7 +42,7 @@ def evaluated(agent, ids, *overrides):
     config = made.config("eval.samples=2", *overrides)
     tasks = [Task(name, "env", {}, kind="hard" if name == "hangs" else "easy") for name in ids]
     with Collector(made.ALONE) as collector:
-        return play(ACTOR, agent, collector, {"env": tasks}, config), config
+        return play(ACTOR, agent, collector, {"env": tasks}, config, {}), config
 
 
 def probed(outcome, ids, *overrides):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -28,12 +27,10 @@ class EndpointAgent:
     def __init__(self, suite: AgentSuite, pool: EnvPool) -> None:
         self._suite = suite
         self._pool = pool
-        self._server: Server
+        self._server = Server()
 
-    @contextlib.asynccontextmanager
-    async def session(self) -> AsyncIterator[None]:
-        with contextlib.closing(Server()) as self._server:
-            yield
+    def close(self) -> None:
+        self._server.close()
 
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         recording = Recording(actor, key, lesson, self._suite.source.max_turns)

@@ -1,6 +1,7 @@
 """Attempts through the real endpoint, with a model that says what the test tells it to."""
 
 import asyncio
+import contextlib
 import functools
 from dataclasses import replace
 
@@ -100,14 +101,15 @@ def play_many(agent, sampler, tasks, lesson=None, context=1000):
     actor = Actor(sampler, chat(), context, max_tokens=200, temperature=0.7)
 
     async def collect():
-        async with agent.session(), asyncio.TaskGroup() as group:
+        async with asyncio.TaskGroup() as group:
             attempts = [
                 group.create_task(agent.attempt(actor, Task(str(number), "agent", task), (number,), lesson))
                 for number, task in enumerate(tasks)
             ]
         return [attempt.result() for attempt in attempts]
 
-    return run_to_end(collect())
+    with contextlib.closing(agent):
+        return run_to_end(collect())
 
 
 def play(agent, sampler=None, lesson=None, context=1000, task=None, **env):

@@ -1,6 +1,7 @@
 import pytest
 
-from erl.evaluation.advice import Estimate, advise
+from erl.evaluation.probe import advise
+from erl.evaluation.statistics import Estimate
 
 ARMS = ("feedback", "transcript", "reflection", "placebo")
 
