@@ -53,8 +53,7 @@ def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -
 
 
 def _server(path: str, config: Config, plan: Plan, ranks: Ranks, training: bool) -> Sampler:
-    from erl.sampling.server_limits import check_reloads
-    from erl.sampling.vllm.server import ServerSampler
+    from erl.sampling.vllm.server import ServerSampler, check_reloads
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     weights_dir = Path(config.sampler.weights_dir or config.run.dir)

@@ -1,7 +1,7 @@
 """A prefix tree as recurrent layers need it: runs of tokens that each start from the state in which another ends.
 
 The flat sequence is cut wherever a branch leaves it. Segments of like lengths whose first states are known
-make a wave, and a wave is one padded batch for the layer's kernel.
+make one padded batch for the layer's kernel.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class _Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Wave:
+class _Batch:
     segments: list[_Segment]
     length: int
     sources: Tensor
@@ -86,8 +86,8 @@ class Segments:
         self._read_rows = self._indices([each.source for each in self._chains if each.origin is _Origin.SNAPSHOT])
 
         segments = _cut(self._chains, list(self._saved), _LONGEST.get(device.type, _LONGEST["cpu"]))
-        self._waves = [self._wave(members) for members in _group(segments)]
-        places = np.concatenate([_padded(wave) for wave in self._waves])
+        self._batches = [self._batch(members) for members in _group(segments)]
+        places = np.concatenate([_padded(batch) for batch in self._batches])
         filled = np.flatnonzero(places >= 0)
         self._gather = self._indices(places.clip(min=0))
         self._filled = torch.from_numpy(places >= 0).to(device)[:, None]
@@ -120,28 +120,30 @@ class Segments:
     def _scan(self, layer: int, kernel: Kernel, first_gate: int, *tensors: Tensor) -> Tensor:
         padded = [each.index_select(0, self._gather) for each in tensors]
         padded[first_gate:] = [gate * self._filled for gate in padded[first_gate:]]
-        sizes = [len(wave.segments) * wave.length for wave in self._waves]
+        sizes = [len(batch.segments) * batch.length for batch in self._batches]
         name = (layer, "state")
         state_after: dict[int, Tensor] = {}
         outputs, last_states = [], []
-        for wave, *parts in zip(self._waves, *(each.split(sizes) for each in padded), strict=True):
+        for batch, *parts in zip(self._batches, *(each.split(sizes) for each in padded), strict=True):
             first = None
-            if wave.segments[0].origin is _Origin.SNAPSHOT:
-                first = self._snapshots.storage[name].index_select(0, wave.sources)
-            elif wave.segments[0].origin is _Origin.PASS:
-                first = torch.stack([state_after[each.source] for each in wave.segments])
-            output, last = kernel(*(part.unflatten(0, (-1, wave.length)) for part in parts), first)
-            state_after.update(zip((each.last for each in wave.segments), last.unbind(), strict=True))
+            if batch.segments[0].origin is _Origin.SNAPSHOT:
+                first = self._snapshots.storage[name].index_select(0, batch.sources)
+            elif batch.segments[0].origin is _Origin.PASS:
+                first = torch.stack([state_after[each.source] for each in batch.segments])
+            output, last = kernel(*(part.unflatten(0, (-1, batch.length)) for part in parts), first)
+            state_after.update(zip((each.last for each in batch.segments), last.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
             last_states.append(last)
-        for wave, last in zip(self._waves, last_states, strict=True):
-            if len(wave.saved):
-                self._snapshots.save(name, wave.saved_rows, last if len(wave.saved) == len(last) else last[wave.saved])
+        for batch, last in zip(self._batches, last_states, strict=True):
+            if len(batch.saved):
+                self._snapshots.save(
+                    name, batch.saved_rows, last if len(batch.saved) == len(last) else last[batch.saved]
+                )
         return torch.cat(outputs).index_select(0, self._scatter)
 
-    def _wave(self, segments: list[_Segment]) -> _Wave:
+    def _batch(self, segments: list[_Segment]) -> _Batch:
         saved = [index for index, each in enumerate(segments) if each.last in self._saved]
-        return _Wave(
+        return _Batch(
             segments,
             length=max(each.length for each in segments),
             sources=self._indices([each.source for each in segments]),
@@ -184,20 +186,20 @@ def _cut(chains: list[_Segment], saved: list[int], longest: int) -> list[_Segmen
 
 
 def _group(segments: list[_Segment]) -> list[list[_Segment]]:
-    """Waves, in an order in which they can run. Padding at most doubles a segment."""
+    """Batches, in an order in which they can run. Padding at most doubles a segment."""
     depth_at: dict[int, int] = {}
-    waves = defaultdict(list)
+    batches = defaultdict(list)
     for each in segments:
         depth = depth_at[each.source] + 1 if each.origin is _Origin.PASS else 0
         depth_at[each.last] = depth
-        waves[depth, each.origin, (each.length - 1).bit_length()].append(each)
-    return [waves[key] for key in sorted(waves)]
+        batches[depth, each.origin, (each.length - 1).bit_length()].append(each)
+    return [batches[key] for key in sorted(batches)]
 
 
-def _padded(wave: _Wave) -> np.ndarray:
-    """The token at each place of the wave's batch, or -1."""
-    starts, lengths = np.array([(each.start, each.length) for each in wave.segments]).T
-    steps = np.arange(wave.length)
+def _padded(batch: _Batch) -> np.ndarray:
+    """The token at each place of the batch, or -1."""
+    starts, lengths = np.array([(each.start, each.length) for each in batch.segments]).T
+    steps = np.arange(batch.length)
     return np.where(steps < lengths[:, None], starts[:, None] + steps, -1).ravel()
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from erl.types import Completion, Stop
 
 log = logging.getLogger(__name__)
 
+
 _CONNECTIONS = 256
 _ASK_EVERY = 0.5  # seconds, while the server gets its weights back
 
@@ -39,6 +41,9 @@ _MARK = "erl-"
 T = TypeVar("T")
 
 _KEY_VARIABLE = "VLLM_API_KEY"
+
+_NOT_RELOADED = {"gpt_oss": "gpt-oss's attention sinks", "phi": "Phi's output bias"}
+_WAY_OUT = "An engine in this process samples it right: set sampler.url=null"
 
 
 class ServerSampler:
@@ -286,3 +291,28 @@ class VllmClient(Client):
 def connect(config: SamplerConfig) -> contextlib.aclosing[VllmClient]:
     url = str(config.url).rstrip("/").removesuffix("/v1")
     return contextlib.aclosing(VllmClient(Server("vLLM server", url, config.timeout, config.retries, _KEY_VARIABLE)))
+
+
+async def check_reloads(config: SamplerConfig, model_type: str, has_experts: bool, origins: Sequence[str]) -> None:
+    """Refuses a model that a server would sample wrongly, as it reloads weights without the repairs in `internals`.
+
+    `origins` name the model with which all but the linear layers stay equal. There are none in full training.
+    """
+    lost = _NOT_RELOADED.get(model_type)
+    if lost and not origins:
+        raise InputError(
+            f"sampler.url: a vLLM server does not reload {lost}, which this run trains. {_WAY_OUT}. "
+            "Or train an adapter, with model.lora_rank."
+        )
+    async with connect(config) as client:
+        if has_experts:
+            facts = await client.retrying(client.call, "GET", "/server_info")
+            if "device_config=cpu" in facts["vllm_config"]:
+                raise InputError(f"sampler.url: on a CPU, a vLLM server corrupts this model's experts. {_WAY_OUT}.")
+        if lost:
+            served = (await client.retrying(client.call, "GET", "/v1/models"))["data"][0]["root"]
+            if os.path.realpath(served) not in map(os.path.realpath, origins):
+                raise InputError(
+                    f"sampler.url: a vLLM server does not reload {lost}, and this one began with {served}. "
+                    f"{_WAY_OUT}. Or start the server with {origins[0]}."
+                )

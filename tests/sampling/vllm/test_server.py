@@ -13,8 +13,7 @@ import torch
 import erl
 from erl.config.schema import SamplerConfig
 from erl.runs.history import read_metrics
-from erl.sampling.server_limits import check_reloads
-from erl.sampling.vllm.server import ServerSampler
+from erl.sampling.vllm.server import ServerSampler, check_reloads
 from erl.system.loops import run_to_end
 from erl.training.step import trainer
 from tests import made, needs, tiny
