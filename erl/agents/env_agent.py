@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from erl.agents.agent import Actor, CallLog, Key, Lesson, Replay, bounded
 from erl.chat.chat import Chat, TooLong
@@ -30,23 +29,14 @@ class EnvAgent:
             return Attempt.fault(str(fault))
 
 
-class _Position(NamedTuple):
-    """An attempt just before its first sampled reply."""
-
-    system: str  # as the model sees it
-    prompt_ids: Ids
-    lessonless_ids: Ids
-
-
 async def _play(actor: Actor, env: EnvHandle, key: Key, lesson: Lesson | None) -> Attempt:
-    chat = actor.chat
     start = await env.reset()
     system = start.system if lesson is None else lesson.added_to(start.system)
     prompt_ids = _first_prompt(actor, system, start)
     if prompt_ids is None:
         return _never_begun(actor, system, start)
-    lessonless_ids = prompt_ids if lesson is None else _rendered(chat, start.system, start)
-    return await _sample(actor, env, key, _Position(system, prompt_ids, lessonless_ids))
+    lessonless_ids = prompt_ids if lesson is None else _rendered(actor.chat, start.system, start)
+    return await _sample(actor, env, key, system, prompt_ids, lessonless_ids)
 
 
 async def _resume(actor: Actor, env: EnvHandle, key: Key, replay: Replay, text: str) -> Attempt | None:
@@ -70,22 +60,19 @@ async def _resume(actor: Actor, env: EnvHandle, key: Key, replay: Replay, text: 
         answer_ids = _answer_ids(actor, call.completion.ids, call.reply, answer, start, room)
     if answer_ids is None:
         return None
-    position = _Position(start.system, replied_ids + answer_ids, lessonless_ids)
-    attempt = await _sample(actor, env, key, position)
+    attempt = await _sample(actor, env, key, start.system, replied_ids + answer_ids, lessonless_ids)
     return replace(attempt, replayed=replay.calls, resumed_with=answer.observation)
 
 
-async def _sample(actor: Actor, env: EnvHandle, key: Key, position: _Position) -> Attempt:
-    """Play on until the attempt ends."""
-    chat = actor.chat
+async def _sample(actor: Actor, env: EnvHandle, key: Key, system: str, prompt_ids: Ids, lessonless_ids: Ids) -> Attempt:
+    """Play on from `prompt_ids` until the attempt ends. `system` is the one that the model sees."""
     outcome = env.outcome
     start = outcome.start
-    system, prompt_ids, lessonless_ids = position
     calls = CallLog()
     end = None
     while end is None:
         completion = await actor.complete(prompt_ids, (*key, len(calls)))
-        reply = chat.read(prompt_ids, completion, start.tools)
+        reply = actor.chat.read(prompt_ids, completion, start.tools)
         index = calls.add(prompt_ids, completion, reply, lessonless_ids)
         answer = await env.answer(reply)
         reward = answer.reward

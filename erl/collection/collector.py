@@ -7,10 +7,17 @@ import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Sequence, Set
 from typing import Any, Self, TypeVar
 
-from erl.envs.runtime.call_thread import CallThread
 from erl.errors import InputError, RunError
 from erl.sampling.pausable import PausableSampler
-from erl.system.loops import BackgroundLoop, PausingLoop, Stopped, first_exception, raise_if_stopped, stopping_when
+from erl.system.loops import (
+    BackgroundLoop,
+    CallThread,
+    PausingLoop,
+    Stopped,
+    first_exception,
+    raise_if_stopped,
+    stopping_when,
+)
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.types import Sample

@@ -19,6 +19,7 @@ from erl.tasks.hub import local_path
 from erl.types import Task
 
 Split = Literal["train", "eval"]
+RunIn = Literal["inline", "thread", "process"]
 OptionsT = TypeVar("OptionsT")
 
 _SPLIT_SEEDS = 1 << 20
@@ -50,7 +51,7 @@ class Suite(Generic[OptionsT]):
 
     options_type: ClassVar[type] = NoOptions  # a frozen dataclass of `setting`s, filled from `env.options`
     columns: ClassVar[tuple[str, ...]] = ()  # the header of a task file in CSV holds one of them
-    run_in: Literal["inline", "thread", "process"] = "inline"
+    run_in: RunIn = "inline"
     shares_loads: ClassVar[bool] = False  # attempts at one task go to one worker process, which loads it once
     max_at_once: int | None = None  # attempts that may be open on a rank; others wait, and that time is not counted
 
@@ -118,7 +119,7 @@ class Suite(Generic[OptionsT]):
 class RowSuite(Suite[OptionsT]):
     """Each task is a row of the user's file, with all its columns, for code of the user's to read."""
 
-    run_in = "thread"
+    run_in: RunIn = "thread"
 
     def kind(self, data: Mapping[str, Any]) -> str:
         kind = Row(dict(data), "", 0).find("kind")

@@ -1,4 +1,4 @@
-"""Running coroutines from ordinary code: to their end, on a loop that lasts, or on the one loop for a user's code."""
+"""Running coroutines from ordinary code, to their end or on a loop that lasts, and plain calls on a thread."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import inspect
 import os
+import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
@@ -169,3 +171,35 @@ def _outside_any_loop() -> Iterator[None]:
         yield
     finally:
         asyncio._set_running_loop(outer)
+
+
+class CallThread:
+    """Runs calls in order. Unlike a ThreadPoolExecutor's thread, one that hangs does not keep the program alive."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[concurrent.futures.Future[Any], Callable[[], Any]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._thread = threading.Thread(target=self._run, name="erl-env", daemon=True)
+        self._thread.start()
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> concurrent.futures.Future[Any]:
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._calls.put((future, functools.partial(function, *arguments)))
+        return future
+
+    def finish(self) -> None:
+        """End the thread after the calls already submitted."""
+        self._calls.put(None)
+
+    def join(self, seconds: float) -> None:
+        if self._thread is not threading.current_thread():  # the garbage collector closes a pool from any thread
+            self._thread.join(max(seconds, 0))
+
+    def _run(self) -> None:
+        for future, call in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)

@@ -76,11 +76,6 @@ def column_name(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
-def read_rows(path: Path, expect: Collection[str] = (), encoding: NamedEncoding | None = None) -> list[Row]:
-    """Every row of a file, or of the files that match a pattern. A CSV header holds one of the `expect`ed names."""
-    return list(stream_rows(path, expect, encoding))
-
-
 def stream_rows(
     path: Path,
     expect: Collection[str] = (),
@@ -90,7 +85,10 @@ def stream_rows(
     max_rows: int = MAX_ROWS,
     keep_nulls: bool = True,
 ) -> Iterator[Row]:
-    """Like `read_rows`, one row at a time. Parquet fills each object with nulls for the fields of all the others."""
+    """Every row of a file, or of the files that match a pattern. A CSV header holds one of the `expect`ed names.
+
+    Parquet fills each object with nulls for the fields of all the others.
+    """
     files = matching_files(path)
     reading = _Reading(expect, encoding, max_bytes, max_rows, keep_nulls)
     number = 0

@@ -13,7 +13,7 @@ from erl.errors import InputError
 from erl.system.progress import listening
 from erl.tasks import csv_rows, json_rows
 from erl.tasks import files as task_files
-from erl.tasks.files import read_rows, stream_rows
+from erl.tasks.files import stream_rows
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "1,5"}, {"prompt": 'Say "hi"', "answer": "007"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -46,6 +46,10 @@ SAVED = {
     "pandas.json": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
     "split.json": json.dumps({"columns": list(COLUMNS), "data": [list(row.values()) for row in ROWS]}),
 }
+
+
+def read_rows(*arguments):
+    return list(stream_rows(*arguments))
 
 
 def read(tmp_path, name, content, expect=()):

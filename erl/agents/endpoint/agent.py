@@ -11,7 +11,7 @@ from dataclasses import replace
 from erl.agents.agent import Actor, Key, Lesson
 from erl.agents.endpoint.inbox import Inbox, Pending
 from erl.agents.endpoint.recording import Prompt, Recording
-from erl.agents.endpoint.requests import Refusal
+from erl.agents.endpoint.requests import ChatRequest, Refusal
 from erl.agents.endpoint.server import Server
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.protocol import Step
@@ -59,9 +59,9 @@ class EndpointAgent:
         deadline = time.monotonic() + timeout
         sampling: set[asyncio.Task[None]] = set()
 
-        async def answer(prompt: Prompt, pending: Pending) -> None:
+        async def answer(request: ChatRequest, prompt: Prompt, pending: Pending) -> None:
             nonlocal deadline
-            pending.answer.set_result(await recording.answer(prompt))
+            pending.answer.set_result(await recording.answer(request, prompt))
             deadline = time.monotonic() + timeout
 
         async with asyncio.TaskGroup() as tasks:
@@ -81,9 +81,9 @@ class EndpointAgent:
                     pending.answer.set_result(refusal)
                     continue
                 if self._pool.serial:
-                    await answer(prompt, pending)
+                    await answer(request, prompt, pending)
                 else:
-                    sampling.add(tasks.create_task(answer(prompt, pending)))
+                    sampling.add(tasks.create_task(answer(request, prompt, pending)))
             for task in sampling:
                 task.cancel()
         return outcome.done()

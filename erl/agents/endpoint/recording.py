@@ -17,42 +17,35 @@ from erl.types import Attempt, Completion, End, Ids, Message, Reply, Stop, ToolC
 
 
 @dataclass(frozen=True)
-class Sampled:
-    """A reply of the model. It holds only the ids that it adds to the reply before it."""
-
-    before: Sampled | None
-    added_ids: Ids
-    lessonless_added_ids: Ids
-    reply_ids: Ids
-    reply: Reply
-    index: int  # among the attempt's calls
-
-    def ids(self) -> tuple[Ids, Ids]:
-        """From the start of the history to the end of this reply: as the model saw them, and with no lesson."""
-        chain = [self]
-        while chain[-1].before is not None:
-            chain.append(chain[-1].before)
-        seen: list[int] = []
-        lessonless: list[int] = []
-        for each in reversed(chain):
-            seen += each.added_ids + each.reply_ids
-            lessonless += each.lessonless_added_ids + each.reply_ids
-        return tuple(seen), tuple(lessonless)
-
-
-@dataclass(frozen=True)
 class Prompt:
-    request: ChatRequest
+    """It holds only the ids that it adds to the reply before it."""
+
     number: int  # among the attempt's requests that were taken
-    before: Sampled | None  # the reply that it continues
+    before: _Sampled | None  # the reply that it continues
     added_ids: Ids
     lessonless_added_ids: Ids
     news: str  # what it shows the model that no earlier request did
 
     def ids(self) -> tuple[Ids, Ids]:
-        """As the model sees them, and with no lesson."""
-        seen, lessonless = ((), ()) if self.before is None else self.before.ids()
-        return seen + self.added_ids, lessonless + self.lessonless_added_ids
+        """From the start of the history: as the model sees them, and with no lesson."""
+        chain = [self]
+        while chain[-1].before is not None:
+            chain.append(chain[-1].before.prompt)
+        seen: list[int] = []
+        lessonless: list[int] = []
+        for each in reversed(chain):
+            reply_ids = () if each.before is None else each.before.reply_ids
+            seen += reply_ids + each.added_ids
+            lessonless += reply_ids + each.lessonless_added_ids
+        return tuple(seen), tuple(lessonless)
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    prompt: Prompt
+    reply_ids: Ids
+    reply: Reply
+    index: int  # among the attempt's calls
 
 
 class Recording:
@@ -81,7 +74,7 @@ class Recording:
             self.end = End.TURNS
             raise Refusal(f"The attempt has made its {self._max_calls} model calls (env.max_turns).", code="max_turns")
         try:
-            prompt = Prompt(request, self._taken, before, *self._added_ids(request, before, new_messages), news)
+            prompt = Prompt(self._taken, before, *self._added_ids(request, before, new_messages), news)
         except TooLong:
             raise self._too_long() from None
         except Exception as error:  # a template is a program, and fails in its own ways on a history that it dislikes
@@ -94,8 +87,7 @@ class Recording:
         self._taken += 1
         return prompt
 
-    async def answer(self, prompt: Prompt) -> ChatResponse:
-        request = prompt.request
+    async def answer(self, request: ChatRequest, prompt: Prompt) -> ChatResponse:
         actor = self._actor
         if request.max_tokens is not None and request.max_tokens < actor.max_tokens:
             actor = replace(actor, max_tokens=request.max_tokens)
@@ -109,9 +101,7 @@ class Recording:
         self._note_news(prompt, index)
         self._seen.add(_as_text(_as_sent_back(reply)))
         if not unseen:  # or else the ids hold a stop string that the agent's history lacks
-            sampled = Sampled(
-                prompt.before, prompt.added_ids, prompt.lessonless_added_ids, completion.ids, reply, index
-            )
+            sampled = _Sampled(prompt, completion.ids, reply, index)
             self._tree.add(request.tools, [*request.messages, _as_sent_back(reply)], sampled)
         # Even the count of tokens hides the lesson, or an agent that watches its context would act on it.
         answer = ChatResponse(reply, self._tool_calls, len(lessonless_ids), len(completion.ids))
@@ -137,7 +127,7 @@ class Recording:
         )
 
     def _added_ids(
-        self, request: ChatRequest, before: Sampled | None, new_messages: Sequence[Message]
+        self, request: ChatRequest, before: _Sampled | None, new_messages: Sequence[Message]
     ) -> tuple[Ids, Ids]:
         """As the model sees them, and with no lesson."""
         chat = self._actor.chat
@@ -214,7 +204,7 @@ def _as_sent_back(reply: Reply) -> Message:
 class _Node:
     label: Any  # the tools just under the root, and then one message
     children: list[_Node] = field(default_factory=list)
-    sampled: Sampled | None = None
+    sampled: _Sampled | None = None
 
     def child(self, label: Any) -> _Node | None:
         return next((child for child in self.children if child.label == label), None)
@@ -226,7 +216,7 @@ class _MessageTree:
     def __init__(self) -> None:
         self._root = _Node(None)
 
-    def latest_reply(self, tools: Tools, messages: Sequence[Message]) -> tuple[Sampled | None, Sequence[Message]]:
+    def latest_reply(self, tools: Tools, messages: Sequence[Message]) -> tuple[_Sampled | None, Sequence[Message]]:
         """The last reply that was sampled after exactly the messages before it, and the messages after it."""
         found = None
         known = 0
@@ -240,7 +230,7 @@ class _MessageTree:
                 known = count
         return found, messages[known:]
 
-    def add(self, tools: Tools, messages: Sequence[Message], sampled: Sampled) -> None:
+    def add(self, tools: Tools, messages: Sequence[Message], sampled: _Sampled) -> None:
         """The last of `messages` is the reply, as the agent was given it."""
         node = self._root
         for label in [list(tools), *map(_label, messages)]:

@@ -7,25 +7,36 @@ position in it loads its own: a few milliseconds.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import gzip
+import hashlib
 import itertools
 import json
 import os
 import re
+import sys
 import tempfile
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fast_downward
-from textworld.envs.pddl.logic import Atom, PddlState
+from textworld.envs.pddl.logic import Atom, GameLogic, PddlState
 from textworld.generator.game import EntityInfo
 
-from erl.envs.games.alfworld_parsing import TASK_MARK, grounded, logic_and_task, sas_for_search
 from erl.envs.games.textworld_internals import copy_of_state, facts_named, forget_interned_facts, starting_state
 from erl.errors import InputError
+from erl.system.files import cache_folder, write_atomically
 
 _KEPT_GAMES = 16  # so that a retry finds its game still parsed
 _PLACING = re.compile(r"(?:put|move) (.+?) (?:in/on|into|onto|in|on|to) (.+)")
+
+_FORMAT = 1
+_TASK = re.compile(r'(?<=")Your task is to: [\w ,.\'-]*(?=")')  # all that the grammars of a release's games differ in
+_TASK_MARK = "TASK_OF_THIS_GAME"
 
 
 class _Library:
@@ -53,14 +64,14 @@ class Household:
             raise InputError(f"{path} is not an ALFWorld game ({type(error).__name__}: {error}).") from error
         forget_interned_facts()
         self.problem: str = problem
-        self.logic, task = logic_and_task(domain, grammar)
+        self.logic, task = _logic_and_task(domain, grammar)
         _library().holder = None
-        self.start = starting_state(_library().native, self.logic, grounded(domain, problem))
+        self.start = starting_state(_library().native, self.logic, _grounded(domain, problem))
         self.entities = _entities(self.start)
         self.names = {key: entity.name for key, entity in self.entities.items()}
         self.placing: str = self.logic.actions["putobject"].template  # "move {o} to {r}", or "put {o} in/on {r}"
         self.walkthrough: list[str] = game.get("walkthrough") or []
-        self.intro = self.describe("#intro#", self.start, {}).replace(TASK_MARK, task)
+        self.intro = self.describe("#intro#", self.start, {}).replace(_TASK_MARK, task)
         self._commands: dict[tuple[str, ...], str] = {}
 
     def describe(self, rule: str, state: PddlState, mapping: dict[Any, Any]) -> str:
@@ -135,7 +146,7 @@ class Play:
     def search(self) -> list[str]:
         """The planner's commands from here. It knows where everything is."""
         self._take_library()
-        _library().native.load_sas_replan(sas_for_search(self.household.logic.domain, self.household.problem).encode())
+        _library().native.load_sas_replan(_sas_for_search(self.household.logic.domain, self.household.problem).encode())
         return self._state.replan(self.household.entities)
 
     def _take_library(self) -> None:
@@ -176,3 +187,63 @@ def _demangler_class() -> Any:
         if given is not None:
             os.environ["ALFWORLD_DATA"] = given
     return Demangler
+
+
+@dataclass(frozen=True)
+class Grounded:
+    """A game with its variables filled in. JSON can hold it."""
+
+    sas: str  # every position and move, in Fast Downward's format
+    supertypes: dict[str, list[str]]
+    object_types: dict[str, str]
+    parameters: dict[str, list[list[str]]]  # for each action, the name and type of each
+    facts: list[list[str]]  # at the start, each a predicate and its arguments
+
+
+def _grounded(domain: str, problem: str) -> Grounded:
+    """Grounding is slow, so it is kept in the cache. One that is damaged or cannot be written only costs time."""
+    digest = hashlib.sha256(json.dumps([domain, problem]).encode()).hexdigest()
+    path = cache_folder() / "alfworld-parsed" / f"v{_FORMAT}-{digest[:32]}.json.gz"
+    with contextlib.suppress(OSError, EOFError, zlib.error, ValueError, TypeError):
+        return Grounded(**json.loads(gzip.decompress(path.read_bytes())))
+    game = _ground(domain, problem)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, gzip.compress(json.dumps(dataclasses.asdict(game)).encode(), compresslevel=4))
+    return game
+
+
+def _sas_for_search(domain: str, problem: str) -> str:
+    """The game without what cannot matter to its goal."""
+    return _translated(domain, problem, optimize=True)[1]
+
+
+def _logic_and_task(domain: str, grammar: str) -> tuple[GameLogic, str]:
+    """Rules that games share, and the sentence for which their text has _TASK_MARK."""
+    task = _TASK.search(grammar)
+    return _logic(domain, _TASK.sub(_TASK_MARK, grammar, count=1)), task.group() if task else _TASK_MARK
+
+
+_logic = functools.lru_cache(4)(GameLogic)
+
+
+def _ground(domain: str, problem: str) -> Grounded:
+    task, sas = _translated(domain, problem, optimize=False)
+    atoms = [each for each in task.init if getattr(each, "predicate", "=") != "="]  # and no distances
+    return Grounded(
+        sas,
+        supertypes={type_.name: list(type_.supertype_names) for type_ in reversed(task.types)},  # `object` is in twice
+        object_types={thing.name: thing.type_name for thing in task.objects},
+        parameters={
+            action.name: [[each.name, each.type_name] for each in action.parameters] for action in task.actions
+        },
+        facts=[[atom.predicate, *atom.args] for atom in atoms],
+    )
+
+
+def _translated(domain: str, problem: str, *, optimize: bool) -> tuple[Any, str]:
+    argv = sys.argv  # which the translator overwrites
+    try:
+        return fast_downward.pddl2sas(domain, problem, optimize=optimize)
+    finally:
+        sys.argv = argv

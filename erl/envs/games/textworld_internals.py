@@ -12,7 +12,7 @@ from textworld.envs.pddl.logic import Atom, GameLogic, PddlState
 from textworld.logic import Proposition, Type, Variable
 
 if TYPE_CHECKING:
-    from erl.envs.games.alfworld_parsing import Grounded
+    from erl.envs.games.alfworld_engine import Grounded
 
 
 def forget_interned_facts() -> None:

@@ -1,4 +1,4 @@
-"""What the two grid games share: the moves, a prompt that gives no rules, and where boards come from."""
+"""What the two grid games share: their turns, a prompt that gives no rules, and where boards come from."""
 
 from __future__ import annotations
 

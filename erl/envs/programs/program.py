@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import json
 import os
@@ -12,13 +11,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from erl.envs.protocol import Step
-from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checks import EnvFault, WrongType, checked_reward, checked_step, copied_task, shortened
 from erl.envs.runtime.endings import PASSED_ON, crash_of, crash_of_process, picklable
 from erl.errors import InputError
@@ -30,11 +28,8 @@ from erl.types import Crash
 
 HOST = "127.0.0.1"
 _MAX_CHARACTERS = 50_000  # of each text that an agent returns
-
 _FIELDS = {"reward", "feedback", "success", "metrics", "fault"}
-
 _KEPT_BYTES = 2**20  # of the end of each output
-_END_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -60,10 +55,8 @@ class AgentFunction:
     def check(self) -> None:
         Extension(self.key, self.reference).load_taking(2, "must be a function of two arguments, (task, llm)")
 
-    @contextlib.contextmanager
-    def on_thread(self, task: Mapping[str, Any], llm: Llm) -> Iterator[Future[Step | Crash]]:
-        """Leaving this cancels an async function. A plain one cannot be stopped, and runs on with a dead key."""
-        left: Future[None] = Future()
+    def on_thread(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
+        """`left` cancels an async function. A plain one cannot be stopped, and runs on with a dead key."""
 
         def on_lasting_loop(awaitable: Awaitable[Any]) -> Any:
             future = submit(awaitable)
@@ -71,16 +64,16 @@ class AgentFunction:
             future.cancel()
             return future.result()
 
-        thread = CallThread()
-        outcome = thread.submit(self.call, copied_task(task), llm, on_lasting_loop)
-        thread.finish()
-        try:
-            yield outcome
-        finally:
-            left.set_result(None)
+        return self.call(copied_task(task), llm, on_lasting_loop)
 
-    def in_process(self, task: Mapping[str, Any], llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
-        return _running_process(python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), llm, _unpickled)
+    def in_process(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
+        finished = _run(python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), llm, left)
+        if finished.status or not finished.output:
+            return crash_of_process(finished.status, finished.errors)
+        result = pickle.loads(finished.output)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def call(self, task: Mapping[str, Any], llm: Llm, resolve: Callable[[Any], Any]) -> Step | Crash:
         """Raises only EnvFault, InputError and RunError. `resolve` gives the result of an awaitable."""
@@ -112,15 +105,6 @@ def main() -> None:
     os._exit(0)  # without waiting for threads that the function left
 
 
-def _unpickled(finished: _Finished) -> Step | Crash:
-    if finished.status or not finished.output:
-        return crash_of_process(finished.status, finished.errors)
-    result = pickle.loads(finished.output)
-    if isinstance(result, Exception):
-        raise result
-    return result
-
-
 @dataclass(frozen=True)
 class AgentCommand:
     """It reads its task as JSON, and prints its reward as its last line."""
@@ -135,11 +119,8 @@ class AgentCommand:
                 "Give the command as a list of words, such as [node, agent.js]."
             )
 
-    def in_process(self, task: Mapping[str, Any], llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
-        line = json.dumps(task, default=str) + "\n"
-        return _running_process(self.words, line.encode(), llm, self._read)
-
-    def _read(self, finished: _Finished) -> Step | Crash:
+    def in_process(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
+        finished = _run(self.words, f"{json.dumps(task, default=str)}\n".encode(), llm, left)
         line = finished.output.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
         printed = _parsed(line)
         _raise_if_fault(printed)
@@ -184,24 +165,11 @@ class _Finished:
     errors: str
 
 
-@contextlib.contextmanager
-def _running_process(
-    words: Sequence[str], given: bytes, llm: Llm, read: Callable[[_Finished], Step | Crash]
-) -> Iterator[Future[Step | Crash]]:
-    """`given` is its standard input. Leaving this ends the process and all that it started."""
-    left: Future[None] = Future()
-    thread = CallThread()
-    outcome = thread.submit(lambda: read(_run(words, given, llm, left)))
-    thread.finish()
-    try:
-        yield outcome
-    finally:
-        left.set_result(None)
-        wait([outcome], _END_SECONDS)
-
-
 def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> _Finished:
-    """Files stand in for pipes, which a process that the agent leaves running would hold open."""
+    """`given` is its standard input. `left` ends the process and all that it started.
+
+    Files stand in for pipes, which a process that the agent leaves running would hold open.
+    """
     variables = {"OPENAI_BASE_URL": llm.base_url, "OPENAI_API_KEY": llm.api_key, "OPENAI_MODEL": llm.model}
     try:
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:

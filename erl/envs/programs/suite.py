@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from concurrent.futures import Future
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from erl.config.fields import setting
@@ -12,9 +13,11 @@ from erl.envs.programs.program import HOST, AgentCommand, AgentFunction, Llm
 from erl.envs.protocol import Env, Step
 from erl.envs.suite import RowSuite
 from erl.errors import InputError
+from erl.system.loops import CallThread
 from erl.types import Crash, Task
 
 _DEFAULT_PROCESSES = 64  # they mostly wait for the sampler, so it is memory that bounds them and not the cores
+_END_SECONDS = 10.0
 
 
 # Frameworks that send their makers a run's prompts or tasks unless they are told not to.
@@ -59,11 +62,22 @@ class AgentSuite(RowSuite[AgentOptions]):
             "Try it with erl-eval, and give SFT its chats in sft.data."
         )
 
-    def running(self, task: Task, llm: Llm) -> contextlib.AbstractContextManager[Future[Step | Crash]]:
+    @contextlib.contextmanager
+    def running(self, task: Task, llm: Llm) -> Iterator[Future[Step | Crash]]:
         """Start the agent. Its outcome may raise EnvFault, InputError or RunError. Leaving this stops it."""
+        run = self._program.in_process
         if isinstance(self._program, AgentFunction) and self.source.run_in != "process":
-            return self._program.on_thread(task.data, llm)
-        return self._program.in_process(task.data, llm)
+            run = self._program.on_thread
+        left: Future[None] = Future()
+        thread = CallThread()
+        outcome = thread.submit(run, task.data, llm, left)
+        thread.finish()
+        try:
+            yield outcome
+        finally:
+            left.set_result(None)
+            if run == self._program.in_process:  # which can be stopped
+                wait([outcome], _END_SECONDS)
 
     def gold(self, task: Task) -> tuple[str, ...]:
         """The row's `answer`, for the leak guard."""

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from erl.envs.protocol import Env, Step
 from erl.envs.runtime.checks import (
@@ -21,13 +21,15 @@ from erl.envs.runtime.checks import (
     shortened,
 )
 from erl.envs.runtime.endings import crash_of, crash_of_grader
-from erl.envs.runtime.tools import BadCall, Toolbox, result_text
 from erl.envs.runtime.turns import Answer
 from erl.envs.suite import Suite
 from erl.errors import InputError
 from erl.system.loops import Overdue, resolve
 from erl.system.processes.signal_use import refusing_signals
 from erl.types import ToolCall
+
+if TYPE_CHECKING:
+    from erl.envs.runtime.tools import Toolbox
 
 Method = Literal["reset", "step", "tools", "on_full_context", "expert", "close"]
 
@@ -43,7 +45,7 @@ class CheckedEnv:
         self._data = data
         self._max_characters = max_characters
         self._env: Env | None = None
-        self._toolbox = Toolbox()
+        self._toolbox: Toolbox | None = None
 
     def call(self, method: Method, argument: Any = None) -> Any:
         """The argument of `step` is the reply's text, and that of `tools` its calls."""
@@ -81,18 +83,25 @@ class CheckedEnv:
 
     def _start(self, start: Any) -> CheckedStart:
         checked = checked_start(start, self._max_characters)
+        if start.tools in ((), []):
+            return checked
+        from erl.envs.runtime.tools import Toolbox  # only an environment that has tools pays for importing pydantic
+
         self._toolbox = Toolbox(start.tools)
         return dataclasses.replace(checked, tools=self._toolbox.schemas)
 
     def _use_tools(self, calls: Sequence[ToolCall]) -> Answer:
         """One after another, until one ends the attempt. The model's mistake is a result, for it to read."""
+        from erl.envs.runtime.tools import BadCall, Toolbox, result_text
+
+        toolbox = self._toolbox or Toolbox()
         texts = []
         steps = []
         errors = 0
         crash = None
         for call in calls:
             try:
-                result = self._run(self._toolbox.bound(call))
+                result = self._run(toolbox.bound(call))
             except (Overdue, KeyboardInterrupt):
                 raise
             except BadCall as error:

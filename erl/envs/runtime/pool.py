@@ -17,21 +17,19 @@ from typing import Any
 
 from erl.envs.protocol import Step
 from erl.envs.replies import text_of
-from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, EnvFault
 from erl.envs.runtime.turns import Answer, Outcome
 from erl.envs.runtime.worker import Record, Worker, Workers
 from erl.envs.suite import Suite
 from erl.errors import InputError
-from erl.system.loops import Stopped, raise_if_stopped
+from erl.system.loops import CallThread, Stopped, raise_if_stopped
 from erl.system.processes.signal_use import SignalUse
 from erl.types import Reply, Task, ToolCall
 
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 3.0
-
 _POLL = 0.1  # seconds
 
 

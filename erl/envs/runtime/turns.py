@@ -37,10 +37,6 @@ class Answer:
     def reward(self) -> float:
         return float(sum(step.reward for step in self.steps))
 
-    @property
-    def done(self) -> bool:
-        return any(step.done for step in self.steps)
-
     def messages(self, reply: Reply) -> list[Message]:
         """As the model reads it after `reply`."""
         if not reply.tool_calls:

@@ -16,12 +16,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from erl.envs.runtime.call_thread import CallThread
 from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.checks import EnvFault, copied_task
 from erl.envs.runtime.endings import PASSED_ON, killing_signal, picklable
 from erl.envs.suite import Suite
 from erl.errors import InputError
+from erl.system.loops import CallThread
 from erl.system.processes.keeper import kept, python_calling
 from erl.system.secrets import note_secrets_in, redacting
 from erl.types import Task

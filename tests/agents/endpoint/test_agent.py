@@ -256,9 +256,9 @@ def test_a_command_leaves_no_process_whether_it_hangs_or_ends(tmp_path, ending, 
 def test_a_killed_trainer_leaves_no_process(tmp_path):
     words = ("sh", "-c", f"{leaving_children(tmp_path)}; wait")
     program = f"""
+from concurrent.futures import Future
 from erl.envs.programs.program import AgentCommand, Llm
-with AgentCommand({words}, "").in_process({{}}, Llm("", "", "")) as outcome:
-    outcome.result()
+AgentCommand({words}, "").in_process({{}}, Llm("", "", ""), Future())
 """
     with subprocess.Popen([sys.executable, "-c", program], cwd=needs.ROOT) as trainer:
         wait_until((tmp_path / "ids").exists, trainer)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from erl.envs.grids.sokoban_levels import moves_in_empty_room, solve
+from erl.envs.grids.sokoban import moves_in_empty_room, solve
 from erl.errors import InputError
 from tests import needs
 from tests.envs.game_tasks import play, suite_of

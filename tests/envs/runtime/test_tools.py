@@ -224,13 +224,13 @@ def test_calls_are_answered_in_order_and_mistakes_are_observations(run_in):
         "Error: The arguments of add are wrong. count: Input should be a valid integer.",
         "KeyError: 'gold'",
     )
-    assert (bad.reward, bad.done) == (0, False)
+    assert (bad.reward, bad.steps) == (0, ())
     assert last.observation == f"done, torch: {run_in != 'process' and 'torch' in sys.modules}"
 
 
 def test_a_tool_that_returns_a_step_can_end_the_attempt_before_later_calls():
     _, (answer,) = answers(pool_of(SHOP), calling(("add", {"item": "tea"}), ("pay", {}), ("add", {"item": "tea"})))
-    assert (answer.texts, answer.reward, answer.done) == (('{"tea": 1}', "Paid."), 1, True)
+    assert (answer.texts, answer.reward, answer.steps[-1].done) == (('{"tea": 1}', "Paid."), 1, True)
 
 
 def test_a_tool_may_end_the_run_and_one_that_hangs_is_a_fault():
