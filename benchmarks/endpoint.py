@@ -106,7 +106,7 @@ def main():
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         inputs = read_for_evaluation(config_for(Path(folder), arguments))
-        with open_parts(inputs, join_ranks(), training=False) as parts:
+        with open_parts(inputs, join_ranks()) as parts:
             collect(parts, "shared-http-client", inputs.eval_tasks["shared-http-client"][:1])  # warms everything up
             results = {name: collect(parts, name, tasks) for name, tasks in inputs.eval_tasks.items()}
     print(f"{'':20}{'seconds':>9}{'x Env':>7}{'CPU s':>8}{'tokens':>8}")

@@ -44,7 +44,7 @@ def main():
     planned = read_for_training(erl.load_config(None, settings), resuming=False)
     with (
         working(planned) as (inputs, ranks),
-        open_parts(inputs, ranks, training=True) as parts,
+        open_parts(inputs, ranks) as parts,
         open_trainer(parts, None) as trainer,
     ):
         _, *steps = [trainer.step().metrics for _ in range(inputs.config.train.steps)]

@@ -17,8 +17,8 @@ from erl.evaluation.probe import probe
 from erl.evaluation.scores import summarise
 from erl.learning.merging import CheckpointModel
 from erl.models.weights.shards import write_tensors
-from erl.planning.checkpoint_export import Export
 from erl.planning.fingerprints import template_digest
+from erl.planning.from_checkpoints import Export
 from erl.planning.preflight import EvaluationInputs
 from erl.system.processes.ranks import Ranks
 from erl.system.processes.signals import interruptible
@@ -33,7 +33,7 @@ def evaluate(inputs: EvaluationInputs, with_probe: bool) -> dict[str, Any]:
         inputs, ranks = stack.enter_context(working(inputs))
         if inputs.export is not None:
             inputs = dataclasses.replace(inputs, model=stack.enter_context(_temporary_export(inputs.export, ranks)))
-        parts = stack.enter_context(open_parts(inputs, ranks, training=False))
+        parts = stack.enter_context(open_parts(inputs, ranks))
         played = parts.play_evaluation(inputs.lessons)
         if not with_probe:  # whose retries may mend what every first attempt gets wrong
             CrashWatch().check(played)

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from erl.planning.checkpoint_export import plan_export
+    from erl.planning.from_checkpoints import plan_export
     from erl.runs.history import check_run
     from erl.runs.weights import choose_weights, copy_export
 

@@ -20,14 +20,12 @@ from erl.experience.prompts import Prompts
 from erl.experience.served_reflector import reflector_server
 from erl.models.locate import check_trainable, locate_model, locate_teacher, read_model_config
 from erl.models.shape import Shape
-from erl.planning.budget import split_tasks
-from erl.planning.checkpoint_export import Export, plan_temporary_export
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.planning.fingerprints import code_digests, code_places, evaluation_digest, fingerprints
+from erl.planning.from_checkpoints import Export, Lessons, plan_temporary_export, read_lessons
 from erl.planning.memory.hardware import Hardware, rank_count
 from erl.planning.memory.job import Job
 from erl.planning.memory.plan import Plan, plan_of
-from erl.planning.remembered_lessons import Lessons, read_lessons
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
 from erl.runs.history import SFT_STAGE, check_run, flattened, is_run, last_step
@@ -119,7 +117,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         raise InputError("run.keep_best needs evaluation. Name its tasks with env.eval, and set eval.every above 0.")
     digests = fingerprints(config, sources, chats)
     eval_digest = evaluation_digest(config, sources, eval_tasks) if eval_tasks else None
-    expert_tasks, rl_tasks = split_tasks(config, sources)
+    expert_tasks, rl_tasks = _split_tasks(config, sources)
     prompts = Prompts(config.algorithm)
     if resuming:
         check_resumable(config, digests)
@@ -130,9 +128,9 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         raise InputError(
             f"algorithm.teacher reads {teacher.positions} tokens. Lower rollout.max_context_tokens to that."
         )
-    branch = find_branch(config, plan.critic, eval_digest) if resuming else None
+    branch = find_branch(config, plan.job.has_critic, eval_digest) if resuming else None
     if hardware is None:
-        _require_extras(config, plan, training=True)
+        _require_extras(config, plan)
     if unseen := prompts.why_memory_is_unseen():
         log.warning(unseen)
     return TrainingInputs(
@@ -174,7 +172,7 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
         of_step = weights.step if weights is not None and weights.run.samefile(lessons_of) else None
         lessons = read_lessons(lessons_of, of_step, config.algorithm, eval_tasks)
     plan = plan_of(Job(config, _shape(export.base if export else model), _this_machine(config), evaluating=True))
-    _require_extras(config, plan, training=False)
+    _require_extras(config, plan)
     return EvaluationInputs(config, model, plan, Prompts(config.algorithm), sources, eval_tasks, export, lessons)
 
 
@@ -203,7 +201,7 @@ def sft_stage(inputs: TrainingInputs) -> TrainingInputs:
             callbacks=(),
         ),
     )
-    plan = dataclasses.replace(inputs.plan, reference=False, critic=False)
+    plan = dataclasses.replace(inputs.plan, job=dataclasses.replace(inputs.plan.job, config=stage))
     return dataclasses.replace(inputs, config=stage, plan=plan, rl_tasks={}, eval_tasks={}, branch=None, code={})
 
 
@@ -269,12 +267,12 @@ def _this_machine(config: Config) -> Hardware:
     return Hardware.here(rank_count(config))
 
 
-def _require_extras(config: Config, plan: Plan, *, training: bool) -> None:
+def _require_extras(config: Config, plan: Plan) -> None:
     if plan.backend == "vllm":
         require_extra("vllm", "vllm", "Sampling with vLLM (sampler.backend=transformers does without it)")
     if plan.zero_stage is not None:
         require_extra("deepspeed", "deepspeed", f"ZeRO stage {plan.zero_stage} (train.zero_stage=none does without it)")
-    for tracker in config.run.trackers if training else ():
+    for tracker in () if plan.job.evaluating else config.run.trackers:
         require_extra(tracker, tracker, "run.trackers")
 
 
@@ -285,6 +283,38 @@ def _eval_tasks(config: Config, sources: dict[str, Source]) -> dict[str, list[Ta
         for name, source in sources.items()
         if source.eval
     }
+
+
+def _split_tasks(config: Config, sources: dict[str, Source]) -> tuple[list[Task], dict[str, list[Task]]]:
+    """The expert's tasks, and those of RL by source, within the budget."""
+    if not (config.algorithm.supervised or config.sft.steps or config.sft.budget):
+        return [], {name: source.train for name, source in sources.items()}
+    tasks = shuffled([task for source in sources.values() for task in source.train], config.seed, "split")
+    demonstrated = _expert_task_count(config, len(tasks))
+    practised = _rl_task_count(config, len(tasks) - demonstrated)
+    if demonstrated + practised > len(tasks):
+        raise InputError(
+            f"sft.demonstrations and sft.budget ask for {demonstrated} demonstrated tasks and {practised} "
+            f"others for RL, but there are {len(tasks)} training tasks."
+        )
+    rest = tasks[demonstrated : demonstrated + practised]
+    return tasks[:demonstrated], {name: [task for task in rest if task.source == name] for name in sources}
+
+
+def _expert_task_count(config: Config, available: int) -> int:
+    has_sft = config.algorithm.supervised or config.sft.steps
+    if config.sft.data or not has_sft:
+        return 0
+    return config.sft.demonstrations or available
+
+
+def _rl_task_count(config: Config, left: int) -> int:
+    sft = config.sft
+    if config.algorithm.supervised:
+        return 0
+    if sft.budget:
+        return sft.budget - sft.cost * (sft.demonstrations or 0)
+    return max(left, 1)
 
 
 def _count_trained_on(

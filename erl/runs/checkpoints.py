@@ -8,13 +8,16 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from erl.errors import InputError, RunError
 from erl.runs.history import step_name, step_of
 from erl.runs.ownership import Listing, checksum, is_as_written, make_room, remove_ours, set_aside
 from erl.system.files import publish_folder
 from erl.system.secrets import redacted
+
+if TYPE_CHECKING:  # it needs torch
+    from erl.models.weights.shards import Shard
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ class Contents:
     step: int
     memory: Any
     feed: Any
-    shards: Mapping[str, Sequence[Any]]  # this rank's, by the stem of their files
+    shards: Mapping[str, Sequence[Shard]]  # this rank's, by the stem of their files
     records: Mapping[str, Any]  # JSON, by file name
 
 

@@ -53,7 +53,7 @@ def _try_out(inputs: TrainingInputs, ranks: Ranks) -> str:
     folder = ranks.on_first(scratch)
     try:
         first = _shortened(inputs.config, folder, ranks.size, steps=1)
-        with open_sampler(inputs.model, first, inputs.plan, ranks, training=True) as sampler:
+        with open_sampler(inputs.model, first, inputs.plan, ranks) as sampler:
             for steps in (1, 2):
                 config = _shortened(inputs.config, folder, ranks.size, steps)
                 run(dataclasses.replace(inputs, config=config, eval_tasks={}), ranks, sampler)

@@ -1,4 +1,4 @@
-"""Shows a run as it goes: in the terminal, to trackers, and in report.html. Only rank 0 shows anything."""
+"""Shows a run as it goes: in the terminal, to trackers, and in report.html. Only rank 0 has one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from erl.config.schema import Config
@@ -15,11 +14,9 @@ from erl.report.analysis.findings import Alerts
 from erl.report.page.writing import write_report
 from erl.runs.history import read_metrics, shareable_settings
 from erl.runs.trackers import Trackers
-from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.system.secrets import without_secrets
 from erl.terminal.display import Display, Goal
-from erl.terminal.screen import open_screen
 from erl.training.step.metrics import Metrics
 from erl.training.step.trainer import StepResult
 
@@ -29,29 +26,10 @@ _REPORT_EVERY = 30.0  # seconds
 
 
 class Monitor:
-    def __init__(self, config: Config, ranks: Ranks) -> None:
-        self._config = config
-        self._ranks = ranks
+    def __init__(self, config: Config, first_step: int, stack: contextlib.ExitStack) -> None:
+        """It shows the run until `stack` is closed."""
         self._path = Path(config.run.dir)
         self._reported = time.monotonic()
-        self._display: Display
-        self._trackers: Trackers
-        self._alerts: Alerts
-
-    @contextlib.contextmanager
-    def showing(self, first_step: int) -> Iterator[None]:
-        """Within this, a closed pipe or a dropped terminal makes no print fail."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(open_screen())
-            if self._ranks.rank == 0:
-                self._open(stack, first_step)
-            yield
-
-    def step(self, metrics: Metrics, result: StepResult | None) -> None:
-        self._ranks.on_first(lambda: self._show(metrics, result))
-
-    def _open(self, stack: contextlib.ExitStack, first_step: int) -> None:
-        config = self._config
         settings = dataclasses.asdict(config)
         self._trackers = Trackers(config.run.trackers, self._path, without_secrets(settings))
         stack.callback(self._trackers.close)
@@ -63,7 +41,7 @@ class Monitor:
         self._alerts = Alerts(self._path, shareable_settings(settings), earlier)
         stack.callback(self._alerts.finish)
 
-    def _show(self, metrics: Metrics, result: StepResult | None) -> None:
+    def show(self, metrics: Metrics, result: StepResult | None) -> None:
         self._trackers.log(metrics)
         self._display.step(metrics, None if result is None else _lesson_to_show(result))
         self._alerts.step(metrics)

@@ -27,15 +27,15 @@ from erl.experience.memory import open_memory
 from erl.experience.served_reflector import ServedReflector
 from erl.learning.learner import Learner, Setup
 from erl.models.loading import arithmetic_dtype
+from erl.planning.from_checkpoints import Lessons
 from erl.planning.preflight import AnyInputs, Inputs, TrainingInputs
-from erl.planning.remembered_lessons import Lessons
 from erl.runs.checkpoints import Checkpoint
 from erl.sampling.pausable import PausableSampler
 from erl.sampling.protocol import Sampler
 from erl.sft.demonstrations import Demonstration
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
-from erl.training.samplers import open_sampler
+from erl.training.samplers import open_frozen, open_sampler
 from erl.training.step.guards import Guards
 from erl.training.step.trainer import Trainer
 from erl.types import Task
@@ -89,7 +89,6 @@ def open_parts(
     inputs: AnyInputs,
     ranks: Ranks,
     *,
-    training: bool,
     should_stop: Callable[[], bool] = lambda: False,
     sampler: Sampler | None = None,
 ) -> Iterator[Parts[AnyInputs]]:
@@ -103,13 +102,12 @@ def open_parts(
         samples = bool(inputs.eval_tasks) or not config.algorithm.supervised
         if sampler is None and samples:
             report_progress("starting the sampler")
-            learns = training and not config.algorithm.lessons_only
-            sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks, training=learns))
+            sampler = stack.enter_context(open_sampler(inputs.model, config, inputs.plan, ranks))
         policy = None if sampler is None else PausableSampler(sampler)
         frozen = None
-        if training and inputs.plan.reflector_cache_tokens:
+        if inputs.plan.reflector_cache_tokens:
             report_progress("loading the reflector")
-            frozen = PausableSampler(stack.enter_context(_open_frozen(inputs, ranks)))
+            frozen = PausableSampler(stack.enter_context(open_frozen(inputs.model, config, inputs.plan, ranks)))
         agent = stack.enter_context(open_agents(pool))
         samples_elsewhere = inputs.plan.backend == "server" and frozen is None  # than on the learner's devices
         collector = Collector(
@@ -117,7 +115,7 @@ def open_parts(
             [each for each in (policy, frozen) if each is not None],
             concurrency=config.env.concurrency,
             should_stop=should_stop,
-            overlaps=training and config.rollout.max_staleness > 0 and samples_elsewhere,
+            overlaps=not inputs.plan.job.evaluating and config.rollout.max_staleness > 0 and samples_elsewhere,
         )
         with collector:
             yield Parts(inputs, ranks, should_stop, chat, pool, agent, sampler, policy, frozen, collector)
@@ -147,20 +145,15 @@ def open_trainer(parts: Parts[TrainingInputs], checkpoint: Checkpoint | None) ->
 def _open_learner(parts: Parts, checkpoint: Checkpoint | None) -> contextlib.AbstractContextManager[Learner | None]:
     config = parts.inputs.config
     plan = parts.inputs.plan
-    if config.algorithm.lessons_only:
+    job = plan.job
+    if not job.learns:
         return contextlib.nullcontext()
     trains_on_vllm = plan.backend != "transformers" and not config.algorithm.supervised
     vllm_context = plan.context if trains_on_vllm else None
-    setup = Setup(plan.zero_stage, plan.recomputed_layers, plan.reference, plan.critic, vllm_context=vllm_context)
+    setup = Setup(plan.zero_stage, plan.recomputed_layers, job.has_reference, job.has_critic, vllm_context=vllm_context)
     report_progress("loading the model")
     folder = checkpoint.folder if checkpoint else None
     return contextlib.closing(Learner(parts.inputs.model, config, parts.ranks, setup, folder))
-
-
-def _open_frozen(inputs: Inputs, ranks: Ranks) -> contextlib.AbstractContextManager[Sampler]:
-    """Through transformers whatever the policy's sampler is: vLLM takes one engine a process."""
-    plan = dataclasses.replace(inputs.plan, backend="transformers", cache_tokens=inputs.plan.reflector_cache_tokens)
-    return open_sampler(inputs.model, inputs.config, plan, ranks, training=False)
 
 
 def _open_pool(inputs: Inputs) -> EnvPool:

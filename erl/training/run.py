@@ -11,9 +11,9 @@ from pathlib import Path
 from erl.errors import InputError, RunError
 from erl.evaluation.scores import summarise
 from erl.planning.fingerprints import template_digest
+from erl.planning.from_checkpoints import lessons_for
 from erl.planning.memory.remedies import advice
 from erl.planning.preflight import TrainingInputs, sft_stage
-from erl.planning.remembered_lessons import lessons_for
 from erl.runs.callbacks import FinishedStep, call_back
 from erl.runs.folder import RunFolder
 from erl.runs.scores import DIGEST, TRAINED_ON
@@ -71,14 +71,13 @@ def _run(inputs: TrainingInputs, ranks: Ranks, sampler: Sampler | None, stop: St
         with stop.at_once():
             if ranks.any(stop.asked()):
                 raise Stopped
-            opening = open_parts(inputs, ranks, training=True, should_stop=stop.asked, sampler=sampler)
+            opening = open_parts(inputs, ranks, should_stop=stop.asked, sampler=sampler)
             parts = stack.enter_context(opening)
             folder.bind_template(template_digest(parts.chat.tokenizer.chat_template), resuming=own is not None)
             trainer = stack.enter_context(open_trainer(parts, checkpoint))
             folder.bind_model(trainer.learner.origin if trainer.learner else "", checkpoint)
 
-        monitor = Monitor(config, ranks)
-        stack.enter_context(monitor.showing(trainer.done + 1))
+        monitor = Monitor(config, trainer.done + 1, stack) if ranks.rank == 0 else None
         saver = stack.enter_context(Saver(folder, trainer, parts.chat, saved))
         Loop(parts, trainer, folder, saver, monitor).run()
 
@@ -111,7 +110,7 @@ class Loop:
     trainer: Trainer
     folder: RunFolder
     saver: Saver
-    monitor: Monitor
+    monitor: Monitor | None  # on rank 0
 
     def __post_init__(self) -> None:
         self._began = self.trainer.done  # the step that this start goes on from
@@ -202,7 +201,7 @@ class Loop:
             self.folder.record_experience(step, result.episodes, result.samples, result.trained, result.remembered)
         self.folder.record_metrics(metrics)
         self._recorded = self.trainer.done
-        self.monitor.step(metrics, result)
+        self.parts.ranks.on_first(lambda: self.monitor and self.monitor.show(metrics, result))
 
     def _call_back(self, metrics: Metrics, result: StepResult) -> bool:
         callbacks = self.trainer.config.run.callbacks

@@ -105,9 +105,11 @@ def test_a_signal_in_the_last_update_of_the_sft_stage_stops_the_run(settings_for
     from erl.training.step.trainer import Trainer
 
     step = Trainer.step
-    monkeypatch.setattr(
-        Trainer, "step", lambda self, wait: (self.done and signal.raise_signal(signal.SIGTERM)) or step(self, wait)
-    )
+
+    def signalled_in_the_second_update(self, wait):
+        return step(self, lambda: (wait(), self.done and signal.raise_signal(signal.SIGTERM)))
+
+    monkeypatch.setattr(Trainer, "step", signalled_in_the_second_update)
     with pytest.raises(erl.RunError, match="Saved step 2 of the SFT stage"):
         erl.train(erl.load_config(None, settings_for("sft={steps: 2, demonstrations: 3}")))
     assert read_metrics(tmp_path / "run") == []

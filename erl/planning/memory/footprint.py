@@ -21,40 +21,45 @@ _FILE = GB / 2  # of a checkpoint or an export, which a rank holds on the host w
 @dataclass(frozen=True)
 class Footprint:
     job: Job
-    stage: int | None  # None: no DeepSpeed
+    zero_stage: int | None  # None: no DeepSpeed
     recomputed_layers: int
 
+    @property
     def resident(self) -> Parts:
         """On the device at all times."""
         if self.job.backend == "vllm" and self.job.samples_here and not self._on_gpu:  # there it cannot sleep
-            return {**self._always(), "runtime": 1.3 * GB, "sampler": self._sampler(), "cache": self.cache()}
+            return {**self._always(), "runtime": 1.3 * GB, "sampler": self._sampler(), "cache": self._cache()}
         return self._always()
 
+    @property
     def loading(self) -> Parts:
         """Besides, while the models load. Beside a GPU they pass through the host instead."""
         if self._on_gpu:
-            return {"largest tensor": 4 * self.job.shape.largest_module if self._is_sharded else 0}
+            return {"largest tensor": 4 * self.job.shape.largest_module if self.shards_weights else 0}
         return {"models": self._on_their_way()}
 
+    @property
     def updating(self) -> Parts:
         job = self.job
         if not job.learns:
             return {}
-        accumulates_on_host = self._offloads and self.stage != 1
+        accumulates_on_host = self._offloads and self.zero_stage != 1
         gradients = 0 if accumulates_on_host else 4 * job.trained * self._share(from_stage=2)
-        if self.stage and not self._offloads:
+        if self.zero_stage and not self._offloads:
             gradients += 4 * job.trained * self._share(from_stage=1)
-        if self.stage is not None:
+        if self.zero_stage is not None:
             gradients += 12 * min(job.trained, BUCKET_ELEMENTS)
         return {"gradients": gradients, "weights": self._working_weights(), "activations": self._activations()}
 
+    @property
     def sampling(self) -> Parts:
         if not self.job.samples_here or (self.job.backend == "vllm" and not self._on_gpu):
             return {}
-        return {"sampler": self._sampler(), "cache": self.cache()}
+        return {"sampler": self._sampler(), "cache": self._cache()}
 
+    @property
     def host(self) -> Parts:
-        """Beside a GPU."""
+        """Beside a GPU, at the most."""
         job = self.job
         if not self._on_gpu:
             return {}
@@ -67,6 +72,7 @@ class Footprint:
             "loading": max(self._on_their_way(), _FILE),
         }
 
+    @property
     def disk(self) -> float:
         job = self.job
         if not job.learns:
@@ -78,7 +84,21 @@ class Footprint:
         checkpoint = 12 * job.trained * job.networks + self._average()
         return checkpoints * checkpoint + models * 4 * job.shape.parameters + for_server
 
-    def cache(self) -> float:
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero_stage == 3 and self.job.hardware.ranks > 1
+
+    @property
+    def cache_tokens(self) -> int:
+        """Of the sampler."""
+        return int(self._cache() // self._cache_of_one_token())
+
+    @property
+    def reflector_cache_tokens(self) -> int:
+        """Of a frozen reflector, if there is one."""
+        return int(self._reflector_cache() // self._cache_of_one_token())
+
+    def _cache(self) -> float:
         sampler = self.job.config.sampler
         memory = self.job.hardware.memory
         if sampler.cache_gb or not self._on_gpu:
@@ -86,7 +106,7 @@ class Footprint:
         room = sampler.gpu_share * memory if sampler.gpu_share else _SAMPLING * memory - sum(self._always().values())
         return max(room - self._sampler(), self._cache_of_one_row())
 
-    def reflector_cache(self) -> float:
+    def _reflector_cache(self) -> float:
         return max(2 * GB, self._cache_of_one_row()) if self.job.has_frozen_reflector else 0
 
     def _always(self) -> dict[str, float]:
@@ -95,7 +115,7 @@ class Footprint:
         if not job.learns:
             return {"runtime": runtime}
         # ZeRO keeps a copy of its part of the weights beside the two moments.
-        optimiser = (12 if self.stage else 8) * job.trained * job.networks * self._share(from_stage=1)
+        optimiser = (12 if self.zero_stage else 8) * job.trained * job.networks * self._share(from_stage=1)
         return {
             "runtime": runtime,
             "weights": 4 * job.shape.parameters * job.networks * self._share(from_stage=3),
@@ -119,14 +139,14 @@ class Footprint:
     def _reflector(self) -> float:
         if not self.job.has_frozen_reflector:
             return 0
-        return (1 + self._decoding_copies()) * self.job.width * self.job.shape.parameters + self.reflector_cache()
+        return (1 + self._decoding_copies()) * self.job.width * self.job.shape.parameters + self._reflector_cache()
 
     def _on_their_way(self) -> float:
         """The most that loading holds on the host, beyond what stays."""
         job = self.job
         shapes = [job.shape, *([job.teacher] if job.teacher else [])]
         has_whole_copy = job.has_average or job.has_frozen_reflector or (job.samples_here and job.backend != "vllm")
-        if job.learns and not self._is_sharded:
+        if job.learns and not self.shards_weights:
             return 4 * max(shape.parameters for shape in shapes)
         if has_whole_copy:
             return 4 * job.shape.parameters
@@ -136,7 +156,7 @@ class Footprint:
         """Copies that only an update has: gathered layers, or cast ones. A parked model scores before those exist."""
         job = self.job
         shape = job.shape
-        if self._is_sharded:
+        if self.shards_weights:
             gathered = gathered_elements(shape.parameters) + BUCKET_ELEMENTS + 2 * shape.largest_module
             return 4 * min(gathered, shape.parameters) + self._casts()
         return self._casts()
@@ -145,7 +165,7 @@ class Footprint:
         job = self.job
         if job.width == 4:
             return 0
-        if job.config.train.cast_once and self.stage != 3:
+        if job.config.train.cast_once and self.zero_stage != 3:
             return 2 * job.shape.parameters
         return 2 * (job.shape.layers - self.recomputed_layers + 1) * job.shape.layer
 
@@ -179,19 +199,18 @@ class Footprint:
         return int(self.job.backend != "vllm" and self.job.width == 4 and not self._on_gpu)
 
     def _cache_of_one_row(self) -> int:
-        return self.job.context * self.job.shape.cache_bytes(self.job.width)
+        return self.job.context * self._cache_of_one_token()
+
+    def _cache_of_one_token(self) -> int:
+        return self.job.shape.cache_bytes(self.job.width)
 
     def _share(self, from_stage: int) -> float:
         """A rank's share of what ZeRO shards from that stage on."""
-        return 1 / self.job.hardware.ranks if (self.stage or 0) >= from_stage else 1
+        return 1 / self.job.hardware.ranks if (self.zero_stage or 0) >= from_stage else 1
 
     @property
     def _on_gpu(self) -> bool:
         return self.job.hardware.gpu
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self.stage == 3 and self.job.hardware.ranks > 1
 
     @property
     def _offloads(self) -> bool:
@@ -199,7 +218,7 @@ class Footprint:
 
     @property
     def _parks(self) -> bool:
-        return self._on_gpu and self.job.config.train.offload_reference and not self._is_sharded
+        return self._on_gpu and self.job.config.train.offload_reference and not self.shards_weights
 
 
 def _largest_tensor(shape: Shape) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from erl.config.deepspeed import user_settings
 from erl.planning.memory.footprint import GB, USABLE, Footprint, Parts
@@ -14,22 +13,8 @@ from erl.planning.memory.job import Job
 _ERROR = 0.25  # of the activations, left free when it is chosen how many layers keep theirs
 
 
-@dataclass(frozen=True)
-class Plan:
-    job: Job
-    backend: str  # vllm, server or transformers
-    cache_tokens: int  # of the sampler
-    reflector_cache_tokens: int  # of a frozen reflector, if there is one
-    zero_stage: int | None  # None: no DeepSpeed
-    recomputed_layers: int
-    reference: bool
-    critic: bool
-    resident: Parts  # on a rank's device, at all times
-    loading: Parts  # and besides, in one of three phases
-    updating: Parts
-    sampling: Parts
-    host: Parts  # beside a GPU, at the most
-    disk: float
+class Plan(Footprint):
+    """A footprint, held against the machine."""
 
     @property
     def hardware(self) -> Hardware:
@@ -44,8 +29,9 @@ class Plan:
         return self.job.context
 
     @property
-    def shards_weights(self) -> bool:
-        return self.zero_stage == 3 and self.hardware.ranks > 1
+    def backend(self) -> str:
+        """vllm, server or transformers."""
+        return self.job.backend
 
     @property
     def peak(self) -> float:
@@ -110,7 +96,7 @@ def _verdict(needed: float, memory: int | None) -> str:
 def plan_of(job: Job) -> Plan:
     """Settles what is `auto`: the lowest ZeRO stage that fits, and there the fewest layers to recompute."""
     for stage in _zero_stages(job):
-        plan = _plan(Footprint(job, stage, _layers_to_recompute(job, stage)))
+        plan = Plan(job, stage, _layers_to_recompute(job, stage))
         if plan.fits:
             break
     return plan
@@ -146,29 +132,8 @@ def _layers_to_recompute(job: Job, stage: int | None) -> int:
 
     def is_enough(count: int) -> bool:
         footprint = Footprint(job, stage, count)
-        updating = footprint.updating()
-        needed = sum(footprint.resident().values()) + sum(updating.values()) + _ERROR * updating["activations"]
+        updating = footprint.updating
+        needed = sum(footprint.resident.values()) + sum(updating.values()) + _ERROR * updating["activations"]
         return _within(needed, job.hardware.memory)
 
     return bisect.bisect_left(range(layers), True, key=is_enough)
-
-
-def _plan(footprint: Footprint) -> Plan:
-    job = footprint.job
-    token = job.shape.cache_bytes(job.width)
-    return Plan(
-        job=job,
-        backend=job.backend,
-        cache_tokens=int(footprint.cache() // token),
-        reflector_cache_tokens=int(footprint.reflector_cache() // token),
-        zero_stage=footprint.stage,
-        recomputed_layers=footprint.recomputed_layers,
-        reference=job.has_reference,
-        critic=job.has_critic,
-        resident=footprint.resident(),
-        loading=footprint.loading(),
-        updating=footprint.updating(),
-        sampling=footprint.sampling(),
-        host=footprint.host(),
-        disk=footprint.disk(),
-    )

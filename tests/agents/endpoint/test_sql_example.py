@@ -49,7 +49,7 @@ def trained(checkout):
 def played(*overrides):
     """A greedy attempt at each held-out task."""
     inputs = read_for_evaluation(erl.load_config(RECIPE, [*overrides, "eval={samples: 1, temperature: 0}"]))
-    with open_parts(inputs, join_ranks(), training=False) as parts:
+    with open_parts(inputs, join_ranks()) as parts:
         return [(task, attempt) for task, (attempt,) in parts.play_evaluation()]
 
 

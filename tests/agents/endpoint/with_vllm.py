@@ -11,7 +11,7 @@ from erl.training.samplers import open_sampler
 
 runs = [read_for_training(erl.load_config("examples/sql/recipe.yaml", each)) for each in json.loads(sys.argv[1])]
 ranks = join_ranks()
-with open_sampler(runs[0].model, runs[0].config, runs[0].plan, ranks, training=True) as sampler:
+with open_sampler(runs[0].model, runs[0].config, runs[0].plan, ranks) as sampler:
     for inputs in runs:
         run(inputs, ranks, sampler)
         sampler.sleep()

@@ -1,18 +1,23 @@
-"""What it takes to make a model folder from a checkpoint. Imports no torch."""
+"""What a command takes from a run's checkpoint: all that a model folder is made from, or the remembered lessons."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from erl.config.schema import Config, ModelConfig
+from erl.config.schema import AlgorithmConfig, Config, ModelConfig
 from erl.errors import InputError
+from erl.experience.memory import Memory, open_memory
 from erl.models.locate import locate_model
+from erl.runs.checkpoints import Checkpoints, Damaged, read_memory_state
 from erl.runs.history import SFT_STAGE, check_run
 from erl.runs.settings import config_to_export
 from erl.runs.weights import MODEL, Weights
+from erl.types import Task
+
+Lessons = Mapping[tuple[str, str], str]  # by a task's source and id
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,31 @@ def plan_temporary_export(weights: Weights, asked: ModelConfig) -> Export:
     if asked.chat_template is not None:
         overrides.append(f"model.chat_template={json.dumps(asked.chat_template, ensure_ascii=False)}")
     return plan_export(weights, overrides)
+
+
+def read_lessons(run: Path, step: int | None, config: AlgorithmConfig, sets: Mapping[str, Sequence[Task]]) -> Lessons:
+    """From the memory in the checkpoint of `step`, or in the newest. A task for which it has nothing is left out."""
+    checkpoints = Checkpoints(run).folders()
+    step = max(checkpoints, default=0) if step is None else step
+    if step not in checkpoints:
+        kept = ", ".join(map(str, checkpoints)) or "none"
+        raise InputError(
+            f"--lessons: they are in the checkpoints, and {run} has none of step {step}. Its steps: {kept}."
+        )
+    try:
+        memory = open_memory(config, read_memory_state(checkpoints[step]))
+    except Damaged as problem:
+        raise InputError(f"--lessons: {problem}.") from problem
+    lessons = lessons_for(memory, sets)
+    if not lessons:
+        raise InputError(f"--lessons: at step {step}, {run} had remembered no lesson for these tasks.")
+    return lessons
+
+
+def lessons_for(memory: Memory, sets: Mapping[str, Sequence[Task]]) -> Lessons:
+    lessons = {
+        (task.source, task.id): "\n".join(memory.for_retry(task)) or memory.recall(task)
+        for tasks in sets.values()
+        for task in tasks
+    }
+    return {key: lesson for key, lesson in lessons.items() if lesson}
