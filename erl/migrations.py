@@ -24,6 +24,11 @@ def exports_of(facts: Stored) -> dict[str, Any]:
     return {name: {"step": facts["exported_step"], "files": {}} for name in unlisted} | facts.get("exports", {})
 
 
+def model_is_outdated(facts: Stored) -> bool:
+    """The first release's model/ is better written anew from a checkpoint than copied."""
+    return "exports" not in facts
+
+
 def ours_if_unlisted(present: Sequence[str], coming: Collection[str]) -> list[str]:
     """The files that the first release wrote in such a folder: its weights, and what we are about to write again."""
     return [file for file in present if file in coming or _UNLISTED_WEIGHTS.fullmatch(file)]

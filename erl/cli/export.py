@@ -13,6 +13,7 @@ from pathlib import Path
 
 from erl.cli.command import add_step_option, command_parser, run_command
 from erl.errors import InputError
+from erl.migrations import model_is_outdated
 from erl.system.files import PARTIAL, begin_folder, publish_folder, require_utf8
 from erl.system.processes.signals import interruptible
 from erl.system.progress import report_progress
@@ -40,8 +41,8 @@ def _export(arguments: argparse.Namespace) -> None:
     run = arguments.run.expanduser()
     out = arguments.out.expanduser()
     _check_arguments(out, arguments.overrides)
-    # A copy needs neither torch nor the starting model. But the first release's model/ is better written anew.
-    anew = bool(arguments.overrides) or "exports" not in check_run(run)
+    # A copy needs neither torch nor the starting model.
+    anew = bool(arguments.overrides) or model_is_outdated(check_run(run))
     weights = choose_weights(run, arguments.step, checkpoint_first=anew)
     export = plan_export(weights, arguments.overrides) if weights.is_checkpoint else None
     if export is None and arguments.overrides:

@@ -201,7 +201,7 @@ class Loop:
             self.folder.record_experience(step, result.episodes, result.samples, result.trained, result.remembered)
         self.folder.record_metrics(metrics)
         self._recorded = self.trainer.done
-        self.parts.ranks.on_first(lambda: self.monitor and self.monitor.show(metrics, result))
+        self.parts.ranks.on_first(lambda: self.monitor.show(metrics, result) if self.monitor else None)
 
     def _call_back(self, metrics: Metrics, result: StepResult) -> bool:
         callbacks = self.trainer.config.run.callbacks
