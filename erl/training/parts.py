@@ -174,9 +174,10 @@ def _open_feed(parts: Parts[TrainingInputs], state: FeedState) -> Iterator[Feed[
         tasks = Schedule(inputs.rl_tasks, weights, per_step, config.seed)
         yield Feed(tasks, TaskGroups(parts.experience), parts.collector, config, state)
         return
-    # With no sampler, which is asleep between evaluations.
+    # SFT's collectors have no sampler, which is asleep between evaluations.
     with Collector(parts.ranks, concurrency=config.env.concurrency, should_stop=parts.should_stop) as collector:
         demonstrations = inputs.chats or gather_demonstrations(inputs.expert_tasks, parts.pool, collector)
-        check_lengths(demonstrations, parts.chat, inputs.plan.context)
-        schedule = Schedule({"sft": demonstrations}, {}, per_step, config.seed)
+    check_lengths(demonstrations, parts.chat, inputs.plan.context)
+    schedule = Schedule({"sft": demonstrations}, {}, per_step, config.seed)
+    with Collector(parts.ranks) as collector:  # encoding is quick, so a stop lets the step finish
         yield Feed(schedule, DemonstrationGroups(parts.chat, inputs.plan.context), collector, config)
