@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,15 +16,16 @@ from erl.agents.agent import CallLog
 from erl.chat.chat import Chat
 from erl.chat.loading import load_chat
 from erl.collection.demonstrations import demonstrated
-from erl.config.schema import AlgorithmConfig, Config, ModelConfig, TrainConfig
+from erl.config.schema import AlgorithmConfig, Config, ModelConfig
+from erl.credit.rows import first_attempt_tokens
 from erl.credit.terms import assign_credit, make_rows
 from erl.learning.learner import Learner, Setup
 from erl.models.weights.shards import write_tensors
 from erl.sft.demonstrations import Demonstration
 from erl.system.processes.ranks import Ranks
-from erl.training.step.trainer import update
 from erl.types import Attempt, Completion, End, Episode, Ids, Reply, Stop
 
+_WARMUP_STEPS = 30
 _CONTEXT = 1024
 END = "<end>"
 UNKNOWN = "<unknown>"
@@ -69,12 +69,11 @@ class Student:
         self.steps = 0
 
     def study(self, batch: Callable[[], Sequence[Demonstration]], steps: int, rate: float) -> None:
-        config = dataclasses.replace(self._config, train=TrainConfig(learning_rate=rate, warmup_steps=30))
         for _ in range(steps):
             self.steps += 1
             episodes = self._episodes(batch())
-            rows = make_rows(episodes, config, _CONTEXT)
-            update(self._learner, episodes, rows, assign_credit(episodes, rows, config), config, self.steps)
+            samples = assign_credit(episodes, make_rows(episodes, self._config, _CONTEXT), self._config)
+            self._learner.update(samples, first_attempt_tokens(episodes), rate * min(1, self.steps / _WARMUP_STEPS))
 
     def fidelity(self, demonstrations: Sequence[Demonstration]) -> float:
         """The mean probability of giving all of a demonstration's replies exactly."""
