@@ -61,6 +61,13 @@ def test_the_readme_lists_every_page():
     assert sorted(re.findall(r"\(docs/(.*?)\)", table)) == sorted(page.name for page in DOCS.glob("*.md"))
 
 
+def test_the_pages_that_the_code_names_exist():
+    files = [file for folder in ("erl", "configs") for file in (needs.ROOT / folder).rglob("*.*")]
+    sources = [file.read_text() for file in files if file.suffix in (".py", ".yaml")]
+    named = {name for source in sources for name in re.findall(r"docs/([\w-]+\.md)", source)}
+    assert named <= {page.name for page in DOCS.glob("*.md")}
+
+
 def test_the_tutorial_goes_from_its_first_command_to_a_model_that_answers(model, tmp_path):
     """Each recipe gets a tiny model and one short step. The install, a `bash` block, is how the tests got here."""
     page = (DOCS / "tutorial.md").read_text()

@@ -1,5 +1,5 @@
 # ALFWorld as in Wang and Ammanabrolu, "A Practitioner's Guide to Multi-turn Agentic Reinforcement Learning"
-# (arXiv 2510.01132): SFT on 300 demonstrations, then PPO. docs/recipes.md gives the overrides for its experiments.
+# (arXiv 2510.01132): SFT on 300 demonstrations, then PPO. docs/configuration.md has its experiments.
 model: {name: Qwen/Qwen2.5-1.5B-Instruct}
 env:
   name: alfworld

@@ -1,5 +1,5 @@
 # TextWorld with the best PPO settings of Wang and Ammanabrolu, "A Practitioner's Guide to Multi-turn Agentic
-# Reinforcement Learning" (arXiv 2510.01132). docs/recipes.md gives the overrides for each of its experiments.
+# Reinforcement Learning" (arXiv 2510.01132). docs/configuration.md has its experiments.
 model: {name: Qwen/Qwen2.5-1.5B-Instruct}
 env:
   name: textworld

@@ -1,6 +1,6 @@
 # A harder task than paper/hotpotqa: searches are lines of text, and the reflector is asked for a short lesson.
 # Values marked "ours" are not those of Shi et al. (arXiv 2602.13949).
-# The paper searches Wikipedia: set env.options.corpus or env.options.url (docs/hotpotqa.md). With neither, the
+# The paper searches Wikipedia: set env.options.corpus or env.options.url (docs/environments.md). With neither, the
 # search covers only the paragraphs of the task files, which is easier.
 model:
   name: Qwen/Qwen3-4B-Instruct-2507

@@ -39,7 +39,7 @@ def succeeded(last: Step, total_reward: float) -> bool:
 class Env:
     """One attempt at one task. Every attempt gets a new instance.
 
-    Any method, and any tool, may be `async def`. docs/endings.md says how an exception ends the attempt.
+    Any method, and any tool, may be `async def`. docs/own-environment.md says how an exception ends the attempt.
     """
 
     def reset(self, task: Mapping[str, Any]) -> Start:

@@ -1,6 +1,6 @@
 """Episodes as they are stored: writing them, and reading them whichever release wrote them.
 
-docs/run-folder.md has the format.
+docs/formats.md has the format.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """A run's facts and records, which are JSON: how they are written, and how they are read even meanwhile.
 
-docs/run-folder.md has the format.
+docs/formats.md has the format.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is stored, shown or sent on. docs/run-folder.md says how they are recognised."""
+"""Keeps credentials out of what is stored, shown or sent on. docs/runs.md says how they are recognised."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The one rule for how an attempt ends when a user's code does not return. docs/endings.md has it as a table.
+"""The one rule for how an attempt ends when a user's code does not return. docs/own-environment.md has its table.
 
 What the model caused is a failure, and is trained: left out, the output that causes it would cost nothing.
 What it could not help is a fault, and is not trained.

@@ -132,7 +132,7 @@ def _stops(runs: Sequence[Run]) -> list[float]:
 
 
 def csv_of(groups: Sequence[Group], goal: float) -> str:
-    """A row for each group, and under it a row for each of its runs. docs/report.md describes the columns."""
+    """A row for each group, and under it a row for each of its runs. docs/formats.md describes the columns."""
     keys = differing_keys([run for group in groups for run in group.runs])
     rows = []
     for group in groups:

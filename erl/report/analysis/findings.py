@@ -1,4 +1,4 @@
-"""What a run's metrics say has gone wrong, in words. docs/report.md lists the thresholds."""
+"""What a run's metrics say has gone wrong, in words."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A step's numbers. docs/metrics.md defines each."""
+"""A step's numbers. docs/formats.md defines each."""
 
 from __future__ import annotations
 
