@@ -38,10 +38,15 @@ def with_absolute_paths(config: Config) -> Config:
         source["name"] = _code(source["name"])
         source["train"] = _file(source["train"])
         source["eval"] = _file(source["eval"])
-        for option, absolute in _OPTIONS.get(source["name"], {}).items():
-            if option in source["options"]:
-                source["options"][option] = absolute(source["options"][option])
+        source["options"] = _changed(source["options"], _OPTIONS.get(source["name"], {}))
     return build(Config, tree)
+
+
+def _changed(options: Any, changes: dict[str, Callable[[Any], Any]]) -> Any:
+    """Options have not been checked yet, so what is no mapping is left for its environment to refuse."""
+    if not isinstance(options, dict):
+        return options
+    return {name: changes[name](value) if name in changes else value for name, value in options.items()}
 
 
 def _file(path: Any) -> Any:
@@ -80,11 +85,19 @@ def _command(words: Any) -> Any:
     return [_file(word) if {".", "/"} & set(str(word)) and os.path.isfile(str(word)) else word for word in words]
 
 
+def _rewards(rewards: Any) -> Any:
+    """Their functions alone, since a judge's criteria may speak of `main.py: ...` too."""
+    if not isinstance(rewards, dict):
+        return rewards
+    return {name: _changed(reward, {"function": _code}) for name, reward in rewards.items()}
+
+
 _OPTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "agent": {"function": _code, "command": _command},
     "gymnasium": {"id": _code},
     "hotpotqa": {"corpus": _file},
-    "table": {"reward": _code, "rewards": _code},
+    "swe": {"judge": _code, "repositories": _file},
+    "table": {"reward": _code, "rewards": _rewards},
 }
 
 

@@ -134,6 +134,21 @@ def test_a_wrong_stage_in_a_deepspeed_file_is_named(stage, problem, tmp_path):
         user_settings(made.config(f"train.deepspeed_config={tmp_path}/ds.json").train)
 
 
+def test_the_files_that_swe_names_are_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = erl.load_config("swe", {"env.options.judge": "judge.py:score", "env.options.repositories": "clones"})
+    assert config.env.options["judge"] == f"{tmp_path}/judge.py:score"
+    assert config.env.options["repositories"] == f"{tmp_path}/clones"
+
+
+def test_criteria_that_speak_of_a_file_are_not_taken_for_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    judged = {"function": "judge", "criteria": "It explains main.py: the entry point."}
+    rewards = {"clear": judged, "short": {"function": "mine.py:short"}}
+    config = erl.load_config(None, {"env.name": "table", "env.options.rewards": rewards})
+    assert config.env.options["rewards"] == {"clear": judged, "short": {"function": f"{tmp_path}/mine.py:short"}}
+
+
 def test_a_folder_named_demo_does_not_hide_the_demos_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo" / "model").mkdir(parents=True)
