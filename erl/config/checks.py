@@ -8,7 +8,7 @@ from pathlib import Path
 
 from erl.config.schema import AlgorithmConfig, Config, ReflectorServerConfig
 from erl.errors import InputError
-from erl.system.addresses import check_url, is_url, may_hold_secret
+from erl.system.addresses import check_url
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
 
@@ -16,6 +16,8 @@ GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
 def check_config(config: Config) -> None:
     if config.algorithm.reflector_is_served:
         check_url(config.algorithm.reflector, "algorithm.reflector", "policy, frozen or http://HOST:PORT/v1")
+    if config.sampler.url is not None:
+        check_url(config.sampler.url, "sampler.url", "http://HOST:PORT", way_out="Put the key in VLLM_API_KEY.")
     for problem in _problems(config):
         raise InputError(problem)
 
@@ -81,8 +83,10 @@ def _problems(config: Config) -> Iterator[str]:
         yield "Every weight under env is 0, so there is nothing to train on."
     if config.env.mix and (config.env.train or config.env.eval):
         yield "env.mix replaces env.train and env.eval: give each entry of the mixture its own."
-    if sampler.url is not None:
-        yield from _server_problems(config, sampler.url)
+    if sampler.url is not None and sampler.backend == "transformers":
+        yield "sampler.url names a vLLM server, but sampler.backend is transformers."
+    if sampler.url is not None and sampler.deterministic:
+        yield "sampler.deterministic cannot hold with sampler.url: a server batches requests as they arrive."
     files = {
         "model.chat_template": config.model.chat_template,
         "algorithm.prompts": algorithm.prompts_file,
@@ -169,17 +173,6 @@ def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
     if algorithm.name == "rl":  # these terms need a retry
         weights = dataclasses.replace(weights, reflection=0, second=0, distill=0, on_policy=0)
     return dataclasses.astuple(weights)
-
-
-def _server_problems(config: Config, url: str) -> Iterator[str]:
-    if not is_url(url):
-        yield "sampler.url must look like http://HOST:PORT."
-    elif may_hold_secret(url):
-        yield "sampler.url is written to the run folder, so it must hold no secret. Put the key in VLLM_API_KEY."
-    if config.sampler.backend == "transformers":
-        yield "sampler.url names a vLLM server, but sampler.backend is transformers."
-    if config.sampler.deterministic:
-        yield "sampler.deterministic cannot hold with sampler.url: a server batches requests as they arrive."
 
 
 def config_warnings(config: Config) -> Iterator[str]:

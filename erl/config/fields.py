@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 import types
 from collections.abc import Mapping
 from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -21,11 +22,7 @@ _NOUNS = {
     type(None): "null",
     Code: "file.py:name",
 }
-_BOUNDS = {
-    "at_least": lambda value, bound: value >= bound,
-    "above": lambda value, bound: value > bound,
-    "at_most": lambda value, bound: value <= bound,
-}
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
 def setting(default: Any, doc: str, *, free: bool = False, **bounds: float) -> Any:

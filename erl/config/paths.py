@@ -11,6 +11,7 @@ from typing import Any
 
 from erl.config.fields import build
 from erl.config.schema import DEMO_MODEL, Config
+from erl.system.nesting import map_text
 
 _FILES = [
     ("model", "chat_template"),
@@ -63,19 +64,12 @@ def _model(name: str) -> str:
 
 def _code(value: Any) -> Any:
     """Every `file.py:name`, at any depth."""
-    return _with_files(value, lambda path, name: _file(path) if name else path)
 
+    def absolute(text: str) -> str:
+        path, name = _split(text)
+        return _file(path) + name if name else text
 
-def _with_files(value: Any, change: Callable[[str, str], str]) -> Any:
-    """Every text, at any depth, with its file as `change` gives it from the two parts of `_split`."""
-    if isinstance(value, dict):
-        return {key: _with_files(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_files(item, change) for item in value]
-    if not isinstance(value, str):
-        return value
-    path, name = _split(value)
-    return change(path, name) + name
+    return map_text(absolute, value)
 
 
 def _command(words: Any) -> Any:
@@ -122,7 +116,7 @@ class Move:
 
     def applied_to(self, config: Config) -> Config:
         """The config with each path that is gone replaced by the one that moved along with the run folder."""
-        tree = _with_files(dataclasses.asdict(config), lambda path, _: self._followed(path))
+        tree = map_text(self._followed, dataclasses.asdict(config))
         tree["run"]["dir"] = self.new
         return build(Config, tree)
 
@@ -137,9 +131,10 @@ class Move:
     def _along(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.new, os.path.relpath(path, self.old)))
 
-    def _followed(self, path: str) -> str:
+    def _followed(self, text: str) -> str:
+        path, name = _split(text)
         has_moved = _is_path(path) and not os.path.exists(path) and os.path.exists(self._along(path))
-        return self._along(path) if has_moved else path
+        return self._along(path) + name if has_moved else text
 
 
 def _is_path(value: Any) -> bool:

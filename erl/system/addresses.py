@@ -27,13 +27,10 @@ def is_url(url: str, schemes: tuple[str, ...] = _WEB) -> bool:
         return False
 
 
-def may_hold_secret(url: str) -> bool:
-    address = urlsplit(url)
-    return bool(address.username or address.password or address.query)
-
-
-def check_url(url: str, key: str, example: str, schemes: tuple[str, ...] = _WEB) -> None:
+def check_url(url: str, key: str, example: str, schemes: tuple[str, ...] = _WEB, way_out: str = "") -> None:
+    """`way_out` says where a key belongs instead."""
     if not is_url(url, schemes):
         raise InputError(f"{key} must look like {example}.")
-    if may_hold_secret(url):
-        raise InputError(f"{key} is written to the run folder, so it must hold no password or key.")
+    address = urlsplit(url)
+    if address.username or address.password or address.query:
+        raise InputError(f"{key} is written to the run folder, so it must hold no password or key. {way_out}".strip())

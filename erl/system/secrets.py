@@ -9,11 +9,12 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
 from erl.errors import InputError
+from erl.system.nesting import map_text
 
 HIDDEN = "(hidden)"
 
@@ -50,7 +51,7 @@ def redact_known(text: str) -> str:
 def redacted(data: Any) -> Any:
     """Plain data with `redact` applied to all of its text."""
     known = _known()
-    return _map_text(lambda text: _hide_in_urls(_hide(text, known)), data)
+    return map_text(lambda text: _hide_in_urls(_hide(text, known)), data)
 
 
 def note_secret(value: str) -> None:
@@ -214,14 +215,3 @@ def _credentials_in_urls(text: str) -> list[tuple[int, int]]:
         if match["password"] and match["password"].lower() not in _PLACEHOLDERS:
             spans.append(match.span("password"))
     return sorted(spans)
-
-
-def _map_text(change: Callable[[str], str], data: Any) -> Any:
-    if isinstance(data, str):
-        changed = change(data)
-        return data if changed == data else changed  # an enum stays one
-    if isinstance(data, Mapping):
-        return {_map_text(change, key): _map_text(change, item) for key, item in data.items()}
-    if isinstance(data, list | tuple) and not set(map(type, data)) <= {int, float}:  # ids are many
-        return type(data)(_map_text(change, item) for item in data)
-    return data
