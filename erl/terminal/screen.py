@@ -22,6 +22,7 @@ from rich.table import Table
 from rich.text import Text
 
 from erl.report.analysis.wording import duration, one_line
+from erl.system.processes.launch import launched
 from erl.system.progress import listening
 
 Draw = Callable[[int], RenderableType]  # from the terminal's width
@@ -193,8 +194,8 @@ class _Stream:
             foreground = os.tcgetpgrp(self.file.fileno())
         except OSError:  # not this process's controlling terminal
             return self.isatty()
-        is_rank = "RANK" in os.environ  # which has a process group of its own, and follows its launcher
-        return foreground == os.getpgrp() or (is_rank and foreground == os.getpgid(os.getppid()))
+        # A rank has a process group of its own, and follows its launcher.
+        return foreground == os.getpgrp() or (launched() and foreground == os.getpgid(os.getppid()))
 
     @contextlib.contextmanager
     def written_through(self, screen: Screen) -> Iterator[None]:

@@ -19,7 +19,7 @@ from accelerate import PartialState
 from accelerate.utils import patch_environment
 
 from erl.errors import InputError, RunError
-from erl.system.processes.launch import RENDEZVOUS
+from erl.system.processes.launch import RENDEZVOUS, launched
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ def join_ranks() -> Ranks:
     """Join the ranks of whichever launcher started this process, or stand alone."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     cuda = torch.cuda.is_available()
-    if "RANK" in os.environ and not dist.is_initialized():
+    if launched() and not dist.is_initialized():
         if cuda:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         meeting = f"file://{os.environ[RENDEZVOUS]}" if RENDEZVOUS in os.environ else "env://"
