@@ -15,6 +15,10 @@ from erl.report.analysis.runs import History, Run
 from erl.report.analysis.wording import percent, plural
 from erl.runs.scores import TRAINED_ON
 
+# What rounding may explain, by the bits of the arithmetic. In float32 it gives about 1e-6, and the room above that is
+# for GPU kernels that multiply in TF32.
+MISMATCH_LIMITS = {32: 1e-4, 16: 0.1}
+
 _ENOUGH_EPISODES = 256  # for a mean over fewer steps than that to be worth saying while a run goes on
 _CALM_DOWN = "Try a lower train.learning_rate or a higher algorithm.kl."
 
@@ -202,7 +206,7 @@ def _truncation(run: Run) -> Iterator[Finding]:
 
 def _mismatch(run: Run) -> Iterator[Finding]:
     steps, gaps = run.measured("sampler/mismatch")
-    limits = np.where(_ran_in_float32(run, steps), 1e-3, 0.1)
+    limits = np.where(_ran_in_float32(run, steps), MISMATCH_LIMITS[32], MISMATCH_LIMITS[16])
     if (gaps > limits).any():
         worst = (gaps / limits).argmax()
         yield Finding(

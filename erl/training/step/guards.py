@@ -9,12 +9,10 @@ import numpy as np
 from erl.collection.faults import CrashWatch
 from erl.errors import RunError, warn_once
 from erl.learning.learner import Learner
+from erl.report.analysis.findings import MISMATCH_LIMITS
 from erl.types import End, Episode, Sample
 
-# By whether the arithmetic is float32, where rounding gives about 1e-6. The room above that is for GPU kernels that
-# multiply in TF32.
-_WARN_ABOVE = {True: 1e-4, False: 0.1}
-_STOP_ABOVE = {True: 5e-3, False: 0.5}
+_STOP_ABOVE = {32: 5e-3, 16: 0.5}  # a mismatch, by the bits of the arithmetic
 _CAUSES = (
     "Likely causes: the weight sync does not reach the sampler; a vLLM server was started without "
     "--logprobs-mode processed_logprobs, or with another --dtype than model.dtype; or vLLM and transformers "
@@ -24,7 +22,6 @@ _CAUSES = (
 
 class Guards:
     def __init__(self, float32: bool) -> None:
-        self._float32 = float32
         self.bits = 32 if float32 else 16
         self._crashes = CrashWatch()
 
@@ -48,10 +45,10 @@ class Guards:
                 )
 
     def check_mismatch(self, mismatch: float | None) -> None:
-        if mismatch is None or mismatch <= _WARN_ABOVE[self._float32]:
+        if mismatch is None or mismatch <= MISMATCH_LIMITS[self.bits]:
             return
         message = f"The sampler's log-probabilities are {mismatch:.3g} from the learner's on average. {_CAUSES}"
-        if not mismatch <= _STOP_ABOVE[self._float32]:
+        if not mismatch <= _STOP_ABOVE[self.bits]:
             raise RunError(message)
         warn_once(message, topic="mismatch")
 
