@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from erl.system.nesting import deeper_than
+
 Schema = Mapping[str, Any]  # JSON Schema
 
 _STRING = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'"
@@ -28,7 +30,8 @@ _GEMMA_QUOTE = '<|"|>'
 def json_value(text: str) -> Any:
     """Strings may hold line breaks, as models write them."""
     value = json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
-    _check_depth(value, _MAX_DEPTH)
+    if deeper_than(value, _MAX_DEPTH):
+        raise ValueError("nested too deeply")
     return value
 
 
@@ -175,12 +178,3 @@ def _finite(text: str) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{text} is not a number of JSON's")
     return number
-
-
-def _check_depth(value: Any, levels: int) -> None:
-    if not isinstance(value, dict | list):
-        return
-    if not levels:
-        raise ValueError("nested too deeply")
-    for each in value.values() if isinstance(value, dict) else value:
-        _check_depth(each, levels - 1)

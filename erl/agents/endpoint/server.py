@@ -9,9 +9,7 @@ import logging
 import resource
 import secrets
 import socket
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from types import ModuleType
 
 from aiohttp import web
@@ -21,6 +19,7 @@ from erl.agents.endpoint import chat_completions
 from erl.agents.endpoint.inbox import Inbox, wrong_key
 from erl.agents.endpoint.requests import MODEL, Refusal
 from erl.envs.programs.program import HOST, Llm
+from erl.system.loops import BackgroundLoop
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +37,22 @@ class Server:
 
     def __init__(self) -> None:
         _allow_many_connections()
-        self._socket = socket.create_server((HOST, 0), backlog=_BACKLOG)
-        self._base_url = f"http://{HOST}:{self._socket.getsockname()[1]}/v1"
+        listening = socket.create_server((HOST, 0), backlog=_BACKLOG)
+        self._base_url = f"http://{HOST}:{listening.getsockname()[1]}/v1"
         self._inboxes: dict[str, Inbox] = {}  # by key
-        self._stop: Future[None] = Future()
-        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(),), name="erl-endpoint", daemon=True)
-        self._thread.start()
+        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(
+            application,
+            logger=log,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        self._loop = BackgroundLoop("erl-endpoint")
+        self._loop.run(self._runner.setup())
+        self._loop.run(web.SockSite(self._runner, listening, backlog=_BACKLOG).start())
 
     @contextlib.contextmanager
     def admitting(self, inbox: Inbox) -> Iterator[Llm]:
@@ -57,26 +66,7 @@ class Server:
             inbox.close()
 
     def close(self) -> None:
-        self._stop.set_result(None)
-        self._thread.join()
-
-    async def _serve(self) -> None:
-        application = web.Application(client_max_size=MAX_BODY_BYTES)
-        application.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(
-            application,
-            logger=log,
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=0.5,
-            max_field_size=_MAX_HEADER_BYTES,
-        )
-        await runner.setup()
-        try:
-            await web.SockSite(runner, self._socket, backlog=_BACKLOG).start()
-            await asyncio.wrap_future(self._stop)
-        finally:
-            await runner.cleanup()
+        self._loop.close(self._runner.cleanup())
 
     async def _handle(self, request: web.Request) -> web.Response:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")

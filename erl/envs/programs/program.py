@@ -68,9 +68,9 @@ class AgentFunction:
 
     def in_process(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
         finished = _run(python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), llm, left)
-        if finished.status or not finished.output:
-            return crash_of_process(finished.status, finished.errors)
-        result = pickle.loads(finished.output)
+        if finished.returncode or not finished.stdout:
+            return crash_of_process(finished.returncode, finished.stderr)
+        result = pickle.loads(finished.stdout)
         if isinstance(result, Exception):
             raise result
         return result
@@ -121,11 +121,11 @@ class AgentCommand:
 
     def in_process(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
         finished = _run(self.words, f"{json.dumps(task, default=str)}\n".encode(), llm, left)
-        line = finished.output.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
+        line = finished.stdout.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
         printed = _parsed(line)
         _raise_if_fault(printed)
-        if finished.status:
-            return crash_of_process(finished.status, finished.errors)
+        if finished.returncode:
+            return crash_of_process(finished.returncode, finished.stderr)
         try:
             return checked_step(_as_step(printed), _MAX_CHARACTERS)
         except (OverflowError, WrongType) as error:
@@ -158,15 +158,8 @@ def _as_step(printed: Any) -> Step:
     return Step(**{"reward": printed["reward"]} | given)
 
 
-@dataclass(frozen=True)
-class _Finished:
-    status: int
-    output: bytes
-    errors: str
-
-
-def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> _Finished:
-    """`given` is its standard input. `left` ends the process and all that it started.
+def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> subprocess.CompletedProcess[Any]:
+    """`given` is its standard input. `left` ends the process and all that it started. Its `stderr` is text.
 
     Files stand in for pipes, which a process that the agent leaves running would hold open.
     """
@@ -184,7 +177,8 @@ def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> _F
                 env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
             )
             left.add_done_callback(lambda _: keeper.terminate())
-            return _Finished(keeper.wait(), _end_of(stdout), _end_of(stderr).decode(errors="replace"))
+            status = keeper.wait()
+            return subprocess.CompletedProcess(words, status, _end_of(stdout), _end_of(stderr).decode(errors="replace"))
     except OSError as error:
         raise EnvFault(f"The agent's process could not start: {error}") from error
 

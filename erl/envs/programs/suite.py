@@ -19,7 +19,6 @@ from erl.types import Crash, Task
 _DEFAULT_PROCESSES = 64  # they mostly wait for the sampler, so it is memory that bounds them and not the cores
 _END_SECONDS = 10.0
 
-
 # Frameworks that send their makers a run's prompts or tasks unless they are told not to.
 _NO_TRACING = {
     "OPENAI_AGENTS_DISABLE_TRACING": "true",  # the OpenAI Agents SDK, for Python and for JavaScript
@@ -48,7 +47,8 @@ class AgentSuite(RowSuite[AgentOptions]):
         if options.command or self.source.run_in == "process":
             self.max_at_once = self.source.workers or _DEFAULT_PROCESSES
         _bypass_proxies()  # before the function's module is imported, since that may make a client
-        _turn_off_tracing()
+        for name, value in _NO_TRACING.items():  # also for our children. A variable that the user has set stays.
+            os.environ.setdefault(name, value)
         self._program: AgentFunction | AgentCommand
         if options.function:
             self._program = AgentFunction(options.function, self.key)
@@ -84,12 +84,6 @@ class AgentSuite(RowSuite[AgentOptions]):
         answer = task.data.get("answer")
         answers = answer if isinstance(answer, list) else [answer]
         return tuple(str(each) for each in answers if each is not None)
-
-
-def _turn_off_tracing() -> None:
-    """For this process and its children. A variable that the user has set stays."""
-    for name, value in _NO_TRACING.items():
-        os.environ.setdefault(name, value)
 
 
 def _bypass_proxies() -> None:

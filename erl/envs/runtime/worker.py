@@ -13,14 +13,16 @@ import threading
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
+
+import psutil
 
 from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.checks import EnvFault, copied_task
 from erl.envs.runtime.endings import PASSED_ON, killing_signal, picklable
 from erl.envs.suite import Suite
 from erl.errors import InputError
+from erl.system.hardware import cores
 from erl.system.loops import CallThread
 from erl.system.processes.keeper import kept, python_calling
 from erl.system.secrets import note_secrets_in, redacting
@@ -87,8 +89,8 @@ class _Process:
     def size(self) -> int:
         """Resident bytes, or 0 where the system does not say."""
         try:
-            return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        except OSError:
+            return psutil.Process(self.pid).memory_info().rss
+        except psutil.Error:
             return 0
 
     def kill(self) -> None:
@@ -201,7 +203,9 @@ class Workers:
     """The workers of one source."""
 
     def __init__(self, suite: Suite[Any]) -> None:
-        self.workers = [Worker(suite) for _ in range(suite.source.workers or _default_workers())]
+        own_cores = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        count = suite.source.workers or max(1, min(own_cores, _MAX_DEFAULT_WORKERS))
+        self.workers = [Worker(suite) for _ in range(count)]
         self._sticky = suite.shares_loads
         self._recent: dict[str, Worker] = {}  # by task id, oldest first
 
@@ -216,11 +220,6 @@ class Workers:
         return worker
 
 
-def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), _MAX_DEFAULT_WORKERS))
-
-
 @redacting()
 def main(descriptor: int) -> None:
     """What a worker process runs. It answers one call at a time."""
@@ -228,10 +227,8 @@ def main(descriptor: int) -> None:
     # A child that held the connection open would hide our death from the parent.
     os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=connection.close)
-    try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has finished with us
         _serve(connection)
-    except (EOFError, ConnectionError):  # the parent has finished with us
-        return
 
 
 def _serve(connection: Connection) -> None:
