@@ -82,8 +82,7 @@ async def _sample(actor: Actor, env: EnvHandle, key: Key, system: str, prompt_id
             answer_ids = _answer_ids(actor, completion.ids, reply, answer, start, room)
             if answer_ids is None:
                 end = End.CONTEXT
-                grade = await env.on_full_context()
-                reward += grade.reward
+                reward += await env.on_full_context()
             else:
                 prompt_ids += completion.ids + answer_ids
                 lessonless_ids += completion.ids + answer_ids

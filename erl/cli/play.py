@@ -120,13 +120,13 @@ class _Dialogue:
 
     def show_turn(self, answer: Answer, outcome: Outcome, end: End | None) -> None:
         done = end is not None
-        record = {"turn": outcome.turns, "observation": answer.observation, "reward": answer.reward, "done": done}
+        record = {"turn": len(outcome.turns), "observation": answer.observation, "reward": answer.reward, "done": done}
         text = answer.observation
         if answer.reward:
             text += f"\n[reward {answer.reward:g}]"
         if done:
             record |= {"success": outcome.success, "feedback": outcome.feedback}
-            text += f"\n\n{_verdict(outcome, end)} at turn {outcome.turns}, with reward {outcome.reward:g}."
+            text += f"\n\n{_verdict(outcome, end)} at turn {len(outcome.turns)}, with reward {outcome.reward:g}."
         if done and outcome.feedback:
             text += f"\nFeedback: {outcome.feedback}"
         if done and outcome.metrics:

@@ -11,7 +11,7 @@ from erl.config.fields import setting
 from erl.envs.answers import answer_reward, exact_match, normalize
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.replies import Action, finished_text, parse_action
-from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.checks import EnvFault, located
 from erl.envs.search.passages import Passage, Search, tidy
 from erl.errors import RunError
 
@@ -151,7 +151,7 @@ class ToolSearch(_Question):
         except RunError:
             raise
         except Exception as error:  # any query is a legal one, so this is not the model's mistake
-            raise EnvFault.of(error) from error
+            raise EnvFault(located(error)) from error
 
     def step(self, text: str) -> Step:
         """A reply that calls no tool is the answer."""

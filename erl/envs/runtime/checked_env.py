@@ -78,7 +78,7 @@ class CheckedEnv:
             return self._use_tools(argument)
         if method == "on_full_context":
             last = self._run(self._env.on_full_context)
-            return Answer((), () if last is None else (checked_step(last, self._max_characters),))
+            return None if last is None else checked_step(last, self._max_characters)
         return checked_plan(self._run(self._env.expert), self._max_characters)
 
     def _start(self, start: Any) -> CheckedStart:

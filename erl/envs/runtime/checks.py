@@ -32,10 +32,6 @@ _LONGEST_ANSWER = 20_000  # characters; a reflection does not leak a longer one 
 class EnvFault(Exception):
     """The machinery failed in one attempt: an outage, a kill, a time-out, or a grader that gave no verdict."""
 
-    @classmethod
-    def of(cls, error: BaseException) -> EnvFault:
-        return cls(located(error))
-
 
 class WrongType(Exception):
     """What a method must return, and what it did."""

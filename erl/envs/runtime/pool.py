@@ -49,7 +49,8 @@ class EnvPool:
         self._workers: dict[str, Workers] = {}
         self._slots: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._threads: weakref.WeakSet[CallThread] = weakref.WeakSet()  # each is held by its thread while that runs
-        weakref.finalize(self, _dismiss_if_ours, os.getpid(), self._workers)
+        self._owner = os.getpid()
+        weakref.finalize(self, _dismiss, self._owner, self._workers)
 
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[EnvHandle]:
@@ -65,7 +66,7 @@ class EnvPool:
                 await handle.close(wait)
 
     def close(self) -> None:
-        _dismiss(self._workers)
+        _dismiss(self._owner, self._workers)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in list(self._threads):
             thread.join(deadline - time.monotonic())
@@ -128,16 +129,24 @@ class EnvHandle:
     async def answer(self, reply: Reply) -> Answer:
         """The results of the reply's tool calls, or, if it makes none, the environment's step."""
         if reply.tool_calls:
-            return await self._turn("tools", reply.tool_calls)
-        return await self._turn("step", text_of(reply))
+            answer = await self._call("tools", reply.tool_calls)
+        else:
+            answer = await self._call("step", text_of(reply))
+        self.outcome.turns.append((reply, answer))
+        self.outcome.steps += answer.steps
+        return answer
 
     async def step(self, text: str) -> Step:
         answer = await self._call("step", text)
         return answer.steps[0]
 
-    async def on_full_context(self) -> Answer:
-        """It has no text, and a step only if the environment grades what has been done so far."""
-        return await self._turn("on_full_context")
+    async def on_full_context(self) -> float:
+        """The reward for what has been done so far, if the environment grades that."""
+        step = await self._call("on_full_context")
+        if step is None:
+            return 0.0
+        self.outcome.steps.append(step)
+        return step.reward
 
     async def expert(self) -> Sequence[str | ToolCall] | None:
         return await self._call("expert")
@@ -151,11 +160,6 @@ class EnvHandle:
             await runner.close(wait)
         except (EnvFault, SignalUse) as error:  # the attempt itself is whole, and keeps its reward
             log.warning(f"Closing an attempt of {self._record.task.source} failed: {error}")
-
-    async def _turn(self, method: Method, argument: Any = None) -> Answer:
-        answer = await self._call(method, argument)
-        self.outcome.add(answer)
-        return answer
 
     async def _call(self, method: Method, argument: Any = None) -> Any:
         raise_if_stopped()
@@ -172,27 +176,19 @@ class EnvHandle:
         return answer
 
 
-@dataclass(frozen=True)
-class ExpertAttempt:
-    start: CheckedStart
-    turns: tuple[tuple[Reply, Answer], ...]
-    success: bool
-
-
-async def play_expert(pool: EnvPool, task: Task) -> ExpertAttempt | None:
+async def play_expert(pool: EnvPool, task: Task) -> Outcome | None:
     """Plays the environment's own expert. None if it knows no replies for this task. Raises EnvFault."""
-    turns = []
     async with pool.open(task) as env:
-        start = await env.reset()
+        await env.reset()
         plan = await env.expert()
         if not plan:
             return None
         for planned in plan:
             reply = Reply(planned) if isinstance(planned, str) else Reply("", tool_calls=(planned,))
-            turns.append((reply, await env.answer(reply)))
+            await env.answer(reply)
             if env.outcome.end:
                 break
-    return ExpertAttempt(start, tuple(turns), env.outcome.success)
+    return env.outcome
 
 
 @dataclass
@@ -272,12 +268,9 @@ def _block_on(future: concurrent.futures.Future[Any], seconds: float = math.inf)
     return future.result()
 
 
-def _dismiss_if_ours(owner: int, by_source: dict[str, Workers]) -> None:
-    if os.getpid() == owner:  # and not a child that the user's code forked
-        _dismiss(by_source)
-
-
-def _dismiss(by_source: dict[str, Workers]) -> None:
+def _dismiss(owner: int, by_source: dict[str, Workers]) -> None:
+    if os.getpid() != owner:  # a child that the user's code forked
+        return
     workers = [worker for source in by_source.values() for worker in source.workers]
     by_source.clear()
     for worker in workers:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -51,38 +50,21 @@ class Outcome:
     def __init__(self, start: CheckedStart, max_turns: int) -> None:
         self.start = start
         self._max_turns = max_turns
-        self.turns = 0
-        self.reward = 0.0
-        self._tool_calls = 0
-        self._tool_errors = 0
-        self._crash: Crash | None = None
-        self._last = Step()
-        self._mistakes: list[int] = []
-        self._metrics: dict[str, list[float]] = defaultdict(list)
-
-    def add(self, answer: Answer) -> None:
-        self.turns += bool(answer.texts)
-        self.reward += answer.reward
-        self._tool_calls += answer.tool_calls
-        self._tool_errors += answer.tool_errors
-        self._crash = answer.crash or self._crash
-        for step in answer.steps:
-            self._last = step
-            if step.mistake is not None:
-                self._mistakes.append(step.mistake)
-            for name, value in step.metrics.items():
-                self._metrics[name].append(value)
+        self.turns: list[tuple[Reply, Answer]] = []
+        self.steps = [Step()]  # then those of the answers, and any that grades a full context
 
     @property
     def end(self) -> End | None:
         """None while the attempt goes on."""
-        if self._last.done:
+        if self.steps[-1].done:
             return End.DONE
-        return End.TURNS if self.turns >= self._max_turns else None
+        return End.TURNS if len(self.turns) >= self._max_turns else None
 
     def attempt(self, system: str, calls: tuple[Call, ...], end: End) -> Attempt:
         """`system` is the one that the model saw."""
         start = self.start
+        crashes = [answer.crash for _, answer in self.turns if answer.crash]
+        any_tool_worked = any(answer.tool_calls > answer.tool_errors for _, answer in self.turns)
         return Attempt(
             system,
             start.observation,
@@ -93,22 +75,30 @@ class Outcome:
             start.gold,
             start.messages,
             self.metrics,
-            mistake=min(self._mistakes, default=None),
-            crash=None if self.success or self._tool_calls > self._tool_errors else self._crash,
+            mistake=min((step.mistake for step in self.steps if step.mistake is not None), default=None),
+            crash=None if self.success or any_tool_worked or not crashes else crashes[-1],
         )
 
     @property
+    def reward(self) -> float:
+        return float(sum(step.reward for step in self.steps))
+
+    @property
     def success(self) -> bool:
-        return succeeded(self._last, self.reward)
+        return succeeded(self.steps[-1], self.reward)
 
     @property
     def feedback(self) -> str:
-        return self._last.feedback
+        return self.steps[-1].feedback
 
     @property
     def metrics(self) -> dict[str, float]:
         """Each one's mean over the steps that gave it, and the counts of tool calls."""
-        means = {name: fmean(values) for name, values in self._metrics.items()}
+        given = [step.metrics for step in self.steps]
+        names = dict.fromkeys(name for metrics in given for name in metrics)
+        means = {name: fmean(metrics[name] for metrics in given if name in metrics) for name in names}
         if not self.start.tools:
             return means
-        return {"tool_calls": float(self._tool_calls), "tool_errors": float(self._tool_errors)} | means
+        calls = sum(answer.tool_calls for _, answer in self.turns)
+        errors = sum(answer.tool_errors for _, answer in self.turns)
+        return {"tool_calls": float(calls), "tool_errors": float(errors)} | means
