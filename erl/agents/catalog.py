@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from erl.agents.agent import Actor, Agent, Key, Lesson
 from erl.agents.env_agent import EnvAgent
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.runtime.pool import EnvPool
-from erl.envs.suite import Suite
 from erl.errors import warn_once
 from erl.types import Attempt, Task
 
@@ -34,13 +32,11 @@ class Agents:
 
 @contextlib.contextmanager
 def open_agents(pool: EnvPool) -> Iterator[Agents]:
+    by_source: dict[str, Agent] = dict.fromkeys(pool.suites, EnvAgent(pool))
     with contextlib.ExitStack() as stack:
-        yield Agents({name: stack.enter_context(_open_agent(suite, pool)) for name, suite in pool.suites.items()})
+        for name, suite in pool.suites.items():
+            if isinstance(suite, AgentSuite):
+                from erl.agents.endpoint.agent import EndpointAgent  # the HTTP server is slow to import
 
-
-def _open_agent(suite: Suite[Any], pool: EnvPool) -> contextlib.AbstractContextManager[Agent]:
-    if not isinstance(suite, AgentSuite):
-        return contextlib.nullcontext(EnvAgent(pool))
-    from erl.agents.endpoint.agent import EndpointAgent  # the HTTP server is slow to import
-
-    return contextlib.closing(EndpointAgent(suite, pool))
+                by_source[name] = stack.enter_context(contextlib.closing(EndpointAgent(suite, pool)))
+        yield Agents(by_source)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,17 @@ def reply_message(reply: Reply, call_ids: Sequence[str] = ()) -> Message:
             for id_, call in zip(ids, reply.tool_calls, strict=False)
         ]
     return message
+
+
+def with_calls_as_text(message: Message) -> str:
+    """Its content and its calls, for a reader that is offered no tools, as the reflector is."""
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    calls = [f"[call] {function['name']}({arguments_text(function['arguments'])})" for function in functions]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def arguments_text(arguments: Mapping[str, Any] | str) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(dict(arguments), ensure_ascii=False, default=str)
 
 
 def with_linked_calls(messages: Sequence[Message]) -> list[Message]:

@@ -9,7 +9,7 @@ from erl.chat.chat import Chat
 from erl.credit.leaks import holds_answer
 from erl.credit.rows import group_of
 from erl.experience.episode import Experience, deserves_retry
-from erl.experience.prompts import characters_that_fit
+from erl.experience.prompts import characters_that_fit, distinct_lines
 from erl.types import Attempt, Episode, Hint, Ids
 
 
@@ -37,10 +37,10 @@ def _hint(episode: Episode, sibling: Attempt | None, experience: Experience) -> 
         lessons = prompts.joined([round_.lesson for round_ in episode.rounds])
 
     def note(keep: int) -> str:
-        parts = [prompts.feedback(first, keep), lessons or (sibling and prompts.example(sibling, keep))]
+        parts = [prompts.feedback(first, keep), lessons or (prompts.example(sibling, keep) if sibling else "")]
         if experience.config.algorithm.leak_guard:
-            parts = [part for part in parts if part and not holds_answer(part, first.gold)]
-        return "\n".join(dict.fromkeys(part for part in parts if part))
+            parts = [part for part in parts if not holds_answer(part, first.gold)]
+        return distinct_lines(parts)
 
     openings = {call.row: call.added_ids for call in reversed(first.calls)}
     room = (experience.actor.context - max(map(len, openings.values()))) // 2

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +11,12 @@ import jinja2
 import jinja2.meta
 import jinja2.sandbox
 
+from erl.chat.messages import reply_message, with_calls_as_text
 from erl.config.load import read_yaml
 from erl.config.schema import AlgorithmConfig
 from erl.errors import InputError, suggest
 from erl.system.text import cut_middle, read_text
-from erl.types import Attempt, End, Ids, Message, Reply
+from erl.types import Attempt, End, Ids
 
 _ATTEMPT = ("system", "observation", "task", "turns", "feedback", "reward", "ending")
 _VARIABLES = {
@@ -115,11 +115,11 @@ class Prompts:
     def feedback(self, attempt: Attempt, keep: int, siblings: Sequence[Attempt] = ()) -> str:
         """What the environment said of each failure, and nothing that the model did."""
         failures = [each for each in (attempt, *siblings) if not each.success]
-        return _distinct_lines(self._render("feedback", **_show(each, keep // len(failures))) for each in failures)
+        return distinct_lines(self._render("feedback", **_show(each, keep // len(failures))) for each in failures)
 
     def joined(self, lessons: Sequence[str | None]) -> str:
         """What a retry reads of a chain's lessons. A prompt that replaces another was written with that in view."""
-        return _distinct_lines(lessons[-1:] if self._replace else lessons)
+        return distinct_lines(lessons[-1:] if self._replace else lessons)
 
     def lesson_in(self, reflection: str) -> str | None:
         """The lesson that a reflection holds, or None if it is malformed."""
@@ -163,7 +163,7 @@ class Prompts:
         success = next((text for text, each in zip(transcripts, attempts, strict=True) if each.success), "")
         return shown[0] | {
             "transcript": self._render("pooled", failures=failures, success=success),
-            "feedback": _distinct_lines(shown[index]["feedback"] for index in failed),
+            "feedback": distinct_lines(shown[index]["feedback"] for index in failed),
         }
 
     def _render(self, name: str, **variables: Any) -> str:
@@ -184,7 +184,7 @@ def characters_that_fit(prompt: Callable[[int], Ids], limit: int) -> int:
     return keep
 
 
-def _distinct_lines(texts: Iterable[str | None]) -> str:
+def distinct_lines(texts: Iterable[str | None]) -> str:
     return "\n".join(dict.fromkeys(text for text in texts if text))
 
 
@@ -212,34 +212,19 @@ def _compile(path: Path) -> dict[str, _Template]:
 
 
 def _show(attempt: Attempt, keep: int, numbered: bool = False) -> dict[str, Any]:
-    turns = [Shown(_as_text(call.reply), call.observation) for call in attempt.turns]
+    turns = [Shown(with_calls_as_text(reply_message(call.reply)), call.observation) for call in attempt.turns]
     if numbered:
         turns = [Shown(f"[turn {number}] {turn.text}", turn.observation) for number, turn in enumerate(turns, 1)]
+    earlier = [f"{_SPEAKERS.get(each['role'], 'Environment')}: {with_calls_as_text(each)}" for each in attempt.history]
     return {
         "system": attempt.system,
         "observation": attempt.observation,
-        "task": "\n\n".join([attempt.system, *map(_earlier_turn, attempt.history), attempt.observation]).strip(),
+        "task": "\n\n".join([attempt.system, *earlier, attempt.observation]).strip(),
         "turns": _shorten(turns, keep),
         "feedback": _clip(attempt.feedback, max(keep, 200)),
         "reward": f"{attempt.reward:.3g}",
         "ending": _ENDINGS[attempt.end],
     }
-
-
-def _earlier_turn(message: Message) -> str:
-    calls = [_call_as_text(**call["function"]) for call in message.get("tool_calls") or ()]
-    return f"{_SPEAKERS.get(message['role'], 'Environment')}: " + "\n".join(filter(None, [message["content"], *calls]))
-
-
-def _as_text(reply: Reply) -> str:
-    """The reflector is offered no tools, and reads the calls as text."""
-    calls = [_call_as_text(call.name, call.arguments) for call in reply.tool_calls]
-    return "\n".join(filter(None, [reply.text, *calls]))
-
-
-def _call_as_text(name: str, arguments: Mapping[str, Any] | str) -> str:
-    shown = arguments if isinstance(arguments, str) else json.dumps(dict(arguments), ensure_ascii=False, default=str)
-    return f"[call] {name}({shown})"
 
 
 def _shorten(turns: Sequence[Shown], keep: int) -> list[Shown]:

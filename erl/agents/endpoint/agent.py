@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -73,7 +72,11 @@ class EndpointAgent:
                         break
                     continue
                 request, pending = posted
-                self._warn_of_settings(request.ignored)
+                for name in request.ignored:
+                    warn_once(
+                        f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
+                        "says, so that the learner can score them."
+                    )
                 try:
                     prompt = recording.take(request)
                 except Refusal as refusal:
@@ -87,13 +90,6 @@ class EndpointAgent:
             for task in sampling:
                 task.cancel()
         return outcome.done()
-
-    def _warn_of_settings(self, ignored: Iterable[str]) -> None:
-        for name in ignored:
-            warn_once(
-                f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
-                "says, so that the learner can score them."
-            )
 
 
 def _finished(recording: Recording, result: Step | Crash, gold: tuple[str, ...]) -> Attempt:

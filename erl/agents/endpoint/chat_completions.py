@@ -11,13 +11,12 @@ from erl.agents.endpoint.requests import (
     ChatRequest,
     ChatResponse,
     Refusal,
-    arguments_text,
     checked,
     optional,
     read_arguments,
     read_body,
 )
-from erl.chat.messages import numbered_call_id
+from erl.chat.messages import arguments_text, numbered_call_id
 from erl.types import Message, Reply, ToolCall
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -195,7 +194,7 @@ def _written_message(answer: ChatResponse) -> dict[str, Any]:
 
 
 def _written_call(call: ToolCall, number: int) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": arguments_text(call)}
+    function = {"name": call.name, "arguments": arguments_text(call.arguments)}
     return {"id": numbered_call_id(number), "type": "function", "function": function}
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from erl.agents.agent import Actor, CallLog, Key, Lesson, bounded
-from erl.agents.endpoint.requests import ChatRequest, ChatResponse, Refusal, arguments_text, read_arguments
+from erl.agents.endpoint.requests import ChatRequest, ChatResponse, Refusal, read_arguments
 from erl.chat.call_formats import Tools
 from erl.chat.chat import Chat, TooLong
-from erl.chat.messages import reply_message
+from erl.chat.messages import arguments_text, reply_message, with_calls_as_text
 from erl.envs.protocol import Step, succeeded
 from erl.types import Attempt, Completion, End, Ids, Message, Reply, Stop, ToolCall
 
@@ -185,10 +185,7 @@ def _as_text(message: Message) -> str:
     """A reply is named as one, since the agent may have written or edited it."""
     if message["role"] != "assistant":
         return message["content"]
-    calls = (ToolCall(**call["function"]) for call in message.get("tool_calls", ()))
-    return "You: " + _joined(
-        message["content"].strip(), *(f"[call] {call.name}({arguments_text(call)})" for call in calls)
-    )
+    return "You: " + with_calls_as_text(message | {"content": message["content"].strip()})
 
 
 def _joined(*texts: str) -> str:
@@ -196,7 +193,7 @@ def _joined(*texts: str) -> str:
 
 
 def _as_sent_back(reply: Reply) -> Message:
-    calls = tuple(ToolCall(call.name, read_arguments(arguments_text(call))) for call in reply.tool_calls)
+    calls = tuple(ToolCall(call.name, read_arguments(arguments_text(call.arguments))) for call in reply.tool_calls)
     return reply_message(replace(reply, tool_calls=calls))
 
 

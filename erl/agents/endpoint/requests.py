@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from erl.types import Message, Reply, ToolCall
+from erl.types import Message, Reply
 
 MODEL = "erl-policy"  # with no slash, which clients read as a provider's prefix
 
@@ -43,10 +43,6 @@ class ChatResponse:
     prompt_tokens: int
     completion_tokens: int
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-
-def arguments_text(call: ToolCall) -> str:
-    return call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
 
 
 def read_arguments(text: str) -> dict[str, Any] | str:
