@@ -44,7 +44,8 @@ def open_text(path: Path, max_bytes: int, encoding: NamedEncoding | None = None)
     """The file as text, whatever its encoding and line ends. A name that ends in .gz is unpacked."""
     try:
         with _open_bytes(path, max_bytes) as raw:
-            name = _unicode_form(path, raw, max_bytes) or _other_encoding(path, raw, encoding)
+            is_named = bool(encoding and encoding.name)
+            name = _unicode_form(path, raw, max_bytes, strict=is_named) or _other_encoding(path, raw, encoding)
             raw.seek(0)
             with io.TextIOWrapper(raw, encoding=name) as text:
                 yield text
@@ -83,8 +84,11 @@ def _open_bytes(path: Path, max_bytes: int) -> Any:
     return io.BytesIO(content)
 
 
-def _unicode_form(path: Path, raw: IO[bytes], max_bytes: int) -> str | None:
-    """UTF-16 or UTF-32 if the file begins so, or UTF-8 if all of it is. On the way, its unpacked size is checked."""
+def _unicode_form(path: Path, raw: IO[bytes], max_bytes: int, *, strict: bool) -> str | None:
+    """UTF-16 or UTF-32 if the file begins so, or UTF-8 if all of it is. On the way, its unpacked size is checked.
+
+    Unless `strict`, half a character at the end is taken for UTF-8 that was cut short, and for no other encoding.
+    """
     form: str | None = json.detect_encoding(raw.read(4))
     raw.seek(0)
     decoder = codecs.getincrementaldecoder("utf-8")()
@@ -96,7 +100,8 @@ def _unicode_form(path: Path, raw: IO[bytes], max_bytes: int) -> str | None:
             decoder.decode(block)
         except UnicodeDecodeError:
             form = None if form == "utf-8" else form
-    return form
+    unfinished, _ = decoder.getstate()
+    return None if strict and unfinished and form == "utf-8" else form
 
 
 def _other_encoding(path: Path, raw: IO[bytes], encoding: NamedEncoding | None) -> str:

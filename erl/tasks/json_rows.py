@@ -37,7 +37,7 @@ def _unwrap(whole: Any, path: Path) -> list[Any] | None:
     parts = list(whole.values())
     tables = [key for key, part in whole.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
     if wrapper := next((key for key in _WRAPPERS if key in tables), None):
-        return [row["row"] if isinstance(row, dict) and "row_idx" in row else row for row in whole[wrapper]]
+        return [row.get("row", row) if isinstance(row, dict) and "row_idx" in row else row for row in whole[wrapper]]
     if len(tables) == len(parts):
         if len(tables) > 1:
             raise InputError(f"{path} holds several lists of rows ({', '.join(tables)}). Save each as its own file.")
@@ -45,7 +45,7 @@ def _unwrap(whole: Any, path: Path) -> list[Any] | None:
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):  # pandas, orient="split"
         if any(not isinstance(row, list) or len(row) != len(whole["columns"]) for row in whole["data"]):
             raise InputError(f"{path}: each row of `data` must have one value for each of `columns`.")
-        return [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]
+        return [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
     if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):  # a list for each column
         return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
     if all(isinstance(part, dict) for part in parts):

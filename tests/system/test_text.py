@@ -73,6 +73,13 @@ def test_a_mere_guess_is_refused_until_the_encoding_is_named(tmp_path, words, en
     assert read_text(path, NamedEncoding("env.encoding", encoding)) == words
 
 
+def test_a_named_encoding_holds_when_only_the_last_byte_shows_it(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("Where?,café".encode("cp1252"))
+    assert read_text(path, NamedEncoding("env.encoding", "cp1252")) == "Where?,café"
+    with pytest.raises(InputError, match="damaged"):
+        read(tmp_path, "Where?,café".encode()[:-1])
+
+
 @pytest.mark.parametrize("repeats", [1, 5000])
 def test_a_file_that_mixes_encodings_is_refused(tmp_path, repeats):
     with pytest.raises(InputError, match="mixes encodings"):

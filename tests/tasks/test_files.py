@@ -62,6 +62,19 @@ def test_every_way_of_saving_gives_the_clean_rows(tmp_path, name):
     assert read(tmp_path, name, SAVED[name]) == ROWS
 
 
+def test_a_column_named_row_idx_is_not_taken_for_the_hubs_wrapper(tmp_path):
+    plain = [{"row_idx": 0, **ROWS[0]}]
+    assert read(tmp_path, "plain.json", json.dumps({"rows": plain})) == plain
+    assert read(tmp_path, "hub.json", json.dumps({"rows": [{"row_idx": 0, "row": ROWS[0]}]})) == ROWS[:1]
+
+
+def test_columns_that_pandas_has_numbered_are_named_by_text(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"columns": [0, 1], "data": [["Who?", "Me"]]}))
+    (row,) = read_rows(tmp_path / "a.json")
+    with pytest.raises(InputError, match=r"no value for prompt\. Its columns: 0, 1"):
+        row.need("prompt")
+
+
 def test_excel_unicode_text_and_gzip_are_read(tmp_path):
     assert read(tmp_path, "a.txt", SAVED["tabs.tsv"].replace("\n", "\r\n").encode("utf-16")) == ROWS
     assert read(tmp_path, "a.jsonl.gz", gzip.compress(LINES.encode())) == ROWS
