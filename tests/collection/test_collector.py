@@ -3,6 +3,7 @@ import contextlib
 import functools
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,9 +11,12 @@ import pytest
 
 import erl
 from erl.collection.collector import Collector
+from erl.sampling.pausable import PausableSampler
+from erl.sampling.protocol import Request
 from erl.system.loops import Stopped
 from tests import made
 from tests.envs.playing import TASK, pool_of
+from tests.processes import wait_until
 
 CALLS = []
 RELEASED = threading.Event()
@@ -112,6 +116,31 @@ def test_a_group_that_is_not_taken_goes_on_through_other_collections():
         assert collector.take("collecting", 1, list) == {second: ["quick"]}
         assert collector.run("evaluating", [[releasing]]) == [[None]]
         assert collector.take("collecting", 1, list) == {first: ["slow"]}
+
+
+def test_overlapping_groups_sample_between_calls_until_they_are_paused():
+    replies = []
+
+    async def sample(request):
+        await asyncio.sleep(0.001)
+        replies.append(request)
+
+    sampler = PausableSampler(SimpleNamespace(session=contextlib.nullcontext, sample=sample))
+
+    async def endless():
+        while True:
+            await sampler.sample(Request((1,), 1, 0.0, 0))
+
+    with Collector(made.ALONE, [sampler], overlaps=True) as collector:
+        collector.start([[endless]])
+        for _ in range(2):
+            collector.run("evaluating", [[]])
+            replies.clear()
+            wait_until(lambda: len(replies) > 3, seconds=30)
+            collector.pause()
+            replies.clear()
+            time.sleep(0.05)
+            assert not replies
 
 
 def test_a_groups_rank_does_not_depend_on_earlier_collections():
