@@ -72,8 +72,12 @@ class PausingLoop:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with _outside_any_loop():
-            return self._runner.get_loop().run_until_complete(coroutine)
+        task = self._runner.get_loop().create_task(coroutine)
+        try:
+            with _outside_any_loop():
+                return self._runner.run(asyncio.wait_for(task, timeout=None))
+        finally:
+            task.cancel()  # an interrupt in another task ends the call, and this one must not go on in the next
 
     def close(self, last: Coroutine[Any, Any, None]) -> None:
         """Run `last`, and cancel what it leaves."""

@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import pickle
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +65,23 @@ def test_a_stop_does_not_wait_for_a_call_that_hangs(serial):
     with contextlib.ExitStack() as stack:
         stack.callback(RELEASED.set)
         assert "after" not in stopped_after("hang", pool_of(Counting, serial=serial), ["hang", "after"])
+
+
+@pytest.mark.parametrize("signalled", [True, False], ids=["first Ctrl-C", "second Ctrl-C"])
+def test_an_interrupt_leaves_no_task_to_complain(signalled, caplog):
+    async def job():
+        if not signalled:
+            raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(600)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        with pytest.raises(KeyboardInterrupt), Collector(made.ALONE) as collector:
+            collector.run("evaluating", [[job]])
+    del collector
+    gc.collect()
+    assert not caplog.text
 
 
 def test_results_keep_their_order_whichever_ends_first():
