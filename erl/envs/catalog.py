@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
+import itertools
 import json
 import logging
+import pkgutil
+import pprint
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -69,8 +71,7 @@ def open_suites(env: EnvConfig, seed: int) -> dict[str, Suite[Any]]:
                 "Name a class of your own as file.py:Class or module:Class."
             )
         refuse_hidden(source.options, f"{key}.options")
-        module, _, attribute = BUILT_IN.get(source.name, _CUSTOM).partition(":")
-        suites[name] = getattr(importlib.import_module(module), attribute)(name, source, key, seed)
+        suites[name] = pkgutil.resolve_name(BUILT_IN.get(source.name, _CUSTOM))(name, source, key, seed)
     return suites
 
 
@@ -92,7 +93,7 @@ def load_sources(
         eval_digests[name] = _digests(suite, eval_tasks, "eval")
         if evaluation:
             prompts = filter(None, (prompt_of(task.data) for task in train_tasks))
-            contents = ((_environment(suite), digest) for digest in train_digests)
+            contents = itertools.product([_environment(suite)], train_digests)
             trainers |= dict.fromkeys([*prompts, *contents], f"{suite.key}.train")
         sources[name] = Source(suite, train_tasks, eval_tasks, hashlib.sha256(b"".join(train_digests)).hexdigest())
     return {
@@ -105,10 +106,11 @@ def _trained_on(source: Source, digests: list[bytes], trainers: Mapping[object, 
     """A prompt that different evaluation tasks share, such as "Solve the puzzle", does not say which task it is."""
     prompts = [prompt_of(task.data) for task in source.eval]
     tasks_with = Counter(prompt for prompt, _ in set(zip(prompts, digests, strict=True)))
+    environment = _environment(source.suite)
     found = []
     for task, prompt, digest in zip(source.eval, prompts, digests, strict=True):
         by_prompt = trainers.get(prompt) if tasks_with[prompt] == 1 else None
-        if key := trainers.get((_environment(source.suite), digest), by_prompt):
+        if key := trainers.get((environment, digest), by_prompt):
             found.append((task, key))
     if found:
         log.warning(
@@ -121,7 +123,7 @@ def _trained_on(source: Source, digests: list[bytes], trainers: Mapping[object, 
 
 def _environment(suite: Suite[Any]) -> tuple[str, str]:
     """The same data, such as a seed, is another task in another environment."""
-    return suite.source.name, repr(suite.source.options)
+    return suite.source.name, pprint.pformat(suite.source.options)  # which sorts the keys
 
 
 def _digests(suite: Suite[Any], tasks: list[Task], split: Split) -> list[bytes]:

@@ -75,3 +75,12 @@ def test_a_prompt_that_all_tasks_share_makes_no_overlap(tmp_path):
     }
     source = load(name="tests.echo:Echo", **files)
     assert source.trained_on == {source.eval[1].id}
+
+
+def test_overlap_is_found_in_whatever_order_the_options_are_written(tmp_path):
+    file = str(write_lines(tmp_path / "a.jsonl", [{"layout": ["SG"]}]))
+    mix = {
+        "held": {"name": "frozenlake", "eval": file, "weight": 0, "options": {"hints": True, "eval_tasks": 0}},
+        "lake": {"name": "frozenlake", "train": file, "options": {"eval_tasks": 0, "hints": True}},
+    }
+    assert load_sources(erl.load_config(None, {"env.mix": mix}).env, 0)["held"].trained_on == {"eval-0"}
