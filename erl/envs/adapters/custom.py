@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from erl.config.fields import UnknownKey
@@ -13,7 +11,6 @@ from erl.envs.protocol import Env
 from erl.envs.suite import RowSuite
 from erl.errors import InputError
 from erl.system.user_code import load_object
-from erl.tasks.files import as_row
 
 
 class CustomSuite(RowSuite[dict[str, Any]]):
@@ -33,8 +30,7 @@ class CustomSuite(RowSuite[dict[str, Any]]):
         return options
 
     def make(self) -> Env:
-        files = " or ".join(filter(None, (self.source.train, self.source.eval)))
-        return _reading_rows(self._env_class(), f"A row of {files}")(**copy.deepcopy(self.options))
+        return self._env_class()(**copy.deepcopy(self.options))
 
     def _env_class(self) -> Any:
         found = load_object(self.source.name, f"{self.key}.name")
@@ -44,13 +40,3 @@ class CustomSuite(RowSuite[dict[str, Any]]):
             if getattr(found, method) is getattr(Env, method):
                 raise InputError(f"{self.key}.name: {found.__name__} has no {method} method.")
         return found
-
-
-@functools.cache
-def _reading_rows(env_class: Any, where: str) -> Any:
-    """The class, handed its task as a RowData: a column that it misses is then the user's error, not a fault."""
-
-    def reset(self: Env, task: Mapping[str, Any]) -> Any:
-        return env_class.reset(self, as_row(task, where))
-
-    return type(env_class.__name__, (env_class,), {"reset": reset, "__module__": env_class.__module__})

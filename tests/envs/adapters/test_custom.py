@@ -87,3 +87,7 @@ def test_a_missing_column_ends_the_run_and_names_the_file(tmp_path):
 def test_a_csv_copy_of_the_training_tasks_is_reported_as_overlap(caplog):
     load(name="my_guess.py:Guess", train="tasks.jsonl", eval="tasks.csv")
     assert "2 of the 2 tasks of env.eval are also in env.train" in caplog.text
+
+
+def test_an_attempt_gets_the_class_itself_and_not_a_subclass():
+    assert type(load(name="my_guess:Guess", train="tasks.jsonl").suite.make()) is sys.modules["my_guess"].Guess
