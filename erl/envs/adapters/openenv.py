@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from websockets import WebSocketException
+
 from erl.config.fields import setting
 from erl.envs.adapters.openenv_client import ServerError, Session, action_schema
 from erl.envs.protocol import Env, Start, Step
@@ -122,8 +124,6 @@ class OpenEnvSuite(Suite[OpenEnvOptions]):
         return self._actions
 
     def _first_observation(self, task: Task) -> str:
-        from websockets import WebSocketException
-
         try:
             with contextlib.closing(Session(self._url, self.source.timeout)) as session:
                 observation = session.reset(dict(task.data))["observation"]
@@ -160,49 +160,41 @@ def _mistake(text: str, *, done: bool = False) -> Step:
 
 
 @dataclass(frozen=True)
-class OneField:
-    """The reply is the value of one field. The server turns "3" into a number where it wants one."""
+class Actions:
+    """How a reply becomes an action: as the value of one field, or else by its last JSON object."""
 
-    name: str
     instructions: str
+    field: str | None = None  # the server turns "3" into a number where it wants one
 
     def read(self, reply: str) -> dict[str, Any] | None:
+        if self.field is None:
+            return _last_object(without_thoughts(reply))
         text = finished_text(reply)
-        return {self.name: text} if text else None
+        return {self.field: text} if text else None
 
 
-@dataclass(frozen=True)
-class JsonObject:
-    """The action is the reply's last JSON object."""
-
-    instructions: str
-
-    def read(self, reply: str) -> dict[str, Any] | None:
-        text = without_thoughts(reply)
-        action = None
-        end = 0
-        for opening in list(re.finditer(r'\{\s*["}]', text))[-_MAX_OBJECTS:]:
-            if opening.start() >= end:
-                with contextlib.suppress(ValueError, RecursionError):
-                    action, end = _DECODER.raw_decode(text, opening.start())
-        return None if deeper_than(action, _MAX_DEPTH) else action
-
-
-Actions = OneField | JsonObject
+def _last_object(text: str) -> dict[str, Any] | None:
+    found = None
+    end = 0
+    for opening in list(re.finditer(r'\{\s*["}]', text))[-_MAX_OBJECTS:]:
+        if opening.start() >= end:
+            with contextlib.suppress(ValueError, RecursionError):
+                found, end = _DECODER.raw_decode(text, opening.start())
+    return None if deeper_than(found, _MAX_DEPTH) else found
 
 
 def actions_for(schema: dict[str, Any], chosen: str | None, key: str) -> Actions:
     fields = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
     if chosen is not None:
         _check_choice(chosen, fields, schema.get("required", []), key)
-        return OneField(chosen, _field_instructions(chosen, fields[chosen]))
+        return _one_field(chosen, fields[chosen])
     if len(fields) == 1:
         ((name, field),) = fields.items()
         if field.get("type") in ("string", "integer", "number", "boolean"):
-            return OneField(name, _field_instructions(name, field))
+            return _one_field(name, field)
     shown = {part: schema[part] for part in ("required", "$defs") if part in schema}
     spelled = json.dumps({"properties": fields, **shown}, ensure_ascii=False)
-    return JsonObject(f"End your reply with your action, as one JSON object that follows this schema: {spelled}")
+    return Actions(f"End your reply with your action, as one JSON object that follows this schema: {spelled}")
 
 
 def _check_choice(chosen: str, fields: dict[str, Any], required: list[str], key: str) -> None:
@@ -215,11 +207,11 @@ def _check_choice(chosen: str, fields: dict[str, Any], required: list[str], key:
         )
 
 
-def _field_instructions(name: str, field: dict[str, Any]) -> str:
+def _one_field(name: str, field: dict[str, Any]) -> Actions:
     sentences = [f"Your whole reply is taken as the action's `{name}`.", field.get("description", "")]
     if "enum" in field:
         sentences.append(f"Choose from: {', '.join(map(str, field['enum']))}.")
-    return " ".join(filter(None, sentences))
+    return Actions(" ".join(filter(None, sentences)), name)
 
 
 def _no_constant(name: str) -> None:

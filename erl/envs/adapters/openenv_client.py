@@ -8,6 +8,10 @@ import re
 import time
 from typing import Any
 
+import httpx
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
+
 from erl.errors import RunError
 from erl.system.addresses import is_local
 
@@ -57,8 +61,6 @@ class Session:
 
     def close(self) -> None:
         """The server hangs up once it has freed the place."""
-        from websockets import ConnectionClosed
-
         if self._socket is not None:
             with self._closing, contextlib.suppress(ConnectionClosed, TimeoutError):
                 self._socket.send(json.dumps({"type": "close"}))
@@ -66,8 +68,6 @@ class Session:
             self._socket = None
 
     def _connect(self) -> None:
-        from websockets.sync.client import connect
-
         connection = connect(
             re.sub("^http", "ws", _root(self._url)) + "/ws",
             proxy=None if is_local(self._url) else True,
@@ -79,8 +79,6 @@ class Session:
         self._socket = self._closing.enter_context(connection)
 
     def _exchange(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        from websockets import ConnectionClosed
-
         with contextlib.suppress(ConnectionClosed):  # a server that has hung up has said why
             self._socket.send(json.dumps({"type": kind, "data": data}, default=str))
         answer = json.loads(self._socket.recv(self._timeout))
@@ -91,8 +89,6 @@ class Session:
 
 def action_schema(url: str, timeout: float) -> dict[str, Any]:
     """The JSON schema of the server's actions."""
-    import httpx
-
     address = re.sub("^ws", "http", _root(url)) + "/schema"
     try:
         answer = httpx.get(address, timeout=timeout, trust_env=not is_local(url), follow_redirects=True)
