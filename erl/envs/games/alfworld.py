@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,8 +18,8 @@ from erl.envs.games.text_games import NO_COMMAND, TextGameOptions, TextGameSuite
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.suite import Split
 from erl.errors import InputError, require_extra
-from erl.system.files import cache_folder
 from erl.system.progress import report_progress
+from erl.tasks.downloads import default_folder
 from erl.types import Task
 
 log = logging.getLogger(__name__)
@@ -107,10 +106,10 @@ class Alfworld(Env):
         return Step(self._shown(answer), feedback=feedback)
 
     def expert(self) -> list[str] | None:
-        from erl.envs.games.alfworld_rules import RULE_PLANNERS
+        from erl.envs.games.alfworld_rules import plan_by_rules
 
-        planner = RULE_PLANNERS.get(self._options.planner)
-        by_rules = planner(self._household) if planner else None
+        planner = self._options.planner
+        by_rules = None if planner == "search" else plan_by_rules(self._household, explore=planner == "explorer")
         return by_rules or self._household.plan
 
     def _shown(self, text: str) -> str:
@@ -179,7 +178,7 @@ class AlfworldSuite(TextGameSuite[AlfworldOptions]):
         return Alfworld(self.options, self.source.max_turns)
 
     def _downloaded(self, split: Split) -> Path | None:
-        root = Path(os.environ.get("ALFWORLD_DATA") or cache_folder() / "alfworld").expanduser().absolute()
+        root = default_folder("alfworld").absolute()
         name = self.options.train_split if split == "train" else self.options.eval_split
         for folder in (root / "json_2.1.1" / name, root / name):
             if folder.is_dir():

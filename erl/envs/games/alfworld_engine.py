@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import gzip
 import hashlib
-import itertools
 import json
 import os
 import re
@@ -44,11 +43,11 @@ class _Library:
 
     def __init__(self) -> None:
         self.native = fast_downward.load_lib()
-        self.holder: int | None = None  # the number of the Play whose position it is
+        self.holder: Play | None = None  # whose position it is
 
 
 _library = functools.cache(_Library)
-_numbers = itertools.count()
+_logic = functools.lru_cache(4)(GameLogic)  # games share their rules, once _TASK_MARK stands for their task
 
 
 class Household:
@@ -64,14 +63,15 @@ class Household:
             raise InputError(f"{path} is not an ALFWorld game ({type(error).__name__}: {error}).") from error
         forget_interned_facts()
         self.problem: str = problem
-        self.logic, task = _logic_and_task(domain, grammar)
+        self.logic = _logic(domain, _TASK.sub(_TASK_MARK, grammar, count=1))
         _library().holder = None
         self.start = starting_state(_library().native, self.logic, _grounded(domain, problem))
         self.entities = _entities(self.start)
         self.names = {key: entity.name for key, entity in self.entities.items()}
         self.placing: str = self.logic.actions["putobject"].template  # "move {o} to {r}", or "put {o} in/on {r}"
         self.walkthrough: list[str] = game.get("walkthrough") or []
-        self.intro = self.describe("#intro#", self.start, {}).replace(_TASK_MARK, task)
+        task = _TASK.search(grammar)
+        self.intro = self.describe("#intro#", self.start, {}).replace(_TASK_MARK, task.group() if task else _TASK_MARK)
         self._commands: dict[tuple[str, ...], str] = {}
 
     def describe(self, rule: str, state: PddlState, mapping: dict[Any, Any]) -> str:
@@ -118,7 +118,6 @@ class Play:
 
     def __init__(self, household: Household) -> None:
         self.household = household
-        self._number = next(_numbers)
         self._applied: list[tuple[int, int]] = []  # each operator's id and its count of effects
         self._state = copy_of_state(household.start)
         self._take_library()
@@ -146,16 +145,17 @@ class Play:
     def search(self) -> list[str]:
         """The planner's commands from here. It knows where everything is."""
         self._take_library()
-        _library().native.load_sas_replan(_sas_for_search(self.household.logic.domain, self.household.problem).encode())
+        _, sas = _translated(self.household.logic.domain, self.household.problem, optimize=True)
+        _library().native.load_sas_replan(sas.encode())
         return self._state.replan(self.household.entities)
 
     def _take_library(self) -> None:
         library = _library()
-        if library.holder != self._number:
+        if library.holder is not self:
             library.native.load_sas(self._state.sas.encode())
             for operator, effects in self._applied:
                 library.native.apply_operator(operator, (Atom * effects)())
-            library.holder = self._number
+            library.holder = self
 
     def _look(self) -> None:
         self.won = bool(self._state.check_goal())
@@ -213,20 +213,6 @@ def _grounded(domain: str, problem: str) -> Grounded:
     return game
 
 
-def _sas_for_search(domain: str, problem: str) -> str:
-    """The game without what cannot matter to its goal."""
-    return _translated(domain, problem, optimize=True)[1]
-
-
-def _logic_and_task(domain: str, grammar: str) -> tuple[GameLogic, str]:
-    """Rules that games share, and the sentence for which their text has _TASK_MARK."""
-    task = _TASK.search(grammar)
-    return _logic(domain, _TASK.sub(_TASK_MARK, grammar, count=1)), task.group() if task else _TASK_MARK
-
-
-_logic = functools.lru_cache(4)(GameLogic)
-
-
 def _ground(domain: str, problem: str) -> Grounded:
     task, sas = _translated(domain, problem, optimize=False)
     atoms = [each for each in task.init if getattr(each, "predicate", "=") != "="]  # and no distances
@@ -242,6 +228,7 @@ def _ground(domain: str, problem: str) -> Grounded:
 
 
 def _translated(domain: str, problem: str, *, optimize: bool) -> tuple[Any, str]:
+    """`optimize` leaves out what cannot matter to the game's goal."""
     argv = sys.argv  # which the translator overwrites
     try:
         return fast_downward.pddl2sas(domain, problem, optimize=optimize)

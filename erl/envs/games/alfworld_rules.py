@@ -74,20 +74,22 @@ def right_commands(play: Play, goal: Goal) -> list[str]:
     return []
 
 
-def plan_by_rules(household: Household) -> list[str] | None:
-    return _winning_commands(Play(household), Goal.of(household))
+def plan_by_rules(household: Household, *, explore: bool) -> list[str] | None:
+    """Commands that were seen to win.
 
-
-def plan_by_exploring(household: Household) -> list[str] | None:
-    """A model that is only shown the direct way never learns to go on when a thing is not where it looked."""
+    A model that is only shown the direct way never learns to go on when a thing is not where it looked: so `explore`.
+    """
     play = Play(household)
     goal = Goal.of(household)
-    looks = _look_around(play, goal)
-    rest = _winning_commands(play, goal)
-    return rest and looks + rest
-
-
-RULE_PLANNERS = {"rules": plan_by_rules, "explorer": plan_by_exploring}
+    looks = _look_around(play, goal) if explore else []
+    plan: list[str] = []
+    while not play.won:
+        commands = right_commands(play, goal)
+        if not commands or len(plan) == _LONGEST_PLAN:
+            return None
+        plan.append(commands[0])
+        play.act(commands[0])
+    return plan and looks + plan
 
 
 def _look_around(play: Play, goal: Goal) -> list[str]:
@@ -106,28 +108,11 @@ def _look_around(play: Play, goal: Goal) -> list[str]:
     return looks
 
 
-def _winning_commands(play: Play, goal: Goal) -> list[str] | None:
-    """Commands that were seen to win."""
-    plan: list[str] = []
-    while not play.won:
-        commands = right_commands(play, goal)
-        if not commands or len(plan) == _LONGEST_PLAN:
-            return None
-        plan.append(commands[0])
-        play.act(commands[0])
-    return plan
-
-
-class Mistake(NamedTuple):
-    turn: int
-    right_command: str
-
-
 class Coach:
     """Finds an attempt's first mistake: a reply that does nothing, handles the wrong thing, or is a detour too many."""
 
     def __init__(self, play: Play, detours: int) -> None:
-        self.mistake: Mistake | None = None
+        self.mistake: tuple[int, str] | None = None  # its turn, and the right command there
         self._play = play
         self._goal = Goal.of(play.household)
         self._detours_left = detours  # a player who cannot see into drawers has to search
@@ -143,7 +128,7 @@ class Coach:
         if is_detour and self._detours_left:
             self._detours_left -= 1
         else:
-            self.mistake = Mistake(turn, right[0])
+            self.mistake = (turn, right[0])
 
 
 def _kind(name: str) -> str:

@@ -78,11 +78,8 @@ class PaintSuite(Suite[PaintOptions]):
             raise InputError(f"{self.key}.max_turns is {self.source.max_turns}, but a task has {longest} colours.")
         return tasks
 
-    def prepare(self, tasks: Sequence[Task]) -> None:
-        self._rule = draw_rule(random.Random(stable_seed(self.seed, "paint rule")))
-
     def make(self) -> Env:
-        return Paint(self._rule, self.options.system or "")
+        return Paint(draw_rule(random.Random(stable_seed(self.seed, "paint rule"))), self.options.system or "")
 
     def generate(self, split: Split) -> list[dict[str, Any]]:
         length = self.options.length

@@ -76,38 +76,33 @@ class TextWorld(Env):
         file = task.get("file") or compiled_game(task["game"], task["seed"], task["held_out"])
         self._game = textworld.start(str(file), textworld.EnvInfos(admissible_commands=self._options.admissible))
         self._game.seed(1)  # the interpreter's default is the clock
-        state = self._game.reset()
-        self._walkthrough = state["game"].walkthrough
-        self._verbs = {*state["verbs"], *_SYNONYMS}
-        self._score = state["score"] or 0
-        self._max_score = state["max_score"]
-        self._state = state
+        self._state = self._game.reset()
         system = self._options.system
         if system is None:
-            verbs = ", ".join(state["verbs"])
+            verbs = ", ".join(self._state["verbs"])
             system = f"You play a text game. Its verbs are {verbs}. {self._options.reply_format}"
-        return Start(system, self._shown(_tidy(state.feedback)))
+        return Start(system, self._shown(_tidy(self._state.feedback)))
 
     def step(self, text: str) -> Step:
         # Only a game verb reaches the interpreter: its own commands save files, undo, restart and quit.
         bare = text.strip().lower()
-        command = f"go {bare}" if bare in _DIRECTIONS else read_command(text, self._verbs)
+        command = f"go {bare}" if bare in _DIRECTIONS else read_command(text, {*self._state["verbs"], *_SYNONYMS})
         if command is None:
             return Step(self._shown(NO_COMMAND), feedback=f"The quest was not finished. {NO_COMMAND}")
+        before = self._state["score"] or 0
         self._state, score, done = self._game.step(command.encode("ascii", "ignore").decode())
         won = bool(self._state["won"])
         answer = _tidy(self._state.feedback)
-        gain = score - self._score
-        self._score = score
+        max_score = self._state["max_score"]
         reward = float(won)
-        if self._options.reward == "score" and 0 < self._max_score < float("inf"):
-            reward = gain / self._max_score
+        if self._options.reward == "score" and 0 < max_score < float("inf"):
+            reward = (score - before) / max_score
         outcome = _outcome(won, done)
-        feedback = f'{outcome}, with a score of {score} out of {self._max_score}. The last command was "{command}".'
+        feedback = f'{outcome}, with a score of {score} out of {max_score}. The last command was "{command}".'
         return Step(answer if done else self._shown(answer), reward, bool(done), won, feedback)
 
     def expert(self) -> list[str] | None:
-        return list(self._walkthrough) if self._walkthrough else None
+        return list(self._state["game"].walkthrough or ()) or None
 
     def close(self) -> None:
         game = self._game

@@ -66,6 +66,4 @@ def copy_of_state(state: PddlState) -> PddlState:
 
 
 def _copy_of_sets(sets: dict[object, set[object]]) -> dict[object, set[object]]:
-    copied = copy.copy(sets)  # a defaultdict stays one
-    copied.update({key: set(members) for key, members in sets.items()})
-    return copied
+    return defaultdict(set, {key: set(members) for key, members in sets.items()})
