@@ -107,7 +107,13 @@ class TicketSuite(Suite[TicketOptions]):
     columns = _MESSAGE_COLUMNS
 
     def tasks(self, split: Split) -> list[Task]:
-        return self.numbered(split, self._tickets(split))
+        path = self.path(split)
+        if path is None and self.options.generated:
+            return self.numbered(split, _generated_tickets(self.seed, split))
+        if path is None and (self.source.train or self.source.eval):  # the user's queues are not BANKING77's
+            return []
+        spellings: dict[str, str] = {}
+        return self.numbered(split, [_ticket(row, spellings) for row in self.rows(path or self._downloaded(split))])
 
     def identity(self, data: Any) -> Any:
         return " ".join(data["message"].split())
@@ -120,16 +126,7 @@ class TicketSuite(Suite[TicketOptions]):
 
     @functools.cached_property
     def _queues(self) -> list[str]:
-        return sorted({ticket["queue"] for split in ("train", "eval") for ticket in self._tickets(split)})
-
-    def _tickets(self, split: Any) -> list[dict[str, str]]:
-        path = self.path(split)
-        if path is None and self.options.generated:
-            return _generated_tickets(self.seed, split)
-        if path is None and (self.source.train or self.source.eval):  # the user's queues are not BANKING77's
-            return []
-        spellings: dict[str, str] = {}
-        return [_ticket(row, spellings) for row in self.rows(path or self._downloaded(split))]
+        return sorted({task.data["queue"] for task in self.tasks("train") + self.tasks("eval")})
 
     def _downloaded(self, split: Split) -> Path:
         path = default_folder("banking77") / BANKING77[split]

@@ -18,11 +18,9 @@ from erl.config.fields import setting
 from erl.envs.grids import boards
 from erl.envs.grids.boards import MOVES, Cell, GridGame, GridOptions, GridSuite, Layout, moved
 from erl.envs.protocol import Env
-from erl.envs.suite import Split
 from erl.errors import InputError
 from erl.system.text import NamedEncoding, read_text
 from erl.tasks.files import Row
-from erl.types import Task
 
 _TEXT_SUFFIXES = (".txt", ".xsb", ".sok")
 
@@ -93,11 +91,8 @@ class SokobanSuite(GridSuite[SokobanOptions]):
     def check(self) -> None:
         self.check_range("side")
 
-    def tasks(self, split: Split) -> list[Task]:
-        path = self.path(split)
-        if path is None or path.suffix.lower() not in _TEXT_SUFFIXES:
-            return super().tasks(split)
-        return self.numbered(split, [{"layout": list(layout)} for layout in read_levels(path, self.encoding)])
+    def rows(self, path: Path) -> Iterator[Row]:
+        return _level_rows(path, self.encoding) if path.suffix.lower() in _TEXT_SUFFIXES else super().rows(path)
 
     def read_row(self, row: Row) -> dict[str, Any]:
         layout = boards.read_layout(row.need(*self.columns), row.where)
@@ -107,8 +102,18 @@ class SokobanSuite(GridSuite[SokobanOptions]):
         return Sokoban(self.options, self.source.max_turns)
 
     def draw(self, rng: random.Random) -> Layout | None:
+        """The paper's board: one box in an empty walled room. None if it cannot be solved within `max_moves`."""
         side = rng.randint(self.options.min_side, self.options.max_side)
-        return draw_level(rng, side, self.options.max_moves)
+        inner = side - 2
+        agent, box, goal = (divmod(int(rng.random() * inner * inner), inner) for _ in range(3))
+        if len({agent, box, goal}) < 3 or (moves := moves_in_empty_room(agent, box, goal, inner)) is None:
+            return None
+        if moves > self.options.max_moves:
+            return None
+        rows = [[" "] * inner for _ in range(inner)]
+        for (row, column), mark in zip((agent, box, goal), "@$.", strict=True):
+            rows[row][column] = mark
+        return ("#" * side, *(f"#{''.join(row)}#" for row in rows), "#" * side)
 
 
 def checked_level(layout: Layout, where: str) -> Layout:
@@ -138,32 +143,17 @@ def checked_level(layout: Layout, where: str) -> Layout:
     )
 
 
-def read_levels(path: Path, encoding: NamedEncoding) -> list[Layout]:
+def _level_rows(path: Path, encoding: NamedEncoding) -> Iterator[Row]:
     """The levels of a text file. Any line that is not part of a board, such as a title, separates two levels."""
-    levels = []
+    count = 0
     numbered = enumerate(read_text(path, encoding).split("\n"), start=1)
     for is_board, group in itertools.groupby(numbered, lambda item: bool(_BOARD_LINE.fullmatch(item[1].rstrip()))):
         if is_board:
             numbers, lines = zip(*group, strict=True)
-            where = f"{path}, line {numbers[0]}"
-            levels.append(checked_level(boards.read_layout(lines, where), where))
-    if not levels:
+            yield Row({"layout": lines}, f"{path}, line {numbers[0]}", count)
+            count += 1
+    if not count:
         raise InputError(f"{path} holds no Sokoban level. Expected rows of # @ $ . + * with a blank line after each.")
-    return levels
-
-
-def draw_level(rng: random.Random, side: int, max_moves: int) -> Layout | None:
-    """The paper's board: one box in an empty walled room. None if it cannot be solved within `max_moves`."""
-    inner = side - 2
-    agent, box, goal = (divmod(int(rng.random() * inner * inner), inner) for _ in range(3))
-    if len({agent, box, goal}) < 3 or (moves := moves_in_empty_room(agent, box, goal, inner)) is None:
-        return None
-    if moves > max_moves:
-        return None
-    rows = [[" "] * inner for _ in range(inner)]
-    for (row, column), mark in zip((agent, box, goal), "@$.", strict=True):
-        rows[row][column] = mark
-    return ("#" * side, *(f"#{''.join(row)}#" for row in rows), "#" * side)
 
 
 def moves_in_empty_room(agent: Cell, box: Cell, goal: Cell, side: int) -> int | None:

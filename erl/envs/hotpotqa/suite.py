@@ -17,11 +17,9 @@ from erl.envs.search.passages import Passage, Search, make_passage, read_corpus
 from erl.envs.suite import Split, Suite
 from erl.errors import InputError, require_extra, warn_once
 from erl.system.addresses import check_url
-from erl.system.files import cache_folder
 from erl.system.progress import report_progress
-from erl.system.text import NamedEncoding
-from erl.tasks.downloads import DOWNLOADED
-from erl.tasks.files import Row, as_row, matching_files, stream_rows
+from erl.tasks.downloads import DOWNLOADED, default_folder
+from erl.tasks.files import Row, as_row, matching_files
 from erl.tasks.hub import local_path
 from erl.types import Task
 
@@ -30,6 +28,7 @@ _opening = threading.Lock()
 
 class HotpotSuite(Suite[HotpotOptions]):
     options_type = HotpotOptions
+    columns = ("question", "query")
     run_in = "thread"
     _search: Search | None = None
 
@@ -48,7 +47,7 @@ class HotpotSuite(Suite[HotpotOptions]):
     def path(self, split: Split) -> Path | None:
         """The downloaded file stands in for a missing one, but a user's training file is not paired with it."""
         given = super().path(split)
-        return given if given or self.source.train else cache_folder() / "hotpotqa" / DOWNLOADED[split]
+        return given if given or self.source.train else default_folder("hotpotqa") / DOWNLOADED[split]
 
     def tasks(self, split: Split) -> list[Task]:
         if (path := self.path(split)) is None:
@@ -60,7 +59,7 @@ class HotpotSuite(Suite[HotpotOptions]):
         pooled = self.options.corpus is None and self.options.url is None
         tasks: dict[str, Task] = {}
         bare = 0
-        for row in _question_rows(path, self.encoding):
+        for row in self.rows(path):
             data = as_row(_question_data(row), row.where)
             name = str(row.find("_id", "id") or f"{split}-{row.number}")
             name = f"{name}#{row.number}" if name in tasks else name
@@ -74,6 +73,13 @@ class HotpotSuite(Suite[HotpotOptions]):
                 f"on them. Set {self.key}.options.corpus or {self.key}.options.url."
             )
         return list(tasks.values())
+
+    def rows(self, path: Path) -> Iterator[Row]:
+        for row in super().rows(path):
+            metadata = row.values.get("metadata")
+            if isinstance(metadata, dict):  # FlashRAG
+                row = Row(metadata | row.values, row.where, row.number)
+            yield row
 
     def identity(self, data: Mapping[str, Any]) -> Any:
         return " ".join(data["question"].casefold().split())
@@ -107,12 +113,25 @@ class HotpotSuite(Suite[HotpotOptions]):
             named = self.path(split)
             if named is not None and (super().path(split) or named.exists()):
                 files += matching_files(named)
-        if next(_pooled_paragraphs(files, self.encoding), None) is None:
+        if next(self._pooled_paragraphs(files), None) is None:
             return None
-        return Corpus(f"pooled{read_as}", files, lambda: _pooled_paragraphs(files, self.encoding))
+        return Corpus(f"pooled{read_as}", files, lambda: self._pooled_paragraphs(files))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_search": None}  # a worker maps the index itself
+
+    def _pooled_paragraphs(self, files: Sequence[Path]) -> Iterator[Passage]:
+        """Each distinct paragraph of the files."""
+        seen = set()
+        for file in files:
+            for row in self.rows(file):
+                for title, text in _paragraphs(row):
+                    passage = make_passage(title, text)
+                    # Copies of the data differ in the spaces between sentences.
+                    digest = hashlib.blake2b("\t".join(passage).replace(" ", "").encode(), digest_size=12).digest()
+                    if digest not in seen:
+                        seen.add(digest)
+                        yield passage
 
     def _open_search(self) -> Search:
         options = self.options
@@ -130,14 +149,6 @@ class HotpotSuite(Suite[HotpotOptions]):
 class _NothingToSearch(Search):
     def find(self, query: str, count: int) -> list[Passage]:
         return []
-
-
-def _question_rows(path: Path, encoding: NamedEncoding) -> Iterator[Row]:
-    for row in stream_rows(path, ("question", "query"), encoding):
-        metadata = row.values.get("metadata")
-        if isinstance(metadata, dict):  # FlashRAG
-            row = Row(metadata | row.values, row.where, row.number)
-        yield row
 
 
 def _question_data(row: Row) -> dict[str, Any]:
@@ -166,20 +177,6 @@ def _paragraphs(row: Row) -> list[Sequence[Any]]:
     elif isinstance(context, str) and not context.startswith(("[", "{")):
         return [(row.find("title") or "", context)]
     raise InputError(f"{row.where}: context must be a JSON list of [title, sentences] pairs, not {context!r:.60}.")
-
-
-def _pooled_paragraphs(files: Sequence[Path], encoding: NamedEncoding) -> Iterator[Passage]:
-    """Each distinct paragraph of the files."""
-    seen = set()
-    for file in files:
-        for row in _question_rows(file, encoding):
-            for title, text in _paragraphs(row):
-                passage = make_passage(title, text)
-                # Copies of the data differ in the spaces between sentences.
-                digest = hashlib.blake2b("\t".join(passage).replace(" ", "").encode(), digest_size=12).digest()
-                if digest not in seen:
-                    seen.add(digest)
-                    yield passage
 
 
 def _supporting_titles(row: Row) -> list[str]:

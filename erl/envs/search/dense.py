@@ -11,6 +11,8 @@ from pathlib import Path
 
 import faiss
 import numpy as np
+import torch
+import transformers
 
 from erl.envs.search.passages import Passage, PassageStore, Search
 from erl.errors import InputError
@@ -29,9 +31,6 @@ class Encoder:
     """Unit vectors by E5's recipe: the mean of the last hidden states."""
 
     def __init__(self, name: str, *, use_gpu: bool) -> None:
-        import torch
-        import transformers
-
         report_progress("loading the search encoder")
         transformers.logging.disable_progress_bar()
         try:
@@ -45,8 +44,6 @@ class Encoder:
 
     def encode(self, texts: Sequence[str]) -> np.ndarray:
         """float32, [texts, width]."""
-        import torch
-
         vectors = np.empty((len(texts), self.width), dtype=np.float32)
         by_length = sorted(range(len(texts)), key=lambda number: len(texts[number]))  # so batches hold little padding
         for start in range(0, len(texts), _BATCH):

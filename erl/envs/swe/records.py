@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import difflib
 import json
 import re
@@ -49,10 +50,8 @@ def _test_names(value: Any, where: str) -> list[str]:
     """The makers store these lists as arrays or as JSON text, and pandas writes them to CSV as Python text."""
     for parse in (json.loads, ast.literal_eval):
         if isinstance(value, str):
-            try:
+            with contextlib.suppress(ValueError, SyntaxError):
                 value = parse(value)
-            except (ValueError, SyntaxError):
-                continue
     if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
         raise InputError(f"{where} must be a list of test names, or that list as JSON text.")
     return list(dict.fromkeys(value))
