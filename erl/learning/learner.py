@@ -195,12 +195,11 @@ class Learner:
         train = self._config.train
         device = self._ranks.device
         architecture = self.model.config.get_text_config()
-        shared = Packing.SHARED if train.share_prefixes else Packing.UNSHARED
         wanted = self._config.rollout.max_context_tokens
         varlen = train.varlen and self._fast.tree and device.type == "cuda" and self._dtype == torch.bfloat16
         return Passes(
             self._ranks,
-            packing=shared if self._fast.tree else Packing.PADDED,
+            packing=Packing.of(tree=self._fast.tree, share_prefixes=train.share_prefixes),
             budget=train.micro_batch_tokens,
             long_after=self._fast.long_after,
             context=min(wanted, getattr(architecture, "max_position_embeddings", None) or wanted),

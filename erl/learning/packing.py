@@ -20,6 +20,13 @@ class Packing(Enum):
     UNSHARED = auto()  # one flat sequence
     PADDED = auto()  # a rectangle, for models that cannot take the other two
 
+    @classmethod
+    def of(cls, *, tree: bool, share_prefixes: bool) -> Packing:
+        """A model with `tree` attention takes no rectangle, and any other takes nothing else."""
+        if not tree:
+            return cls.PADDED
+        return cls.SHARED if share_prefixes else cls.UNSHARED
+
 
 @dataclass(frozen=True, slots=True)
 class Row:

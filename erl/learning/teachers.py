@@ -76,7 +76,7 @@ class AnotherModel:
         if checkpoint is not None:
             self._check_unchanged(checkpoint / f"{_STEM}.json")
         fast = enable_fast_path(start.model, "learner")
-        packing = passes.packing if fast.tree else Packing.PADDED
+        packing = Packing.of(tree=fast.tree, share_prefixes=config.train.share_prefixes)
         passes = dataclasses.replace(passes, packing=packing, long_after=fast.long_after)
         self._frozen = kind(start, fast, arithmetic_dtype(config.model, passes.ranks.device), passes)
 

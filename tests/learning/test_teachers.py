@@ -60,6 +60,21 @@ def test_the_gradient_is_the_naive_one_under_any_split(wide, teacher, split, mon
     assert update.sums["targets"] == sum(len(row.positions) for row in rows)
 
 
+@pytest.mark.parametrize("padded", ["student", "teacher"])
+def test_either_model_may_be_off_the_fast_path(wide, padded, monkeypatch):
+    student, teacher = wide
+    path = student if padded == "student" else teacher
+    monkeypatch.setattr(
+        "erl.models.fast_path._beyond_a_short_test",
+        lambda model: "a test says so" if model.name_or_path == path else None,
+    )
+    learner = made.learner(student, TAUGHT, f"algorithm.teacher={teacher}")
+    row = made.varied_samples()[0]
+    (found,) = learner.teacher_logprobs([row])
+    expected = naive.logprobs(naive.load(teacher), row.ids, row.positions, row.temperature)
+    assert found == approx(expected.tolist(), abs=1e-4)
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_average_moves_a_twentieth_of_the_way(model, rank):
     learner = made.learner(model, TAUGHT, "algorithm.teacher=average", f"model.lora_rank={rank}")
