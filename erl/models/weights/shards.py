@@ -35,27 +35,11 @@ class Shard:
     values: Tensor  # [elements]
 
 
-def write_tensors(folder: Path, stem: str, tensors: Tensors) -> None:
-    """Write `stem.safetensors`, or numbered files and their index, as Hugging Face folders have them."""
-    _write_in_turn(folder, stem, tensors, turn=0, writers=1)
+def write_tensors(folder: Path, stem: str, tensors: Tensors, turn: int = 0, writers: int = 1) -> None:
+    """Write `stem.safetensors`, or numbered files and their index, as Hugging Face folders have them.
 
-
-def write_together(ranks: Ranks, folder: Path, stem: str, tensors: Tensors) -> None:
-    """`write_tensors` of a stream that every rank has, with the files dealt out among them. They fail together."""
-    stream = iter(tensors)
-
-    def write() -> None:
-        try:
-            _write_in_turn(folder, stem, stream, ranks.rank, ranks.size)
-        except OSError:
-            deque(stream, maxlen=0)  # making it may take every rank
-            raise
-
-    ranks.on_each(write)
-
-
-def _write_in_turn(folder: Path, stem: str, tensors: Tensors, turn: int, writers: int) -> None:
-    """Each writer keeps its file until all have one. Then they write at once, and none waits for another."""
+    Each of several writers keeps its file until all have one. Then they write at once, and none waits for another.
+    """
     numbers: dict[str, int] = {}
     held: dict[str, Tensor] = {}
     number = 0
@@ -69,7 +53,7 @@ def _write_in_turn(folder: Path, stem: str, tensors: Tensors, turn: int, writers
         if size and size + tensor.nbytes > SHARD_BYTES:
             number += 1
             size = 0
-            if number % writers == 0:
+            if held and number % writers == 0:
                 _save(folder / file_of(next(iter(held))), held, {"format": "pt"})
                 held.clear()
         if number % writers == turn:
@@ -82,6 +66,20 @@ def _write_in_turn(folder: Path, stem: str, tensors: Tensors, turn: int, writers
     if number and turn == 0:
         index = {"metadata": {"total_size": total}, "weight_map": {name: file_of(name) for name in numbers}}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def write_together(ranks: Ranks, folder: Path, stem: str, tensors: Tensors, writers: int | None = None) -> None:
+    """Of a stream that every rank has. The files are dealt out among all, or the first `writers`. All fail together."""
+    stream = iter(tensors)
+
+    def write() -> None:
+        try:
+            write_tensors(folder, stem, stream, ranks.rank, writers or ranks.size)
+        except OSError:
+            deque(stream, maxlen=0)  # making it may take every rank
+            raise
+
+    ranks.on_each(write)
 
 
 def write_shards(folder: Path, stem: str, shards: Sequence[Shard], ranks: Ranks) -> Iterator[Path]:

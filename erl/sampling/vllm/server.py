@@ -10,7 +10,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ import torch
 
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
-from erl.models.weights.shards import Tensors, write_tensors
+from erl.models.weights.shards import Tensors, write_together
 from erl.sampling.protocol import Request
 from erl.sampling.vllm.internals import for_reloading
 from erl.system.files import PARTIAL
@@ -200,13 +200,12 @@ class ServerWeights:
     def is_another_runs(self, version: str) -> bool:
         return version.startswith(_MARK) and not version.startswith(f"{_MARK}{self._run}-")
 
-    def publish(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    def publish(self, tensors: Tensors) -> None:
         """Every rank calls it, once it has no request running."""
 
-        def write() -> None:
+        def empty_folder() -> None:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.mkdir(parents=True)
-            write_tensors(self._folder, "model", tensors)
 
         async def announce() -> None:
             async with connect(self._config) as client:
@@ -215,7 +214,8 @@ class ServerWeights:
         with self._changing:
             self._whole = False
             self._publications += 1
-            self._ranks.write_on_first(write, tensors)
+            self._ranks.on_first(empty_folder)
+            write_together(self._ranks, self._folder, "model", tensors, writers=1)  # others may not see the folder
             self._ranks.on_first(lambda: run_to_end(announce()))
             self._whole = True
 

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -65,19 +64,6 @@ class Ranks:
     def separate(self) -> Ranks:
         """The same ranks on a group of their own, for another thread. Every rank must call it, in the same order."""
         return self if self.size == 1 else replace(self, _group=dist.new_group(backend="gloo", timeout=_PATIENCE))
-
-    def write_on_first(self, write: Callable[[], None], stream: Iterator[Any]) -> None:
-        """`on_first` for a `write` that reads a stream which all ranks make together, even if it fails half-way."""
-
-        def attempt() -> None:
-            try:
-                write()
-            finally:
-                deque(stream, maxlen=0)
-
-        if self.rank != 0:
-            deque(stream, maxlen=0)
-        self.on_first(attempt)
 
     def as_launched(self) -> contextlib.AbstractContextManager[None]:
         """DeepSpeed and vLLM want a process group and a launcher's variables, even on one rank."""

@@ -46,6 +46,14 @@ def test_a_users_copy_beside_our_files_is_not_read(tmp_path):
     assert write(tmp_path, torch.ones(3), [(0, 3)])["weight"].tolist() == [1, 1, 1]
 
 
+def test_a_rank_that_is_no_writer_reads_the_whole_stream_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 80)
+    stream = ((f"weight{number}", torch.zeros(10)) for number in range(7))
+    write_tensors(tmp_path, "model", stream, turn=1, writers=1)
+    assert next(stream, None) is None
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_stream_is_written_as_it_comes(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 80)
     files_so_far = []
