@@ -15,7 +15,7 @@ from torch import Tensor
 from erl.models.internals import attention_implementation, plain_kernels
 from erl.models.kernels.efficient_layers import use_efficient_layers
 from erl.models.shape import Sizes
-from erl.models.tree.attention import IMPLEMENTATION, TreeLayout, run_tree
+from erl.models.tree.attention import IMPLEMENTATION, Scoring, TreeLayout, run_tree
 from erl.models.tree.chains import Chain
 from erl.models.tree.recurrent import follow_trees, recurrent_layers
 from erl.models.tree.rotary import choose_frequencies_by_token, short_limit
@@ -128,12 +128,10 @@ class _Trial:
         with _restored(self._model):
             try:
                 fast.apply(self._model)
-                return None if self._agrees(logits()) else "it gives other numbers that way"
+                gap = (logits().log_softmax(-1) - self._expected).abs().max()
+                return None if gap < TOLERANCE else "it gives other numbers that way"
             except FAULTS as error:
                 return f"trying it raised {type(error).__name__}: {error}"
-
-    def _agrees(self, logits: Tensor) -> bool:
-        return bool((logits.log_softmax(-1) - self._expected).abs().max() < TOLERANCE)
 
     def _own_logits(self) -> Tensor:
         return self._model(input_ids=self._rows, use_cache=False).logits[:, 1::2].float()
@@ -199,7 +197,7 @@ def checked_varlen_width(sizes: Sizes, device: torch.device, dtype: torch.dtype)
         if all(error < _VARLEN_TOLERANCE for error in errors):
             return sizes.head
         reason = "it gives other numbers"
-    except (*FAULTS, NotImplementedError) as fault:
+    except FAULTS as fault:
         reason = f"trying it raised {type(fault).__name__}: {str(fault)[:200]}"
     log.warning(f"Varlen attention does not work here ({reason}), so each block of rows gets a call of its own.")
     return None
@@ -211,6 +209,6 @@ def _attend(tensors: list[Tensor], window: int | None, varlen_width: int | None)
     *inputs, upstream = tensors
     query, key, value = (each.clone().requires_grad_() for each in inputs)
     layout = TreeLayout(_CHAINS, _TOKENS, query.device, varlen_width=varlen_width)
-    output = layout.attend(0, query, key, value, query.shape[-1] ** -0.5, window, None)
+    output = layout.attend(0, query, key, value, Scoring(query.shape[-1] ** -0.5, window))
     gradients = torch.autograd.grad(output, (query, key, value), upstream.transpose(1, 2))
     return [each.float() for each in (output.detach(), *gradients)]

@@ -9,6 +9,7 @@ from erl.learning.logprobs import target_logprobs
 from erl.learning.losses import policy_loss, value_loss
 from erl.learning.packing import Packing, assign_passes
 from erl.models.fast_path import LogitRule
+from erl.models.tree.attention import Scoring
 from tests import made
 
 
@@ -80,7 +81,7 @@ def test_no_tensor_is_made_on_the_wrong_device(ratio):
     )
     logprobs, entropy = target_logprobs(hidden, weight, bias, batch, LogitRule(2, 30), torch.float32)
     query = torch.empty(1, 2, len(batch.ids), 8, device="meta")
-    attended = batch.layout.attend(0, query, query[:, :1], query[:, :1], 1.0, 4, None)
+    attended = batch.layout.attend(0, query, query[:, :1], query[:, :1], Scoring(1.0, 4))
     (policy_loss(batch, settings, logprobs, entropy).total + value_loss(batch, settings, logprobs).total).backward()
     assert {each.device.type for each in (hidden.grad, weight.grad, bias.grad, attended)} == {"meta"}
 

@@ -37,13 +37,13 @@ Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-class _Scoring(NamedTuple):
+class Scoring(NamedTuple):
     """How one layer weighs its keys."""
 
     scale: float
-    window: int | None
-    cap: float | None
-    sinks: Tensor | None  # [heads] the score of a key with no value, which every query sees
+    window: int | None = None
+    cap: float | None = None
+    sinks: Tensor | None = None  # [heads] the score of a key with no value, which every query sees
 
 
 class TreeLayout:
@@ -94,19 +94,9 @@ class TreeLayout:
         """The same tree, for recurrent layers."""
         return Segments(self._chains, self._snapshots, self._device)
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """From [1, heads, tokens, width] inputs, as models pass them, to a [1, tokens, heads, width] output."""
-        scoring = _Scoring(scale, window, cap, sinks)
+        scale, window, cap, sinks = scoring
         self.windows.add(window)
         dtype = value.dtype  # under autocast, rotary embeddings have widened the other two
         query = query.to(dtype)
@@ -120,7 +110,7 @@ class TreeLayout:
         else:
             key, value = (each.index_select(0, self._key_index) for each in (key, value))
         key, value = (each.transpose(0, 1)[None] for each in (key, value))
-        attend = self._attend_block if scoring.sinks is None else self._attend_with_sinks
+        attend = self._attend_block if sinks is None else self._attend_with_sinks
         if len(self._blocks) == 1:
             return attend(0, query, key, value, scoring).transpose(1, 2).contiguous()
         widths = [len(block.keys) for block in self._blocks]
@@ -129,7 +119,7 @@ class TreeLayout:
         outputs = [attend(index, queries, keys, values, scoring) for index, (queries, keys, values) in enumerate(parts)]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
-    def _attend_with_sinks(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> Tensor:
+    def _attend_with_sinks(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """The sink becomes a first key, in a dimension of its own. So the fused kernels serve, and hold no scores."""
         assert scoring.sinks is not None
         width = query.shape[-1]
@@ -139,7 +129,7 @@ class TreeLayout:
         key[:, :, 0, width] = 1
         return self._attend_block(index, query, key, value, scoring)[..., :-_ALIGNMENT]
 
-    def _attend_block(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> Tensor:
+    def _attend_block(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         scale, window, cap, _ = scoring
         _, heads, height, _ = query.shape
         group = heads // key.shape[1]
@@ -175,7 +165,7 @@ class TreeLayout:
             output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         return output.reshape(1, heads, height, -1)
 
-    def _mask(self, index: int, scoring: _Scoring, repeats: int, dtype: torch.dtype) -> Tensor:
+    def _mask(self, index: int, scoring: Scoring, repeats: int, dtype: torch.dtype) -> Tensor:
         """The block's additive mask, [repeats x queries, keys], built once for all layers."""
         window = scoring.window
         name = (index, window, repeats, scoring.sinks is None)
@@ -229,7 +219,7 @@ def _tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return tree_layout.attend(id(module), query, key, value, scale, sliding_window, softcap, s_aux), None
+    return tree_layout.attend(id(module), query, key, value, Scoring(scale, sliding_window, softcap, s_aux)), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)

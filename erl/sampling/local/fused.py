@@ -18,7 +18,7 @@ from torch.nn.functional import embedding, rms_norm, silu
 
 from erl.models.fast_path import FAULTS, FastPath
 from erl.models.loading import autocast
-from erl.models.tree.attention import TreeLayout
+from erl.models.tree.attention import Scoring, TreeLayout
 from erl.sampling.local.generation import Generation
 from erl.sampling.local.packed import Product, product_with
 from erl.sampling.local.tree_decoder import Forward, TreeDecoder, through_modules
@@ -127,8 +127,7 @@ class _Layer:
     def __init__(self, layer: Any, config: Any) -> None:
         attention = layer.self_attn
         self._name = id(attention)  # in the cache
-        self._scale = attention.scaling
-        self._window = _window(attention, config)
+        self._scoring = Scoring(attention.scaling, _window(attention, config))
         self._head_width = attention.head_dim
         self._heads = (config.num_attention_heads, config.num_key_value_heads)
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
@@ -148,7 +147,7 @@ class _Layer:
         turning = heads[:, : sum(self._heads)]  # queries and keys
         turning.copy_(rotation(self._with_head_norms(turning.float())))
         query, key, value = heads.transpose(0, 1)[None].split([*self._heads, self._heads[1]], 1)
-        return layout.attend(self._name, query, key, value, self._scale, self._window, None).reshape(len(hidden), -1)
+        return layout.attend(self._name, query, key, value, self._scoring).reshape(len(hidden), -1)
 
     def add_to(self, hidden: Tensor, attended: Tensor) -> None:
         """Add the outputs of attention and of the MLP to the residual stream."""
