@@ -8,7 +8,6 @@ rotation are in float32.
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +18,9 @@ from torch.nn.functional import embedding, rms_norm, silu
 from erl.models.fast_path import FAULTS, FastPath
 from erl.models.loading import autocast
 from erl.models.tree.attention import Scoring, TreeLayout
-from erl.sampling.local.generation import Generation
+from erl.sampling.local.generation import forced_logits
 from erl.sampling.local.packed import Product, product_with
 from erl.sampling.local.tree_decoder import Forward, TreeDecoder, through_modules
-from erl.sampling.protocol import Request
 
 log = logging.getLogger(__name__)
 
@@ -46,33 +44,20 @@ class FusedPass:
         self._base = model.base_model
         self._head = _Joined([model.get_output_embeddings()])
         self._layers = [_Layer(layer, model.config) for layer in self._base.layers]
-        self._joined = [self._head, *(joined for layer in self._layers for joined in layer.joined)]
+        self.joined = [self._head, *(joined for layer in self._layers for joined in layer.joined)]
 
     def __call__(self, tokens: Tensor, layout: TreeLayout, wanted: Tensor, long: Tensor | None = None) -> Tensor:
         """The output layer's result, [wanted, vocabulary]."""
         with torch.autocast(tokens.device.type, enabled=False):
-            return self._run(tokens, layout, wanted)
-
-    def _run(self, tokens: Tensor, layout: TreeLayout, wanted: Tensor) -> Tensor:
-        hidden = embedding(tokens, self._base.embed_tokens.weight).float()
-        rotation = _Rotation(*self._base.rotary_emb(hidden, layout.positions))
-        for layer in self._layers[:-1]:
-            layer.add_to(hidden, layer.attend(hidden, rotation, layout))
-        last = self._layers[-1]
-        attended = last.attend(hidden, rotation, layout)
-        hidden = hidden[wanted]  # no token reads another after the last attention
-        last.add_to(hidden, attended[wanted])
-        return self._head.product(_normed(hidden, self._base.norm).to(self._head.dtype))
-
-    def forget(self) -> None:
-        """Let go of the weights."""
-        for joined in self._joined:
-            joined.forget()
-
-    def make_room(self) -> None:
-        """Give the weights that are multiplied together their places side by side, for new values to be copied to."""
-        for joined in self._joined:
-            joined.make_room()
+            hidden = embedding(tokens, self._base.embed_tokens.weight).float()
+            rotation = _Rotation(*self._base.rotary_emb(hidden, layout.positions))
+            for layer in self._layers[:-1]:
+                layer.add_to(hidden, layer.attend(hidden, rotation, layout))
+            last = self._layers[-1]
+            attended = last.attend(hidden, rotation, layout)
+            hidden = hidden[wanted]  # no token reads another after the last attention
+            last.add_to(hidden, attended[wanted])
+            return self._head.product(_normed(hidden, self._base.norm).to(self._head.dtype))
 
 
 class _Joined:
@@ -97,10 +82,12 @@ class _Joined:
         return self._product
 
     def forget(self) -> None:
+        """Let go of the weights."""
         self._matrix = None
         self._product = None
 
     def make_room(self) -> None:
+        """Give the weights their places side by side, for new values to be copied to."""
         if len(self._weights) > 1:
             self._adopt(self._weights[0].new_empty(sum(self._heights), self._width))
 
@@ -189,15 +176,9 @@ def checked_fused_pass(model: Any, fast: FastPath, dtype: torch.dtype) -> FusedP
 
 def _decoded(model: Any, forward: Forward, fast: FastPath, dtype: torch.dtype) -> Tensor:
     """Centred logits after three prompts that begin alike, and after a further token each."""
-    assert fast.head is not None
     rows = torch.randint(model.config.vocab_size, (3, 9), generator=torch.Generator().manual_seed(0))
     rows[:, :4] = rows[0, :4].clone()
-    queue = deque(Generation(number, Request(tuple(row[:-1]), 2, 1.0, 0)) for number, row in enumerate(rows.tolist()))
-    decoder = TreeDecoder(model, forward, fast.head, rows.numel(), dtype, None)
-    running: list[Generation] = []
+    decoder = TreeDecoder(model, forward, fast, rows.numel(), dtype)
     with torch.inference_mode(), autocast(model.device, dtype):
-        after_prompts = decoder.advance(running, queue)
-        for generation in running:
-            generation.ids.append(int(rows[generation.number, -1]))
-        logits = torch.cat([after_prompts, decoder.advance(running, queue)])
+        logits = forced_logits(decoder, rows, (8, 8, 8), steps=2)
     return logits - logits.mean(-1, keepdim=True)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from erl.sampling.protocol import Request
@@ -51,3 +53,16 @@ class Decoder(Protocol):
         """It has ended."""
 
     def clear(self) -> None: ...
+
+
+def forced_logits(decoder: Decoder, rows: Tensor, prompt_lengths: Sequence[int], steps: int) -> Tensor:
+    """[steps, rows, vocabulary], as if it drew each row's own tokens. For trying a decoder that has room for all."""
+    prompts = [tuple(row[:length]) for row, length in zip(rows.tolist(), prompt_lengths, strict=True)]
+    queue = deque(Generation(number, Request(prompt, steps, 1.0, 0)) for number, prompt in enumerate(prompts))
+    running: list[Generation] = []
+    logits = []
+    for _ in range(steps):
+        for generation in running:
+            generation.ids.append(int(rows[generation.number, generation.length]))
+        logits.append(decoder.advance(running, queue))
+    return torch.stack(logits)

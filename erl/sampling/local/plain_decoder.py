@@ -23,8 +23,7 @@ from transformers.cache_utils import (
 
 from erl.models.fast_path import FAULTS, TOLERANCE
 from erl.models.internals import plain_kernels
-from erl.sampling.local.generation import MAX_RUNNING, Generation
-from erl.sampling.protocol import Request
+from erl.sampling.local.generation import MAX_RUNNING, Generation, forced_logits
 
 log = logging.getLogger(__name__)
 
@@ -169,17 +168,9 @@ def _agrees(model: Any, batching: Batching) -> bool:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     rows = torch.randint(vocabulary, (3, 9), generator=torch.Generator().manual_seed(0))
     expected = model(input_ids=rows, use_cache=False).logits.float().log_softmax(-1)
-    prompts = [tuple(row[:length].tolist()) for row, length in zip(rows, (6, 2, 2), strict=True)]
-    queue = deque(Generation(number, Request(prompt, 3, 1.0, 0)) for number, prompt in enumerate(prompts))
-    decoder = PlainDecoder(model, rows.numel(), None, batching)
-    running: list[Generation] = []
-    for _ in range(3):
-        logits = decoder.advance(running, queue)
-        for generation, found in zip(running, logits.log_softmax(-1), strict=True):
-            if not (found - expected[generation.number, generation.length - 1]).abs().max() < TOLERANCE:
-                return False
-            generation.ids.append(int(rows[generation.number, generation.length]))
-    return True
+    found = forced_logits(PlainDecoder(model, rows.numel(), None, batching), rows, (6, 2, 2), steps=3).log_softmax(-1)
+    wanted = torch.stack([expected[0, 5:8], expected[1, 1:4], expected[2, 1:4]], 1)
+    return bool((found - wanted).abs().max() < TOLERANCE)
 
 
 def join_caches(caches: Sequence[Any], rows: Sequence[Tensor], width: int) -> Any:

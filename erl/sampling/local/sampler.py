@@ -42,12 +42,11 @@ class TransformersSampler(PumpedSampler):
         self._device = device
         self._dtype = dtype
         self.fused = checked_fused_pass(model, fast, dtype) if fused else None
+        self._joined = self.fused.joined if self.fused else []
         self._packed = pack_linears(model) if fused and self.fused is None else []
         self.decoder: Decoder
         if batching is None:
-            assert fast.head is not None
-            forward = self.fused or through_modules(model)
-            self.decoder = TreeDecoder(model, forward, fast.head, cache_tokens, dtype, fast.long_after)
+            self.decoder = TreeDecoder(model, self.fused or through_modules(model), fast, cache_tokens, dtype)
         else:
             self.decoder = PlainDecoder(model, cache_tokens, fast.long_after, batching)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -56,17 +55,17 @@ class TransformersSampler(PumpedSampler):
         self._version = 0
 
     def sleep(self) -> None:
-        for layer in self._packed:
-            layer.forget()
-        if self.fused is not None:
-            self.fused.forget()
+        for joined in self._joined:
+            joined.forget()
+        for packed in self._packed:
+            packed.forget()
         for parameter in self._parameters.values():
             parameter.data = parameter.new_empty(0)
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         self.sleep()
-        if self.fused is not None:
-            self.fused.make_room()
+        for joined in self._joined:
+            joined.make_room()
         missing = set(self._aliases)
         for name, tensor in weights:
             missing.remove(name)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from erl.errors import InputError
-from erl.models.fast_path import LogitRule
+from erl.models.fast_path import FastPath
 from erl.models.tree.attention import TreeLayout, run_tree
 from erl.models.tree.chains import Chain
 from erl.models.tree.recurrent import recurrent_layers, state_bytes
@@ -41,19 +41,12 @@ def through_modules(model: Any) -> Forward:
 class TreeDecoder:
     """Runs all requests, prompts and continuations alike, as one pass over their distinct uncached tokens."""
 
-    def __init__(
-        self,
-        model: Any,
-        forward: Forward,
-        rule: LogitRule,
-        cache_tokens: int,
-        dtype: torch.dtype,
-        long_after: int | None,
-    ) -> None:
+    def __init__(self, model: Any, forward: Forward, fast: FastPath, cache_tokens: int, dtype: torch.dtype) -> None:
+        assert fast.head is not None
         self._device = model.device
         self._forward = forward
-        self._rule = rule
-        self._long_after = long_after
+        self._rule = fast.head
+        self._long_after = fast.long_after
         self.cache = PrefixCache(cache_tokens)
         self.states = _state_cache(model, cache_tokens, dtype)
         self._max_running = MAX_RUNNING if self.states is None else min(MAX_RUNNING, self.states.capacity)
