@@ -14,6 +14,7 @@ from erl.system.processes.ranks import Ranks
 from erl.types import Attempt, Completion, End, Episode, Reflection, Reply, Round, Sample, Stop, Task
 
 ALONE = Ranks(0, 1, torch.device("cpu"))
+ALL_LAYERS = 99
 
 
 def config(*overrides):
@@ -97,9 +98,15 @@ def learner(path, *overrides, ranks=ALONE, checkpoint=None, **setup):
 
 
 def first_gradient(trained, role="policy"):
-    """After one step, Adam's first moment is a tenth of the gradient."""
-    optimizer = trained.optimizers[role]
+    return stepped_gradient(trained.optimizers[role], trained._ranks)
+
+
+def stepped_gradient(optimizer, ranks):
+    """After one step, Adam's first moment is a tenth of the gradient. Every rank must ask."""
     assert optimizer.steps == 1
-    return {
-        name.removeprefix("model."): 10 * optimizer.moment(each, "exp_avg") for name, each in optimizer.trained.items()
-    }
+    shards = sorted((each for part in ranks.gather(optimizer.shards()) for each in part), key=lambda each: each.start)
+    gradient = {}
+    for name in optimizer.trained:
+        parts = [each for each in shards if each.name == f"{name}.exp_avg"]
+        gradient[name.removeprefix("model.")] = 10 * torch.cat([each.values for each in parts]).view(parts[0].shape)
+    return gradient

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -42,7 +41,7 @@ from erl.types import Sample
 @dataclasses.dataclass(frozen=True)
 class Setup:
     zero_stage: int | None = None  # None: no DeepSpeed
-    gradient_checkpointing: bool | int = False  # all layers, none, or so many
+    recomputed_layers: int = 0  # in the backward pass
     reference: bool = False
     critic: bool = False
     moments: bool = True  # False: the learner only scores and exports, and needs no state of the optimiser
@@ -234,8 +233,7 @@ class Learner:
         adapter = None
         if self._config.model.lora_rank:
             adapter = lora.add_adapter(model, self._config.model, self._config.seed, announce=model is self.model)
-        recomputed = self._setup.gradient_checkpointing
-        recompute_layers(model, sys.maxsize if recomputed is True else recomputed)
+        recompute_layers(model, self._setup.recomputed_layers)
         return adapter
 
     def _optimize(self, role: str, network: nn.Module, start: StartingWeights, checkpoint: Path | None) -> Optimizer:

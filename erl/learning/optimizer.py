@@ -102,9 +102,6 @@ class Optimizer:
         """Inside this the parameters themselves have their full shapes, to be read. Every rank must enter it."""
         return contextlib.nullcontext()
 
-    def moment(self, parameter: Tensor, name: str) -> Tensor:
-        return self._adam.state[parameter][name]
-
     def shards(self) -> list[Shard]:
         """This rank's part of a checkpoint, as views that are valid until the next step. It waits for no other rank."""
         return list(self._held([None, *MOMENTS] if self.steps else [None]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections.abc import Sequence
@@ -53,15 +54,9 @@ def assign_passes(samples: Sequence[Sample], packing: Packing, budget: int, rank
         return Assignment([], 0, 0)
     cut = functools.partial(_cut, rows, packing, max(budget // 2, _LONG_PREFIX), context if context > budget else 0)
     count = math.ceil(len(cut(budget)) / ranks) * ranks
-    low = 1
-    high = budget
-    while count > 1 and low < high:
-        middle = (low + high) // 2
-        if len(cut(middle)) <= count:
-            high = middle
-        else:
-            low = middle + 1
-    sized = cut(high)
+    if count > 1:  # the least budget that needs no more passes
+        budget = bisect.bisect_left(range(budget), True, lo=1, key=lambda smaller: len(cut(smaller)) <= count)
+    sized = cut(budget)
     if ranks > 1:  # under ZeRO-3 the ranks run their passes in step, and each round takes as long as its largest
         sized.sort(key=lambda each: -each[1])
     passes, sizes = zip(*sized, strict=True)

@@ -101,11 +101,6 @@ class ZeroOptimizer(Optimizer):
     def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
         return self._deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3)
 
-    def moment(self, parameter: Tensor, name: str) -> Tensor:
-        if self._stage == 0:
-            return super().moment(parameter, name)
-        return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
-
     def _stepped(self) -> list[Tensor]:
         if self._stage == 3:  # it takes these out of AdamW's groups between steps, and has no public name for them
             return self._engine.optimizer.fp32_partitioned_groups_flat

@@ -44,19 +44,15 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
 def load_model(path: str, config: ModelConfig) -> Any:
     """A causal language model in float32 on the CPU, without dropout. An adapter comes merged into its base."""
     base, *adapters = lineage(path)
-    model = _load_whole(base, config)
+    model = load_whole(base, config)
     for adapter in adapters:
         with _loading(adapter):
             model = merge_adapter(model, adapter)
     return model
 
 
-def load_skeleton(path: str, config: ModelConfig) -> Any:
-    """On the meta device. The stored names and shapes are checked, and no values are read."""
-    return _load_whole(path, config, device_map="meta")
-
-
-def _load_whole(path: str, config: ModelConfig, device_map: str | None = None) -> Any:
+def load_whole(path: str, config: ModelConfig, device_map: str | None = None) -> Any:
+    """A model that is no adapter. On the meta device, the stored names and shapes are checked, and no values read."""
     architecture = load_architecture(path, config)
     # transformers' default attention silently leaves out the cap on attention scores.
     capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
@@ -219,8 +215,10 @@ def merge_adapter(base: Any, path: str) -> Any:
         settings.inference_mode = True
         adapted = peft.PeftModel(base, settings, _ADAPTER)
         found = adapted.load_adapter(path, _ADAPTER, torch_device="cpu")
-        if found.missing_keys or found.unexpected_keys:
-            raise ValueError(_misfit(found.missing_keys, found.unexpected_keys))
+        if found.unexpected_keys:
+            raise ValueError(f"the base has no place for {some_of(found.unexpected_keys)}")
+        if found.missing_keys:
+            raise ValueError(f"it lacks {some_of(found.missing_keys)}")
         return adapted.merge_and_unload().requires_grad_(True).eval()
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:400].rstrip(".")
@@ -229,9 +227,3 @@ def merge_adapter(base: Any, path: str) -> Any:
             "Correct base_model_name_or_path in its adapter_config.json, or merge it where it was trained "
             "and name the result."
         ) from error
-
-
-def _misfit(missing: list[str], unexpected: list[str]) -> str:
-    if unexpected:
-        return f"the base has no place for {some_of(unexpected)}"
-    return f"it lacks {some_of(missing)}"

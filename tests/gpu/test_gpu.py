@@ -48,7 +48,7 @@ def gradient_of(learner):
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3", "gemma2", "qwen3_moe", "qwen3_5_text"])
 def test_long_rows_give_the_naive_gradient_and_no_fast_path_falls_back(kind, dtype, tmp_path, caplog):
     path = tiny.save(tmp_path, kind, max_position_embeddings=2048)
-    found = gradient_of(learner_for(path, f"model.dtype={dtype}", gradient_checkpointing=1))
+    found = gradient_of(learner_for(path, f"model.dtype={dtype}", recomputed_layers=1))
     plain = naive.load(path)
     expected = naive.gradient(plain, sum(naive.sample_loss(plain, each) for each in long_rows()))
     with torch.autocast("cpu", torch.bfloat16):  # what rounding alone costs the model's own layers

@@ -54,9 +54,9 @@ def gradients(model, ranks, stage, sharded):
     varied = made.varied_samples()
     cases = {
         "varied": after(varied),
-        "bfloat16": after(varied, "model.dtype=bfloat16", gradient_checkpointing=True),
+        "bfloat16": after(varied, "model.dtype=bfloat16", recomputed_layers=made.ALL_LAYERS),
         "one row": after(varied[:1]),
-        "one row, recomputed": after(sparse(), gradient_checkpointing=True),
+        "one row, recomputed": after(sparse(), recomputed_layers=made.ALL_LAYERS),
         "lopsided": after(lopsided()),
         "after nan": after(varied, first=[made.sample([3, 4, 5], [2], math.nan), *varied]),
         "clipped": after(varied, "train.max_grad_norm=0.01"),
@@ -109,7 +109,7 @@ def accumulated(ranks, stage):
     for number in range(256):
         optimizer.backward(optimizer.forward(torch.full((1, 4), 0.75)).float().sum(), last=number == 255)
     optimizer.step(1e-3)
-    return 10 * optimizer.moment(layer.weight, "exp_avg")
+    return made.stepped_gradient(optimizer, ranks)["weight"]
 
 
 def main(model, folder):

@@ -106,12 +106,14 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
-    check_against_naive(model, made.varied_samples(), *overrides, gradient_checkpointing=recompute)
+    check_against_naive(model, made.varied_samples(), *overrides, recomputed_layers=recompute)
 
 
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_recurrent_layers_give_the_naive_gradient_when_they_are_recomputed(models, kind):
-    check_against_naive(models(kind), made.varied_samples(), "train.micro_batch_tokens=40", gradient_checkpointing=True)
+    check_against_naive(
+        models(kind), made.varied_samples(), "train.micro_batch_tokens=40", recomputed_layers=made.ALL_LAYERS
+    )
 
 
 @pytest.mark.parametrize("kind", [*HYBRIDS, "gpt_oss"])
@@ -139,7 +141,7 @@ def test_the_reference_of_a_hybrid_shares_prefixes_too(models, lora):
 
 
 def test_gradient_checkpointing_runs_layers_twice_and_turns_no_dropout_on(tmp_path):
-    learner = made.learner(tiny.save(tmp_path, attention_dropout=0.5), gradient_checkpointing=True)
+    learner = made.learner(tiny.save(tmp_path, attention_dropout=0.5), recomputed_layers=made.ALL_LAYERS)
     calls = []
     learner.model.model.layers[0].self_attn.register_forward_pre_hook(lambda module, _: calls.append(module.training))
     learner.update(made.varied_samples(), 1, 1e-3)

@@ -14,7 +14,7 @@ def test_the_merged_model_and_the_adapter_both_give_the_policy(kind, tmp_path):
     import peft
 
     path, samples = tiny.save(tmp_path / "base", kind), made.varied_samples()
-    learner = made.learner(path, "model.lora_rank=4", reference=True, gradient_checkpointing=True)
+    learner = made.learner(path, "model.lora_rank=4", reference=True, recomputed_layers=made.ALL_LAYERS)
     start = np.concatenate(learner.logprobs(samples))
     for _ in range(3):
         learner.update(samples, 1, 1e-2)

@@ -62,9 +62,9 @@ def test_casting_once_changes_no_bit_of_two_updates(model, more):
     assert torch.equal(weights("true"), weights("false"))
 
 
-@pytest.mark.parametrize(("setting", "runs"), [(False, [1, 1]), (1, [2, 1]), (True, [2, 2])])
+@pytest.mark.parametrize(("setting", "runs"), [(0, [1, 1]), (1, [2, 1]), (2, [2, 2])])
 def test_only_so_many_layers_are_recomputed(model, setting, runs):
-    learner = made.learner(model, gradient_checkpointing=setting)
+    learner = made.learner(model, recomputed_layers=setting)
     seen = []
     for number, layer in enumerate(learner.model.base_model.layers):
         layer.input_layernorm.register_forward_hook(lambda *_, number=number: seen.append(number))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from erl.config.schema import ModelConfig
 from erl.models.internals import as_stored
-from erl.models.loading import load_model, load_skeleton
+from erl.models.loading import load_model, load_whole
 from erl.models.locate import lineage
 from erl.models.weights.export import distinct_state, weight_files
 from erl.models.weights.shards import read_tensor, tensor_files
@@ -24,18 +24,22 @@ log = logging.getLogger(__name__)
 
 
 class StartingWeights:
-    """`model` is whole."""
+    """`model` is whole, or with `files` a skeleton, whose tensors they hold."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, files: Mapping[str, Path] | None = None) -> None:
         self.model = model
+        self._files = files or {}
+        self._unread: dict[Tensor, tuple[str, torch.Size]] = {}
+        if files:
+            self._fill_skeleton()
 
     def holds(self, parameter: Tensor) -> bool:
         """Whether a tensor of the model has its own values."""
-        return True
+        return parameter not in self._unread
 
     def values(self, parameter: Tensor) -> Tensor:
         """They may be in a narrower type, and mapped from a file, so that only what is used is read."""
-        return parameter.detach()
+        return parameter.detach() if self.holds(parameter) else self._read(*self._unread[parameter])
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """What `distinct_state` gives of a whole model."""
@@ -49,14 +53,9 @@ class StartingWeights:
             checksum = zlib.crc32(sample.to(parameter.dtype).numpy().tobytes(), checksum)
         return f"{checksum:08x}"
 
-
-class _Skeleton(StartingWeights):
-    """The matrices of `model` are views of one random buffer. That is enough to try shortcuts and to add an adapter."""
-
-    def __init__(self, model: Any, files: Mapping[str, Path]) -> None:
-        super().__init__(model)
-        self._files = files
-        self._unread: dict[Tensor, tuple[str, torch.Size]] = {}
+    def _fill_skeleton(self) -> None:
+        """Its matrices become views of one random buffer. That is enough to try shortcuts and to add an adapter."""
+        model = self.model
         _compute_buffers(model)
         state = list(distinct_state(model))
         noise = torch.empty(max(tensor.numel() for _, tensor in state))
@@ -69,12 +68,6 @@ class _Skeleton(StartingWeights):
                 self._unread[tensor] = (name, tensor.shape)
             else:
                 _fill(tensor, self._read(name, tensor.shape).to(tensor.dtype, copy=True))
-
-    def holds(self, parameter: Tensor) -> bool:
-        return parameter not in self._unread
-
-    def values(self, parameter: Tensor) -> Tensor:
-        return parameter.detach() if self.holds(parameter) else self._read(*self._unread[parameter])
 
     def _read(self, name: str, shape: torch.Size) -> Tensor:
         marker = torch.empty(shape, device="meta")
@@ -94,9 +87,9 @@ def starting_weights(path: str, config: ModelConfig, *, whole: bool) -> Starting
     if not whole:
         base, *adapters = lineage(path)
         files = tensor_files(weight_files(base))
-        skeleton = load_skeleton(base, config) if files and not adapters else None
+        skeleton = load_whole(base, config, device_map="meta") if files and not adapters else None
         if skeleton is not None and _is_stored_apart(skeleton, files):
-            return _Skeleton(skeleton, files)
+            return StartingWeights(skeleton, files)
         log.info(f"{path} is an adapter, or is not stored as transformers would store it, so it is loaded whole.")
     return StartingWeights(load_model(path, config))
 
