@@ -31,10 +31,10 @@ class Batch:
     tokens: Tensor  # [targets]
     long: Tensor | None = None  # as the ids: which of them are read with LongRoPE's long frequencies
 
-    def column(self, name: str, missing: float = 0.0) -> Tensor:
-        """A per-token array of the samples, as [targets]."""
+    def column(self, name: str) -> Tensor:
+        """A per-token array of the samples, as [targets]. It is 0 for a sample that has none."""
         arrays = [(getattr(sample, name), len(sample.positions)) for sample in self.samples]
-        joined = np.concatenate([np.full(count, missing) if array is None else array for array, count in arrays])
+        joined = np.concatenate([np.zeros(count) if array is None else array for array, count in arrays])
         return torch.from_numpy(joined.astype(np.float32)).to(self.ids.device)
 
     def spread(self, per_sample: Sequence[float] | Sequence[int] | Sequence[bool]) -> Tensor:

@@ -103,7 +103,7 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
 @pytest.mark.parametrize(
     "overrides", [["train.micro_batch_tokens=1"], ["train.micro_batch_tokens=25"], ["train.share_prefixes=false"]]
 )
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [0, made.ALL_LAYERS])
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
     check_against_naive(model, made.varied_samples(), *overrides, recomputed_layers=recompute)

@@ -155,9 +155,6 @@ class StoredTensors:
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._shapes))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._shapes
-
     def __getitem__(self, name: str) -> Tensor:
         shape = self._shapes[name]
         return self.read(name, 0, math.prod(shape)).view(shape)
