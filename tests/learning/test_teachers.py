@@ -1,6 +1,5 @@
 """The teacher's term."""
 
-import dataclasses
 import json
 
 import pytest
@@ -130,12 +129,12 @@ def test_the_plan_counts_each_kind(settings_for, wide):
 
     without = plan()
     average = plan(TAUGHT, "algorithm.teacher=average")
-    assert (without.reference, plan(TAUGHT).reference) == (False, True)
+    assert (without.job.has_reference, plan(TAUGHT).job.has_reference) == (False, True)
     assert average.peak - without.peak == approx(4 * without.parameters)
     assert average.disk - without.disk == 3 * 4 * without.parameters
     named = plan(TAUGHT, f"algorithm.teacher={wide[1]}")
     assert named.resident["teacher"] > average.resident["teacher"]
-    assert dataclasses.replace(named, resident=without.resident).peak == without.peak
+    assert named.peak - sum(named.resident.values()) == approx(without.peak - sum(without.resident.values()))
     with pytest.raises(erl.InputError, match="teacher: no such folder"):
         plan(TAUGHT, "algorithm.teacher=./not/here")
 
