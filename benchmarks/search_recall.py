@@ -8,7 +8,7 @@ import statistics
 import time
 
 import erl
-from erl.envs.hotpotqa.suite import HotpotSuite
+from erl.envs.hotpotqa import HotpotSuite
 
 
 def measure(file: str, search: str, encoder: str) -> str:

@@ -36,7 +36,7 @@ def peak_megabytes() -> float:
 
 def load(path: Path) -> tuple[int, float, float]:
     """Tasks, CPU seconds, and the growth of peak memory in MiB."""
-    import erl.envs.hotpotqa.suite  # so that importing is not measured
+    import erl.envs.hotpotqa  # so that importing is not measured
 
     config = erl.load_config("hotpotqa", {"env.train": path})
     before, began = peak_megabytes(), time.process_time()

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import erl
-from erl.demo.student import save_tiny_model
+from erl.demo.warm_start import save_tiny_model
 from erl.runs.history import read_episodes, read_metrics
 
 STEPS = 12

@@ -9,7 +9,7 @@ from pathlib import Path
 from echo import ANSWERS
 from runner import ROOT, curves, table
 
-from erl.demo.student import save_tiny_model
+from erl.demo.warm_start import save_tiny_model
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.system.files import build_once
 

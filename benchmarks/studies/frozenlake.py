@@ -8,7 +8,7 @@ from pathlib import Path
 from runner import ROOT, curves, plot, table
 
 import erl
-from erl.demo.student import Student, save_tiny_model
+from erl.demo.warm_start import Student, save_tiny_model
 from erl.envs.catalog import open_suites
 from erl.envs.grids.boards import MOVES
 from erl.planning.demo_architecture import ARCHITECTURE

@@ -12,8 +12,7 @@ from typing import Any
 
 from erl.chat.call_formats import Tools
 from erl.chat.messages import reply_message, with_reasoning_apart
-from erl.chat.probing import THINKING, probe
-from erl.chat.template import ANSWER, QUESTION, REPLY, USER, uses_tools
+from erl.chat.template import ANSWER, QUESTION, REPLY, THINKING, USER, probe, uses_tools
 from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.errors import InputError, warn_once
 from erl.types import Completion, Ids, Message, Reply, Stop, ToolCall

@@ -14,7 +14,7 @@ from typing import Any
 from erl import __version__
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
-from erl.planning.memory.hardware import rank_count
+from erl.planning.memory.job import rank_count
 from erl.system.processes.launch import hand_over, launch, launched
 from erl.system.processes.signals import exit_despite_threads
 from erl.system.progress import progress_hidden

@@ -63,8 +63,8 @@ def _train(arguments: argparse.Namespace, argv: Sequence[str] | None) -> int | N
 
 def _dry_run(config: Config, gpus: str | None) -> None:
     from erl.config.load import to_yaml
-    from erl.planning.memory.footprint import GB
-    from erl.planning.memory.hardware import Hardware
+    from erl.planning.memory.job import Hardware
+    from erl.planning.memory.plan import GB
     from erl.planning.memory.remedies import advice
     from erl.planning.preflight import read_for_training
 

@@ -27,7 +27,7 @@ BUILT_IN = {
     "alfworld": "erl.envs.games.alfworld:AlfworldSuite",
     "frozenlake": "erl.envs.grids.frozenlake:FrozenLakeSuite",
     "gymnasium": "erl.envs.adapters.gymnasium:GymnasiumSuite",
-    "hotpotqa": "erl.envs.hotpotqa.suite:HotpotSuite",
+    "hotpotqa": "erl.envs.hotpotqa:HotpotSuite",
     "openenv": "erl.envs.adapters.openenv:OpenEnvSuite",
     "paint": "erl.envs.games.paint:PaintSuite",
     "reasoning_gym": "erl.envs.adapters.reasoning_gym:ReasoningGymSuite",

@@ -14,9 +14,8 @@ from erl.config.schema import Config, EnvConfig
 from erl.envs.catalog import Source
 from erl.sft.chat_files import fingerprint, whole_fingerprint
 from erl.sft.demonstrations import Demonstration
-from erl.system.imports import import_graph
 from erl.system.text import read_text
-from erl.system.user_code import file_digest
+from erl.system.user_code import file_digest, import_graph
 from erl.types import Task
 
 # What decides a reward, and is left out where a suite says which tasks are the same task.

@@ -15,16 +15,15 @@ from erl.config.deepspeed import user_settings
 from erl.config.schema import DEMO_MODEL, AlgorithmConfig, Config, command_of
 from erl.envs.catalog import Source, load_sources, prompt_of
 from erl.errors import InputError, forget_warnings, require_extra
+from erl.experience.lessons import reflector_server
 from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts
-from erl.experience.served_reflector import reflector_server
 from erl.models.locate import check_trainable, locate_model, locate_teacher, read_model_config
 from erl.models.shape import Shape
 from erl.planning.demo_architecture import ARCHITECTURE
 from erl.planning.fingerprints import code_digests, code_places, evaluation_digest, fingerprints
 from erl.planning.from_checkpoints import Export, Lessons, plan_temporary_export, read_lessons
-from erl.planning.memory.hardware import Hardware, rank_count
-from erl.planning.memory.job import Job
+from erl.planning.memory.job import Hardware, Job, rank_count
 from erl.planning.memory.plan import Plan, plan_of
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks

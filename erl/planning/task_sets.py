@@ -12,7 +12,7 @@ from pathlib import Path
 
 from erl.config.schema import Config
 from erl.envs.catalog import Source, load_sources, open_suites
-from erl.envs.hotpotqa.suite import HotpotSuite
+from erl.envs.hotpotqa import HotpotSuite
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.pool import EnvPool, play_expert
 from erl.envs.suite import Split

@@ -24,9 +24,9 @@ from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import SFT_STAGE, read_metrics
 from erl.runs.weights import MODEL
 from erl.system.processes.ranks import Ranks
+from erl.training.parts import open_sampler
 from erl.training.process import working
 from erl.training.run import run
-from erl.training.samplers import open_sampler
 from erl.training.step.metrics import peak_memory_gb
 from erl.types import Sample
 

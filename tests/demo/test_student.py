@@ -3,8 +3,7 @@ import random
 import transformers
 
 from erl.chat.chat import Chat
-from erl.demo.student import WordEncoder, save_tiny_model
-from erl.demo.warm_start import reflecting, retrying
+from erl.demo.warm_start import WordEncoder, reflecting, retrying, save_tiny_model
 from erl.planning.demo_architecture import ARCHITECTURE, WORDS
 from erl.sft.demonstrations import encode
 

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from erl.system.imports import import_graph
-from erl.system.user_code import forget_edited, load_object
+from erl.system.user_code import forget_edited, import_graph, load_object
 
 
 @pytest.fixture(autouse=True)

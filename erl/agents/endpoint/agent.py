@@ -8,10 +8,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from erl.agents.agent import Actor, Key, Lesson
-from erl.agents.endpoint.inbox import Inbox, Pending
 from erl.agents.endpoint.recording import Prompt, Recording
 from erl.agents.endpoint.requests import ChatRequest, Refusal
-from erl.agents.endpoint.server import Server
+from erl.agents.endpoint.server import Inbox, Pending, Server
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault

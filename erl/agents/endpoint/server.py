@@ -1,4 +1,4 @@
-"""The HTTP side: the APIs on loopback, with a key for each attempt."""
+"""The HTTP side: the APIs on loopback, with a key and an inbox for each attempt."""
 
 from __future__ import annotations
 
@@ -6,22 +6,27 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import queue
 import resource
 import secrets
 import socket
+import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from erl.agents.endpoint import chat_completions
-from erl.agents.endpoint.inbox import Inbox, wrong_key
-from erl.agents.endpoint.requests import MODEL, Refusal
+from erl.agents.endpoint.requests import MODEL, ChatRequest, ChatResponse, Refusal
 from erl.envs.programs.program import HOST, Llm
 from erl.system.loops import BackgroundLoop
 
 log = logging.getLogger(__name__)
+
 
 # By route. Each module has `read_request`, `response_body`, `event_stream` and `error_body`.
 _APIS = {"POST /v1/chat/completions": chat_completions}
@@ -30,6 +35,9 @@ MAX_BODY_BYTES = 16 * 2**20
 _MAX_HEADER_BYTES = 2**16  # tracing headers pass aiohttp's own 8 KiB
 _BACKLOG = 4096  # every attempt may connect at the same moment
 _OPEN_FILES = 65536  # an attempt holds both ends of its connections, and the usual limit is 1024
+
+_IMPATIENT_SECONDS = 0.25  # a client that hangs up sooner has no more use for the reply, as the loser of a race
+_NOTICE_SECONDS = 0.05  # for the server's thread to see that a connection has closed
 
 
 class Server:
@@ -137,3 +145,101 @@ def _allow_many_connections() -> None:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it reports
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def wrong_key() -> Refusal:
+    return Refusal("Incorrect API key. A key lasts as long as its attempt.", status=401, code="invalid_api_key")
+
+
+@dataclass(eq=False)
+class Pending:
+    """Where the answer to a request will be."""
+
+    digest: bytes  # of the request
+    answer: Future[ChatResponse | Refusal] = field(default_factory=Future)
+    posted: float = field(default_factory=time.monotonic)
+    abandoned_after: float | None = None  # seconds with no answer from us, where the client hung up before this one
+
+
+Posted = tuple[ChatRequest, Pending]
+
+
+class Inbox:
+    """Carries one attempt's requests from the server's thread to the coroutine that answers them.
+
+    Made, read and closed on the attempt's event loop. `post`, `hang_up` and `wake` are for other threads.
+    """
+
+    def __init__(self, blocking: bool) -> None:
+        self.last_refusal: Refusal | None = None  # of a request that could not be read
+        self._blocking = blocking  # `receive` holds up the whole loop, so that no order depends on timing
+        self._loop = asyncio.get_running_loop()
+        self._posted: queue.SimpleQueue[Posted | None] = queue.SimpleQueue()
+        self._arrived = asyncio.Event()
+        self._pending: list[Pending] = []
+        self._last_answered = 0.0
+        self._closed = False
+        self._closing = threading.Lock()
+
+    def post(self, request: ChatRequest, digest: bytes, is_retry: bool) -> Pending:
+        """A request that is sent again gets its stored answer. One that is asked again is sampled again.
+
+        It is sent again if the client says so, or never had the answer.
+        """
+        with self._closing:
+            if self._closed:
+                raise wrong_key()
+            same = [pending for pending in self._pending if pending.digest == digest]
+            lost = [pending for pending in same if pending.abandoned_after is not None]
+            if lost:
+                lost[0].abandoned_after = None
+                return lost[0]
+            if same and is_retry:
+                return same[-1]
+            pending = Pending(digest)
+            pending.answer.add_done_callback(self._note_answer)
+            self._pending.append(pending)
+            self._put((request, pending))
+            return pending
+
+    def hang_up(self, pending: Pending) -> None:
+        pending.abandoned_after = time.monotonic() - max(pending.posted, self._last_answered)
+
+    async def given_up_after(self) -> float | None:
+        """Once the agent has ended: the seconds that it waited for a reply which it then did without, if any."""
+        if not all(pending.answer.done() for pending in self._pending):
+            await asyncio.sleep(_NOTICE_SECONDS)
+        longest = max((pending.abandoned_after or 0 for pending in self._pending), default=0)
+        return longest if longest >= _IMPATIENT_SECONDS else None
+
+    def wake(self) -> None:
+        """Make `receive` return with no request."""
+        with self._closing:
+            if not self._closed:
+                self._put(None)
+
+    async def receive(self, seconds: float) -> Posted | None:
+        if not self._blocking:
+            self._arrived.clear()
+            if self._posted.empty():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._arrived.wait()
+        try:
+            return self._posted.get(self._blocking, max(seconds, 0))
+        except queue.Empty:
+            return None
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+        for pending in self._pending:
+            if not pending.answer.done():
+                pending.answer.set_result(wrong_key())
+
+    def _note_answer(self, _: object) -> None:
+        self._last_answered = time.monotonic()
+
+    def _put(self, posted: Posted | None) -> None:
+        self._posted.put(posted)
+        self._loop.call_soon_threadsafe(self._arrived.set)

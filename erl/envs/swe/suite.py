@@ -1,23 +1,22 @@
-"""The tasks, and where each one's repository comes from."""
+"""One attempt at an issue; and the issues, with where each one's repository comes from."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from erl.envs.protocol import Env
+from erl.envs.protocol import Env, Start, Step
 from erl.envs.runtime.checks import checked_reward
 from erl.envs.suite import Split, Suite
-from erl.envs.swe import launch, releases
-from erl.envs.swe.actions import SweOptions
-from erl.envs.swe.env import Judge, SweEnv
-from erl.envs.swe.grading import BrokenRecord, add_hidden_tests, run_hidden_tests
+from erl.envs.swe import releases
+from erl.envs.swe.actions import NO_ACTION, SYSTEM, SweOptions, expert_replies, parse_action, perform, shorten
+from erl.envs.swe.grading import BrokenRecord, Submission, add_hidden_tests, apply_files, collect, run_hidden_tests
 from erl.envs.swe.records import read_record
-from erl.envs.swe.sandbox import Sandbox, SandboxLost
+from erl.envs.swe.sandbox import Launch, Sandbox, SandboxLost, bubblewrap, container, require_launcher
 from erl.errors import InputError
 from erl.system.loops import resolve
 from erl.system.progress import report_progress
@@ -27,7 +26,96 @@ from erl.types import Task
 
 log = logging.getLogger(__name__)
 
+Judge = Callable[[Mapping[str, Any], str], Step]
+
+# A loss and not a fault: else wrecking the sandbox would be a way to take a bad attempt out of its group.
+_LOSS = "The sandbox stopped answering, and the changes were lost."
+_LOST = Step(_LOSS, done=True, success=False, feedback=_LOSS)
+
+
 _SPARE_SECONDS = 30  # of a step, for starting the sandbox that grades
+
+
+class SweEnv(Env):
+    def __init__(
+        self,
+        open_sandbox: Callable[[Mapping[str, Any]], Sandbox],
+        options: SweOptions,
+        max_turns: int,
+        judge: Judge | None,
+    ) -> None:
+        self._open_sandbox = open_sandbox
+        self._options = options
+        self._max_turns = max_turns
+        self._judge = judge
+        self._held = contextlib.ExitStack()
+
+    def reset(self, task: Mapping[str, Any]) -> Start:
+        self.close()
+        self._record = task
+        self._turns = 0
+        self._sandbox = self._held.enter_context(contextlib.closing(self._open_sandbox(task)))
+        self._original = self._sandbox.begin()
+        issue = shorten(task["problem_statement"].replace("\r\n", "\n").strip(), self._options.issue_characters)
+        system = SYSTEM if self._options.system is None else self._options.system
+        return Start(system, f"{issue}\n\nYou have {self._max_turns} turns.")
+
+    def step(self, text: str) -> Step:
+        self._turns += 1
+        action = parse_action(text)
+        if action is not None and action.name == "submit":
+            return self._submit("Submitted.")
+        try:
+            observation = NO_ACTION if action is None else perform(action, self._sandbox, self._options)
+        except SandboxLost:
+            return _LOST
+        if self._turns < self._max_turns:
+            return Step(observation)
+        return self._submit(f"{observation}\nNo turns are left, so the repository was submitted as it is.")
+
+    def on_full_context(self) -> Step:
+        return self._submit("")
+
+    def expert(self) -> Sequence[str] | None:
+        patch = self._record["patch"]
+        return expert_replies(patch, self._sandbox, self._max_turns) if patch else None
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _submit(self, observation: str) -> Step:
+        try:
+            submission = collect(self._sandbox, self._record, self._original)
+        except SandboxLost:
+            return _LOST
+        self.close()
+        reward, success, feedback = self._grade(submission)
+        if submission.ignored:
+            feedback += f" Tests, their settings and new top-level files do not count: {_some(submission.ignored)}."
+        return Step(observation, reward, done=True, success=success, feedback=shorten(feedback, 2000))
+
+    def _grade(self, submission: Submission) -> tuple[float, bool, str]:
+        unchanged = 0.0, False, "No source file was changed, so the issue is not fixed."
+        if not submission.files:
+            return unchanged
+        with contextlib.closing(self._open_sandbox(self._record)) as sandbox:
+            add_hidden_tests(sandbox, self._record, self._options.test_seconds)
+            patch = apply_files(sandbox, submission.files)
+            if not patch:
+                return unchanged
+            verdict = run_hidden_tests(sandbox, self._record, self._options.test_seconds)
+        feedback = f"You changed {_some(list(submission.files))}. {verdict.describe()}"
+        if self._judge is None:
+            earned = verdict.share if self._options.reward == "share" else float(verdict.resolved)
+            return earned, verdict.resolved, feedback
+        rated = self._judge(self._record, patch.encode(errors="replace").decode())
+        if not 0 <= rated.reward <= 1:
+            raise ValueError(f"the judge must return a number from 0 to 1, not {rated.reward}")
+        return rated.reward, verdict.resolved, f"{feedback} {rated.feedback}".strip()
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")
 
 
 class SweSuite(Suite[SweOptions]):
@@ -59,7 +147,7 @@ class SweSuite(Suite[SweOptions]):
                     "hf download SWE-Gym/SWE-Gym --repo-type dataset --local-dir data/swe-gym"
                 )
             return []
-        launch.require_launcher(self.options.container, f"{self.key}.options")
+        require_launcher(self.options.container, f"{self.key}.options")
         self._judge()
         records: dict[str, dict[str, Any]] = {}
         for row in self.rows(path):
@@ -97,10 +185,10 @@ class SweSuite(Suite[SweOptions]):
             return releases.rebuild(instance_id)
         return Path(self.options.repositories).expanduser().absolute() / instance_id
 
-    def _launch(self, record: Mapping[str, Any]) -> launch.Launch:
+    def _launch(self, record: Mapping[str, Any]) -> Launch:
         if self.options.container is not None:
-            return launch.container(self.options.container, record["instance_id"])
-        return launch.bubblewrap(self._folder(record["instance_id"]), self.options.memory_mb << 20)
+            return container(self.options.container, record["instance_id"])
+        return bubblewrap(self._folder(record["instance_id"]), self.options.memory_mb << 20)
 
     def _judge(self) -> Judge | None:
         if self.options.judge is None:

@@ -2,30 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from erl.config.fields import setting
 from erl.envs.answers import gold_answers, nested
 from erl.envs.protocol import Env, Start, Step, succeeded
-from erl.envs.runtime.checks import WrongType, checked_start
+from erl.envs.runtime.checks import WrongType, checked_reward, checked_start
 from erl.envs.suite import RowSuite, Split
 from erl.envs.table.judge import Judge, JudgeOptions
 from erl.envs.table.numbers import gold_number
 from erl.envs.table.rewards import REWARDS, accepted_answers
-from erl.envs.table.scoring import BUILT_IN, Reward, RewardOptions, check_rewards, combined, load_reward
-from erl.errors import InputError
+from erl.errors import InputError, require_extra, suggest
+from erl.system.loops import resolve
 from erl.system.progress import report_progress
+from erl.system.user_code import Extension
 from erl.tasks.files import Row, as_row
 from erl.tasks.tool_results import in_call_order
 from erl.types import Task
+
+BUILT_IN = (*REWARDS, "judge")
 
 _ANSWER_FORMAT = 'End your reply with a line of the form "answer: ...".'
 _BOX_FORMAT = "Put your final answer in \\boxed{}."
 _UNNAMED = ""  # stands for the one reward of `options.reward`
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "input")
+
+
+@dataclass(frozen=True)
+class RewardOptions:
+    function: str | None = setting(None, "Anything that `reward` takes.")
+    weight: float = setting(1.0, "Its factor in the sum.")
+    required: bool | None = setting(None, "Whether success needs it. Null: if its weight is positive.")
+    criteria: str | None = setting(None, "For `judge`: in place of `judge.criteria`.")
+
+    @property
+    def decides_success(self) -> bool:
+        return self.weight > 0 if self.required is None else self.required
+
+
+@dataclass(frozen=True)
+class Reward:
+    function: Callable[[str, Mapping[str, Any]], Any]
+    options: RewardOptions
+    key: str  # where the config names the function
+
+    def score(self, reply: str, task: Mapping[str, Any], timeout: float) -> Step:
+        """Called from plain code, so that a plain function may use signals and may block."""
+        step = checked_reward(resolve(self.function(reply, copy.deepcopy(task)), timeout), self.key)
+        feedback = step.feedback or step.observation or f"The reply earned {step.reward:g}, where 1 is a success."
+        return dataclasses.replace(step, observation=step.observation or feedback, done=True, feedback=feedback)
+
+
+def combined(rewards: Mapping[str, Reward], steps: Mapping[str, Step]) -> Step:
+    """The weighted sum. It is a success if each required reward, before its weight, is one."""
+    total = math.fsum(rewards[name].options.weight * step.reward for name, step in steps.items())
+    required = [step for name, step in steps.items() if rewards[name].options.decides_success]
+    success = all(succeeded(step, step.reward) for step in required)
+    feedback = "\n".join(f"{name}: {step.feedback}" for name, step in steps.items())
+    metrics = {metric: value for step in steps.values() for metric, value in step.metrics.items()}
+    metrics |= {name: step.reward for name, step in steps.items()}
+    return Step(feedback, total, done=True, success=success, feedback=feedback, metrics=metrics)
+
+
+def check_rewards(rewards: Mapping[str, RewardOptions], key: str) -> None:
+    for name, options in rewards.items():
+        if not re.fullmatch(r"[\w-]{1,100}", name):
+            raise InputError(f"{key}: the name {name!r:.60} must be letters, digits, - and _.")
+        if options.function is None:
+            raise InputError(f"Set {key}.{name}.function to {', '.join(BUILT_IN)} or file.py:function.")
+        if options.criteria is not None and options.function != "judge":
+            raise InputError(f"{key}.{name}.criteria is for `function: judge` only.")
+    if not any(options.decides_success for options in rewards.values()):
+        raise InputError(f"{key}: no reward decides success. Give one a positive weight, or `required: true`.")
+
+
+def load_reward(options: RewardOptions, key: str, judge: JudgeOptions, judge_key: str) -> Reward:
+    name = str(options.function)
+    if name == "judge":
+        return Reward(Judge(judge, options.criteria, judge_key), options, key)
+    if name == "math":
+        require_extra("math_verify", "math", f"{key}=math")
+    return Reward(REWARDS[name] if name in REWARDS else _users_function(name, key), options, key)
+
+
+def _users_function(name: str, key: str) -> Any:
+    if ":" not in name:
+        raise InputError(f"{key}: no reward {name!r}. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
+    return Extension(key, name).load_taking(2, "must be a function of two arguments, (reply, task)")
 
 
 @dataclass(frozen=True)

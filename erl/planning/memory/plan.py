@@ -3,14 +3,232 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from erl.config.deepspeed import user_settings
-from erl.planning.memory.footprint import GB, USABLE, Footprint, Parts
-from erl.planning.memory.hardware import Hardware
-from erl.planning.memory.job import Job
+from erl.config.deepspeed import BUCKET_ELEMENTS, gathered_elements, user_settings
+from erl.models.shape import Block, Shape
+from erl.planning.memory.job import Hardware, Job
+
+Parts = Mapping[str, float]  # bytes, by name
+
+GB = 2**30
+USABLE = 0.9  # of a device, to leave room for fragmentation
+
+_SAMPLING = 0.8  # of a GPU, filled up to by the sampler's cache
+_FILE = GB / 2  # of a checkpoint or an export, which a rank holds on the host while it writes
 
 _ERROR = 0.25  # of the activations, left free when it is chosen how many layers keep theirs
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of each part of a job on one rank."""
+
+    job: Job
+    zero_stage: int | None  # None: no DeepSpeed
+    recomputed_layers: int
+
+    @property
+    def resident(self) -> Parts:
+        """On the device at all times."""
+        if self.job.backend == "vllm" and self.job.samples_here and not self._on_gpu:  # there it cannot sleep
+            return {**self._always(), "runtime": 1.3 * GB, "sampler": self._sampler(), "cache": self._cache()}
+        return self._always()
+
+    @property
+    def loading(self) -> Parts:
+        """Besides, while the models load. Beside a GPU they pass through the host instead."""
+        if self._on_gpu:
+            return {"largest tensor": 4 * self.job.shape.largest_module if self.shards_weights else 0}
+        return {"models": self._on_their_way()}
+
+    @property
+    def updating(self) -> Parts:
+        job = self.job
+        if not job.learns:
+            return {}
+        accumulates_on_host = self._offloads and self.zero_stage != 1
+        gradients = 0 if accumulates_on_host else 4 * job.trained * self._share(from_stage=2)
+        if self.zero_stage and not self._offloads:
+            gradients += 4 * job.trained * self._share(from_stage=1)
+        if self.zero_stage is not None:
+            gradients += 12 * min(job.trained, BUCKET_ELEMENTS)
+        return {"gradients": gradients, "weights": self._working_weights(), "activations": self._activations()}
+
+    @property
+    def sampling(self) -> Parts:
+        if not self.job.samples_here or (self.job.backend == "vllm" and not self._on_gpu):
+            return {}
+        return {"sampler": self._sampler(), "cache": self._cache()}
+
+    @property
+    def host(self) -> Parts:
+        """Beside a GPU, at the most."""
+        job = self.job
+        if not self._on_gpu:
+            return {}
+        # The weights, two moments, and the gradient as it accumulates and as it is applied.
+        optimiser = 20 * job.trained * job.networks * self._share(from_stage=1)
+        return {
+            "runtime": 4 * GB,
+            "optimiser": optimiser if self._offloads and job.learns else 0,
+            "frozen models": sum(self._frozen().values()) if self._parks else 0,
+            "loading": max(self._on_their_way(), _FILE),
+        }
+
+    @property
+    def disk(self) -> float:
+        job = self.job
+        if not job.learns:
+            return 0
+        run = job.config.run
+        checkpoints = run.keep_checkpoints + 1  # an old one goes after the new is whole
+        models = 2 if run.keep_best else 1
+        for_server = job.width * job.shape.parameters if job.backend == "server" else 0
+        checkpoint = 12 * job.trained * job.networks + self._average()
+        return checkpoints * checkpoint + models * 4 * job.shape.parameters + for_server
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero_stage == 3 and self.job.hardware.ranks > 1
+
+    @property
+    def cache_tokens(self) -> int:
+        """Of the sampler."""
+        return int(self._cache() // self._cache_of_one_token())
+
+    @property
+    def reflector_cache_tokens(self) -> int:
+        """Of a frozen reflector, if there is one."""
+        return int(self._reflector_cache() // self._cache_of_one_token())
+
+    def _cache(self) -> float:
+        sampler = self.job.config.sampler
+        memory = self.job.hardware.memory
+        if sampler.cache_gb or not self._on_gpu:
+            return (sampler.cache_gb or 2) * GB
+        room = sampler.gpu_share * memory if sampler.gpu_share else _SAMPLING * memory - sum(self._always().values())
+        return max(room - self._sampler(), self._cache_of_one_row())
+
+    def _reflector_cache(self) -> float:
+        return max(2 * GB, self._cache_of_one_row()) if self.job.has_frozen_reflector else 0
+
+    def _always(self) -> dict[str, float]:
+        job = self.job
+        runtime = (2.0 if self._on_gpu else 0.55) * GB
+        if not job.learns:
+            return {"runtime": runtime}
+        # ZeRO keeps a copy of its part of the weights beside the two moments.
+        optimiser = (12 if self.zero_stage else 8) * job.trained * job.networks * self._share(from_stage=1)
+        return {
+            "runtime": runtime,
+            "weights": 4 * job.shape.parameters * job.networks * self._share(from_stage=3),
+            "optimiser": 0 if self._offloads else optimiser,
+            "teacher": self._average(),
+            **({} if self._parks else self._frozen()),
+            "reflector": self._reflector(),
+        }
+
+    def _frozen(self) -> dict[str, float]:
+        job = self.job
+        has_own_reference = job.has_reference and not job.config.model.lora_rank
+        shapes = {"reference": job.shape if has_own_reference else None, "teacher": job.teacher}
+        share = self._share(from_stage=3)
+        return {name: shape.frozen_bytes(job.width) * share for name, shape in shapes.items() if shape}
+
+    def _average(self) -> int:
+        """The policy's moving average is whole on every rank."""
+        return 4 * self.job.shape.parameters if self.job.has_average else 0
+
+    def _reflector(self) -> float:
+        if not self.job.has_frozen_reflector:
+            return 0
+        return (1 + self._decoding_copies()) * self.job.width * self.job.shape.parameters + self._reflector_cache()
+
+    def _on_their_way(self) -> float:
+        """The most that loading holds on the host, beyond what stays."""
+        job = self.job
+        shapes = [job.shape, *([job.teacher] if job.teacher else [])]
+        has_whole_copy = job.has_average or job.has_frozen_reflector or (job.samples_here and job.backend != "vllm")
+        if job.learns and not self.shards_weights:
+            return 4 * max(shape.parameters for shape in shapes)
+        if has_whole_copy:
+            return 4 * job.shape.parameters
+        return 12 * max(map(_largest_tensor, shapes))  # its stand-in, its values, and for experts their indexes
+
+    def _working_weights(self) -> float:
+        """Copies that only an update has: gathered layers, or cast ones. A parked model scores before those exist."""
+        job = self.job
+        shape = job.shape
+        if self.shards_weights:
+            gathered = gathered_elements(shape.parameters) + BUCKET_ELEMENTS + 2 * shape.largest_module
+            return 4 * min(gathered, shape.parameters) + self._casts()
+        return self._casts()
+
+    def _casts(self) -> float:
+        job = self.job
+        if job.width == 4:
+            return 0
+        if job.config.train.cast_once and self.zero_stage != 3:
+            return 2 * job.shape.parameters
+        return 2 * (job.shape.layers - self.recomputed_layers + 1) * job.shape.layer
+
+    def _activations(self) -> float:
+        """What one pass holds at its peak."""
+        job = self.job
+        shape = job.shape
+        whole = [sum(map(self._kept_by, layer)) for layer in shape.blocks]
+        recomputed = self.recomputed_layers
+        in_work = (2 if recomputed else 1) * max(whole)  # a layer's gradients, and a recomputed one's activations
+        per_token = sum(whole[recomputed:]) + recomputed * 4 * shape.hidden + in_work
+        chunk = min(job.pass_tokens * shape.vocabulary, 1 << (27 if self._on_gpu else 23))
+        logits = (3 * 4 + 4 * job.width) * chunk
+        weight_gradient = 0 if job.config.model.lora_rank else 4 * shape.largest_module
+        return job.pass_tokens * per_token + logits + weight_gradient
+
+    def _kept_by(self, block: Block) -> int:
+        """For one token. The residual stream stays in float32."""
+        width = self.job.width
+        adapted = max(inputs for inputs, _ in block.linears) if self.job.config.model.lora_rank else 0
+        return self.job.shape.hidden * (4 + width) + width * (block.kept + 2 * adapted)
+
+    def _sampler(self) -> float:
+        """Its copies of the weights, and its workspace."""
+        job = self.job
+        workspace = (4 if self._on_gpu else 0.2) * GB
+        return (1 + self._decoding_copies()) * job.width * job.shape.parameters + workspace
+
+    def _decoding_copies(self) -> int:
+        """In float32 on a CPU, the transformers sampler also packs its weights for decoding."""
+        return int(self.job.backend != "vllm" and self.job.width == 4 and not self._on_gpu)
+
+    def _cache_of_one_row(self) -> int:
+        return self.job.context * self._cache_of_one_token()
+
+    def _cache_of_one_token(self) -> int:
+        return self.job.shape.cache_bytes(self.job.width)
+
+    def _share(self, from_stage: int) -> float:
+        """A rank's share of what ZeRO shards from that stage on."""
+        return 1 / self.job.hardware.ranks if (self.zero_stage or 0) >= from_stage else 1
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.job.hardware.gpu
+
+    @property
+    def _offloads(self) -> bool:
+        return self.job.config.train.offload and self._on_gpu
+
+    @property
+    def _parks(self) -> bool:
+        return self._on_gpu and self.job.config.train.offload_reference and not self.shards_weights
+
+
+def _largest_tensor(shape: Shape) -> int:
+    stacked = max(block.expert_weights for layer in shape.blocks for block in layer)
+    return max(shape.embedding, shape.layer_embeddings, stacked, max(shape.layer_weights) // 3)
 
 
 class Plan(Footprint):

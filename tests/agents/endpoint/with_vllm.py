@@ -6,8 +6,8 @@ import sys
 import erl
 from erl.planning.preflight import read_for_training
 from erl.system.processes.ranks import join_ranks
+from erl.training.parts import open_sampler
 from erl.training.run import run
-from erl.training.samplers import open_sampler
 
 runs = [read_for_training(erl.load_config("examples/sql/recipe.yaml", each)) for each in json.loads(sys.argv[1])]
 ranks = join_ranks()

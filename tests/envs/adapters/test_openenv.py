@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import erl
-from erl.envs.adapters.openenv_client import Session
+from erl.envs.adapters.openenv import Session
 from erl.envs.replies import CutOff
 from erl.envs.runtime.checks import EnvFault
 from erl.errors import InputError, RunError

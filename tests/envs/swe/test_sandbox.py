@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from erl.envs.runtime.checks import EnvFault
-from erl.envs.swe import launch
+from erl.envs.swe import sandbox
 from erl.errors import InputError
 from tests import needs
 
@@ -92,8 +92,8 @@ def test_a_command_cannot_end_the_program_that_runs_it(start):
 def test_the_sandbox_ends_with_a_killed_trainer(repositories):
     program = f"""
 import pathlib
-from erl.envs.swe import launch, sandbox
-box = sandbox.Sandbox(launch.bubblewrap(pathlib.Path({str(repositories)!r}) / "acme__calc-1", 1 << 28),
+from erl.envs.swe import sandbox
+box = sandbox.Sandbox(sandbox.bubblewrap(pathlib.Path({str(repositories)!r}) / "acme__calc-1", 1 << 28),
                       setup="", memory=1 << 28, start_seconds=60)
 print(box._process.pid, flush=True)
 box.run("sleep 60", 60)
@@ -110,7 +110,7 @@ box.run("sleep 60", 60)
 
 def test_a_user_who_is_not_root_gets_a_working_sandbox(start, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    assert "--unshare-user" in launch._identity()[0]
+    assert "--unshare-user" in sandbox._identity()[0]
     env = start()
     assert shell(env, "test -w /proc/sys/kernel/hostname") == "[exit status 1]"
     assert sum(env.step(reply).reward for reply in env.expert()) == 1

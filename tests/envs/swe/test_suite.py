@@ -6,7 +6,7 @@ import pytest
 
 from erl.config.load import load_config
 from erl.config.schema import SourceConfig
-from erl.envs.swe import launch
+from erl.envs.swe import sandbox
 from erl.envs.swe.grading import add_hidden_tests, run_hidden_tests
 from erl.envs.swe.suite import SweSuite
 from erl.errors import InputError
@@ -93,5 +93,5 @@ def test_tests_that_cannot_run_are_refused_before_every_attempt_earns_0(start, r
 
 def test_the_guides_recipe_names_the_official_image():
     options = SweSuite("swe", load_config("guide/swe").env, "env", 0).options
-    words = launch.container(options.container, "Project-MONAI__MONAI-1010").words
+    words = sandbox.container(options.container, "Project-MONAI__MONAI-1010").words
     assert words[-1] == "docker.io/xingyaoww/sweb.eval.x86_64.project-monai_s_monai-1010:latest"

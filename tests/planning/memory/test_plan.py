@@ -8,10 +8,8 @@ import transformers
 import erl
 from erl.config.load import recipe_names
 from erl.models.shape import Shape
-from erl.planning.memory.footprint import GB
-from erl.planning.memory.hardware import Hardware
-from erl.planning.memory.job import Job
-from erl.planning.memory.plan import plan_of
+from erl.planning.memory.job import Hardware, Job
+from erl.planning.memory.plan import GB, plan_of
 from erl.planning.memory.remedies import advice
 from tests import made, tiny
 

@@ -1,1 +1,0 @@
-"""HotpotQA: search a corpus, then answer."""
