@@ -94,7 +94,7 @@ def test_the_commands_for_the_papers_experiments_load():
 
 def test_the_benchmarks_that_are_listed_are_those_that_the_docs_cite():
     docs = "".join(page.read_text() for page in PAGES) + (needs.ROOT / "Makefile").read_text()
-    in_commands = set(re.findall(r"python -m benchmarks (\w[\w/]*)", docs))
+    in_commands = set(re.findall(r"python -m benchmarks ([a-z][\w/]*)", docs))
     in_tables = set(re.findall(r"\| `(\w+)[^`]*` \|$", docs, re.MULTILINE))
     listing = run(sys.executable, "-m", "benchmarks", cwd=needs.ROOT).rpartition("\n\n")[2]
     assert in_commands <= {line.split()[0] for line in listing.splitlines()} <= in_commands | in_tables
