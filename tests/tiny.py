@@ -238,7 +238,7 @@ def command(name, *arguments):
 def run(name, *arguments, status=0, **options):
     """Run one of our commands as a user would."""
     result = subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=900, **options)
-    assert result.returncode == status, result.stdout[-2000:] + result.stderr[-6000:]
+    assert result.returncode == status, f"status {result.returncode}\n{result.stdout[-2000:]}{result.stderr[-6000:]}"
     assert "Traceback" not in result.stderr, result.stderr[-6000:]
     return result
 

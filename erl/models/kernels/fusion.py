@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -19,8 +20,6 @@ T = TypeVar("T")
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 2e-2}  # on the error, as a share of the result's norm
 _GRAPHS = 64  # of one function. Dynamo's own 8 run out with a policy and a teacher of two widths
-# Given here, since torch's flag is local to a thread, and a GPU's backward pass has its own.
-_OPTIONS: dict[str, Any] = {"deterministic": True}
 
 _fusing = False  # no context variable, since a GPU's backward pass runs on another thread
 
@@ -45,20 +44,18 @@ class Fusable(Generic[P, T]):
 
     def __init__(self, function: Callable[P, T]) -> None:
         self._plain = function
-        self._compiled: Callable[P, T] | None = None
+        self._compiled = functools.cache(self._compile)
         self._checked: set[tuple[Any, ...]] = set()
         self.fault: str | None = None
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> T:
         if not _fusing or self.fault is not None or any(map(_has_one_row, arguments)):
             return self._plain(*arguments, **keywords)
-        kind = tuple(map(_kind, arguments))
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        kind = (deterministic, *map(_kind, arguments))
         try:
-            self._compiled = self._compiled or torch.compile(
-                self._plain, dynamic=True, fullgraph=True, options=_OPTIONS
-            )
             allow_graphs(_GRAPHS)
-            result = self._compiled(*arguments, **keywords)
+            result = self._compiled(deterministic)(*arguments, **keywords)
             if kind in self._checked or _agree(result, self._plain(*arguments, **keywords), arguments):
                 self._checked.add(kind)
                 return result
@@ -69,6 +66,10 @@ class Fusable(Generic[P, T]):
             self.fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         log.warning(f"{self._plain.__name__} cannot be fused here ({self.fault}), so it runs as plain operations.")
         return self._plain(*arguments, **keywords)
+
+    def _compile(self, deterministic: bool) -> Callable[P, T]:
+        """Inductor's own flag is local to a thread. When it is set, kernels are not tuned."""
+        return torch.compile(self._plain, dynamic=True, fullgraph=True, options={"deterministic": deterministic})
 
 
 def _has_one_row(argument: Any) -> bool:
