@@ -4,7 +4,7 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 torch=$("$1" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
-export STAND_IN_CARD=$(dirname "$torch")/erl-stand-in-card.so
+export STAND_IN_CARD=${torch%/*}/erl-stand-in-card.so
 
 if [ ! "$STAND_IN_CARD" -nt "$here/card.cpp" ] || [ ! "$STAND_IN_CARD" -nt "$torch/version.py" ]; then
     g++ -std=c++20 -O0 -w -shared -fPIC "$here/card.cpp" -o "$STAND_IN_CARD.$$" \
