@@ -16,8 +16,8 @@ from erl.envs.runtime.pool import EnvPool
 from erl.system.loops import run_to_end
 from erl.types import End, Task
 from tests import needs
+from tests.agents import mishaps
 from tests.agents.endpoint.playing import Scripted, call, chat
-from tests.chat import mishaps
 
 KINDS = {
     "env": {"name": f"{mishaps.__name__}:Game"},
