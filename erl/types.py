@@ -57,6 +57,13 @@ class Task:
 
 
 @dataclass(frozen=True, slots=True)
+class Constraint:
+    """What a reply must satisfy. The tokens that may come next follow from this and the reply's ids so far."""
+
+    grammar: str  # of the whole reply, reasoning included, in llguidance's Lark
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     ids: Ids  # with the end-of-turn token, if one was sampled
     logprobs: tuple[float, ...]  # under softmax(logits / temperature)

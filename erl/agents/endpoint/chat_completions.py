@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from erl.agents.endpoint.requests import (
+    ANY_OBJECT,
     MODEL,
     ChatRequest,
     ChatResponse,
@@ -15,6 +16,7 @@ from erl.agents.endpoint.requests import (
     optional,
     read_arguments,
     read_body,
+    required_tools,
 )
 from erl.chat.messages import arguments_text, numbered_call_id
 from erl.types import Message, Reply, ToolCall
@@ -46,12 +48,14 @@ def read_request(raw: bytes) -> ChatRequest:
         raise Refusal("n must be 1. Make one request for each reply.", "n")
     if body.get("functions"):
         raise Refusal("functions is not supported. Send them as tools.", "functions")
-    tools = optional(body, "tools", list) or []
+    tools = tuple(_tool(each, f"tools[{index}]") for index, each in enumerate(optional(body, "tools", list) or []))
     stream_options = optional(body, "stream_options", dict) or {}
     return ChatRequest(
         messages=tuple(_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)),
-        tools=tuple(_tool(each, f"tools[{index}]") for index, each in enumerate(tools)),
+        tools=tools,
         may_call=body.get("tool_choice") != "none",
+        must_call=_must_call(body.get("tool_choice"), tools),
+        schema=_schema(optional(body, "response_format", dict)),
         max_tokens=_max_tokens(body),
         stop=_stop(body.get("stop")),
         stream=bool(optional(body, "stream", bool)),
@@ -126,6 +130,27 @@ def _function_of(given: Any, where: str) -> dict[str, Any]:
     function = checked(given.get("function"), dict, f"{where}.function")
     checked(function.get("name"), str, f"{where}.function.name")
     return function
+
+
+def _must_call(choice: Any, tools: tuple[dict[str, Any], ...]) -> tuple[str, ...]:
+    if choice in (None, "auto", "none"):
+        return ()
+    if choice == "required":
+        return required_tools(tools)
+    if not isinstance(choice, dict):
+        raise Refusal("tool_choice must be auto, none, required or a function.", "tool_choice")
+    return required_tools(tools, _function_of(choice, "tool_choice")["name"])
+
+
+def _schema(given: dict[str, Any] | None) -> dict[str, Any] | None:
+    if given is None or given.get("type") == "text":
+        return None
+    if given.get("type") == "json_object":
+        return ANY_OBJECT
+    if given.get("type") != "json_schema":
+        raise Refusal("response_format.type must be text, json_object or json_schema.", "response_format.type")
+    named = checked(given.get("json_schema"), dict, "response_format.json_schema")
+    return checked(named.get("schema"), dict, "response_format.json_schema.schema")
 
 
 def _max_tokens(body: dict[str, Any]) -> int | None:

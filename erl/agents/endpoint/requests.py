@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from erl.types import Message, Reply
 
 MODEL = "erl-policy"  # with no slash, which clients read as a provider's prefix
+
+ANY_OBJECT = {"type": "object"}  # the schema of `json_object`
 
 _NOUNS = {str: "a string", int: "an integer", bool: "a boolean", list: "an array", dict: "an object"}
 
@@ -29,6 +32,8 @@ class ChatRequest:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
     may_call: bool = True  # False for `tool_choice: none`: the tools are shown, and no call is read
+    must_call: tuple[str, ...] = ()  # the names of tools of which one must be called
+    schema: dict[str, Any] | None = None  # JSON Schema, for the reply's text
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stream: bool = False
@@ -52,6 +57,16 @@ def read_arguments(text: str) -> dict[str, Any] | str:
     except (ValueError, RecursionError):
         return text
     return arguments if isinstance(arguments, dict) else text
+
+
+def required_tools(tools: Sequence[dict[str, Any]], name: str | None = None) -> tuple[str, ...]:
+    """`must_call`, for a `tool_choice` that names a tool, or else asks for any."""
+    names = tuple(tool["function"]["name"] for tool in tools)
+    if not names:
+        raise Refusal("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    if name is not None and name not in names:
+        raise Refusal(f"tool_choice names {name[:60]!r}, which is not among the tools.", "tool_choice")
+    return names if name is None else (name,)
 
 
 def read_body(raw: bytes) -> dict[str, Any]:
