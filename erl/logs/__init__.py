@@ -1,0 +1,1 @@
+"""Logs of an agent that has shipped: reading them, in the formats that people have."""
