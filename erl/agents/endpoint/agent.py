@@ -9,14 +9,17 @@ from dataclasses import replace
 
 from erl.agents.agent import Actor, Key, Lesson
 from erl.agents.endpoint.recording import Prompt, Recording
-from erl.agents.endpoint.requests import ChatRequest, Refusal
+from erl.agents.endpoint.requests import MODEL, ChatRequest, Refusal
 from erl.agents.endpoint.server import Inbox, Pending, Server
+from erl.chat.chat import TooLong
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.pool import EnvPool
 from erl.errors import warn_once
 from erl.types import Attempt, Crash, End, Task
+
+_COUNTED_CONTEXTS = 4  # a harness counts a history to learn that it no longer fits, but a huge one is not encoded
 
 
 class EndpointAgent:
@@ -36,7 +39,7 @@ class EndpointAgent:
         async with self._pool.slot(self._suite.name):
             with self._server.admitting(inbox) as llm, self._suite.running(task, llm) as outcome:
                 outcome.add_done_callback(lambda _: inbox.wake())
-                ended = await self._answer_until(outcome, inbox, recording)
+                ended = await self._answer_until(outcome, inbox, recording, actor)
                 waited = await inbox.given_up_after()
         if not ended:
             seconds = self._suite.source.timeout
@@ -49,9 +52,11 @@ class EndpointAgent:
             return Attempt.fault(_gave_up(waited))
         if not recording.calls and recording.end is not End.CONTEXT:
             return Attempt.fault(_without_a_call(result, inbox.last_refusal))
-        return _finished(recording, result, self._suite.gold(task))
+        return _finished(recording, _without_name(result, llm.model), self._suite.gold(task))
 
-    async def _answer_until(self, outcome: Future[Step | Crash], inbox: Inbox, recording: Recording) -> bool:
+    async def _answer_until(
+        self, outcome: Future[Step | Crash], inbox: Inbox, recording: Recording, actor: Actor
+    ) -> bool:
         """False if the program hangs. Its clock starts again at each reply, and stands still while one is sampled."""
         timeout = self._suite.source.timeout
         deadline = time.monotonic() + timeout
@@ -71,6 +76,9 @@ class EndpointAgent:
                         break
                     continue
                 request, pending = posted
+                if request.counts_only:
+                    pending.answer.set_result(_counted(actor, request))
+                    continue
                 for name in request.ignored:
                     warn_once(
                         f"The agent asks for {name[:60]!r}, which is ignored: replies are sampled as the run's config "
@@ -89,6 +97,27 @@ class EndpointAgent:
             for task in sampling:
                 task.cancel()
         return outcome.done()
+
+
+def _counted(actor: Actor, request: ChatRequest) -> int | Refusal:
+    """The tokens of its prompt, with no lesson. This is no call of the model, and leaves no trace in the attempt."""
+    limit = _COUNTED_CONTEXTS * actor.context
+    try:
+        if len(request.messages) > actor.context:  # some templates take time by the square of their number
+            raise TooLong
+        return len(actor.chat.render(request.messages, request.tools, limit))
+    except TooLong:
+        message = f"This model's maximum context length is {actor.context} tokens, and the messages are far past it."
+        return Refusal(message, "messages", code="context_length_exceeded")
+    except Exception as error:  # a template is a program, and fails in its own ways on a history that it dislikes
+        return Refusal(f"The chat template cannot render this request: {error}", "messages")
+
+
+def _without_name(result: Step | Crash, model: str) -> Step | Crash:
+    """The reflector reads this text, so the attempt's own name for the model would keep a run from repeating."""
+    if isinstance(result, Crash):
+        return replace(result, reason=result.reason.replace(model, MODEL))
+    return replace(result, feedback=result.feedback.replace(model, MODEL))
 
 
 def _finished(recording: Recording, result: Step | Crash, gold: tuple[str, ...]) -> Attempt:

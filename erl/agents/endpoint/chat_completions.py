@@ -8,24 +8,32 @@ from typing import Any
 
 from erl.agents.endpoint.requests import (
     ANY_OBJECT,
-    MODEL,
+    Body,
     ChatRequest,
     ChatResponse,
     Refusal,
     checked,
+    function_call,
+    function_tool,
+    ignored,
+    objects,
     optional,
     read_arguments,
-    read_body,
+    read_limit,
+    read_stops,
+    read_text,
+    required,
     required_tools,
+    with_developer_as_system,
 )
 from erl.chat.messages import arguments_text, numbered_call_id
 from erl.types import Message, Reply, ToolCall
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_MAX_STOPS = 16
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _FOLLOWED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
-_NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
+NO_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 _AS_WE_SAMPLE: dict[str, tuple[Any, ...]] = {  # values that ask for what happens anyway
     "n": (1,),
     "top_p": (1,),
@@ -38,37 +46,56 @@ _AS_WE_SAMPLE: dict[str, tuple[Any, ...]] = {  # values that ask for what happen
 }
 
 
-def read_request(raw: bytes) -> ChatRequest:
+def read_request(body: Body) -> ChatRequest:
     """Messages and tools take the form that vLLM gives a chat template."""
-    body = read_body(raw)
-    messages = checked(body.get("messages"), list, "messages")
+    messages = read_messages(body)
     if not messages:
         raise Refusal("messages must hold at least one message.", "messages")
     if body.get("n") not in (None, 1):
         raise Refusal("n must be 1. Make one request for each reply.", "n")
     if body.get("functions"):
         raise Refusal("functions is not supported. Send them as tools.", "functions")
-    tools = tuple(_tool(each, f"tools[{index}]") for index, each in enumerate(optional(body, "tools", list) or []))
+    tools = read_tools(body)
+    stop = body.get("stop")
     stream_options = optional(body, "stream_options", dict) or {}
     return ChatRequest(
-        messages=tuple(_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)),
+        messages=messages,
         tools=tools,
         may_call=body.get("tool_choice") != "none",
         must_call=_must_call(body.get("tool_choice"), tools),
         schema=_schema(optional(body, "response_format", dict)),
-        max_tokens=_max_tokens(body),
-        stop=_stop(body.get("stop")),
+        max_tokens=read_limit(
+            body, "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
+        ),
+        stop=() if stop is None else read_stops(stop if isinstance(stop, list) else [stop], "stop"),
         stream=bool(optional(body, "stream", bool)),
         stream_usage=bool(optional(stream_options, "include_usage", bool, "stream_options")),
-        ignored=tuple(name for name, value in body.items() if _is_ignored(name, value)),
+        ignored=ignored(body, _FOLLOWED | NO_EFFECT, _AS_WE_SAMPLE),
     )
 
 
-def _read_message(given: Any, where: str) -> Message:
-    role = checked(checked(given, dict, where).get("role"), str, f"{where}.role")
+def read_messages(body: Body) -> tuple[Message, ...]:
+    return with_developer_as_system([_read_message(*each) for each in objects(body.get("messages"), "messages")])
+
+
+def read_tools(body: Body) -> tuple[dict[str, Any], ...]:
+    return tuple(_tool(*each) for each in objects(optional(body, "tools", list) or [], "tools"))
+
+
+def read_reply(response: Body) -> Message:
+    """What a response's body says: the message of its first choice."""
+    choices = objects(response.get("choices"), "choices")
+    if not choices:
+        raise Refusal("choices must hold a reply.", "choices")
+    choice, where = choices[0]
+    return _read_message(required(choice, "message", dict, where) | {"role": "assistant"}, f"{where}.message")
+
+
+def _read_message(given: Body, where: str) -> Message:
+    role = required(given, "role", str, where)
     if role not in _ROLES:
         raise Refusal(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
-    message = Message(role=_ROLES[role], content=_content(given.get("content"), f"{where}.content"))
+    message = Message(role=role, content=read_text(given, "content", where))
     name = optional(given, "name", str, where)
     if name:
         message["name"] = name
@@ -80,22 +107,8 @@ def _read_message(given: Any, where: str) -> Message:
             message["reasoning_content"] = reasoning
         calls = optional(given, "tool_calls", list, where)
         if calls:
-            message["tool_calls"] = [
-                _read_call(each, f"{where}.tool_calls[{index}]") for index, each in enumerate(calls)
-            ]
+            message["tool_calls"] = [_read_call(*each) for each in objects(calls, f"{where}.tool_calls")]
     return message
-
-
-def _content(given: Any, where: str) -> str:
-    if not isinstance(given, list):
-        return "" if given is None else checked(given, str, where)
-    texts = []
-    for index, part in enumerate(given):
-        place = f"{where}[{index}]"
-        if checked(part, dict, place).get("type") != "text":
-            raise Refusal(f"{place}.type must be text: the policy reads nothing else.", f"{place}.type")
-        texts.append(checked(part.get("text"), str, f"{place}.text"))
-    return "\n".join(texts)
 
 
 def _read_call(given: Any, where: str) -> dict[str, Any]:
@@ -103,25 +116,13 @@ def _read_call(given: Any, where: str) -> dict[str, Any]:
     arguments = function.get("arguments")
     if not isinstance(arguments, dict):
         arguments = read_arguments(optional(function, "arguments", str, f"{where}.function") or "")
-    return {
-        "id": checked(given.get("id"), str, f"{where}.id"),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+    return function_call(required(given, "id", str, where), function["name"], arguments)
 
 
-def _tool(given: Any, where: str) -> dict[str, Any]:
-    """Templates write a schema out as JSON, so its keys and their order decide the prompt's ids."""
+def _tool(given: Body, where: str) -> dict[str, Any]:
     function = _function_of(given, where)
     where = f"{where}.function"
-    schema = {
-        "name": function["name"],
-        "description": optional(function, "description", str, where),
-        "parameters": optional(function, "parameters", dict, where),
-    }
-    if optional(function, "strict", bool, where) is not None:
-        schema["strict"] = function["strict"]
-    return {"type": "function", "function": schema}
+    return function_tool(function["name"], optional(function, "parameters", dict, where), function, where)
 
 
 def _function_of(given: Any, where: str) -> dict[str, Any]:
@@ -153,45 +154,28 @@ def _schema(given: dict[str, Any] | None) -> dict[str, Any] | None:
     return checked(named.get("schema"), dict, "response_format.json_schema.schema")
 
 
-def _max_tokens(body: dict[str, Any]) -> int | None:
-    name = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
-    limit = optional(body, name, int)
-    if limit is not None and limit < 1:
-        raise Refusal(f"{name} must be at least 1.", name)
-    return limit
+def response_body(answer: ChatResponse, body: Body) -> dict[str, Any]:
+    return {
+        "id": f"chatcmpl-{answer.id}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "choices": [_choice(message=_written_message(answer), finish_reason=_finish_reason(answer.reply))],
+        "usage": _usage(answer),
+    }
 
 
-def _stop(given: Any) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    stops = given if isinstance(given, list) else [given]
-    if len(stops) > _MAX_STOPS:
-        raise Refusal(f"stop may hold at most {_MAX_STOPS} strings.", "stop")
-    return tuple(stop for stop in stops if checked(stop, str, "stop"))
-
-
-def _is_ignored(name: str, value: Any) -> bool:
-    if name in _FOLLOWED or name in _NO_EFFECT:
-        return False
-    return value not in (None, [], {}, *_AS_WE_SAMPLE.get(name, ()))
-
-
-def response_body(answer: ChatResponse) -> dict[str, Any]:
-    choice = _choice(message=_written_message(answer), finish_reason=_finish_reason(answer.reply))
-    return _head(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
-
-
-def event_stream(answer: ChatResponse, request: ChatRequest) -> str:
+def event_stream(response: Body, request: ChatRequest) -> str:
     """The reply is whole before the first event, so each of its parts is one delta."""
-    message = _written_message(answer)
+    (whole,) = response["choices"]
+    message = dict(whole["message"])
     calls = message.pop("tool_calls", [])
     deltas = [message, *({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(calls))]
     choices = [_choice(delta=delta, finish_reason=None) for delta in deltas]
-    choices.append(_choice(delta={}, finish_reason=_finish_reason(answer.reply)))
-    head = _head(answer, "chat.completion.chunk")
+    choices.append(_choice(delta={}, finish_reason=whole["finish_reason"]))
+    head = {name: response[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     chunks = [head | {"choices": [choice]} for choice in choices]
     if request.stream_usage:
-        chunks.append(head | {"choices": [], "usage": _usage(answer)})
+        chunks.append(head | {"choices": [], "usage": response["usage"]})
     return "".join(f"data: {event}\n\n" for event in [*map(json.dumps, chunks), "[DONE]"])
 
 
@@ -200,8 +184,12 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
     return {"error": error}
 
 
-def models_body() -> dict[str, Any]:
-    return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "erl"}]}
+def model_body(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "erl"}
+
+
+def models_body(name: str) -> dict[str, Any]:
+    return {"object": "list", "data": [model_body(name)]}
 
 
 def _written_message(answer: ChatResponse) -> dict[str, Any]:
@@ -231,10 +219,6 @@ def _finish_reason(reply: Reply) -> str:
 
 def _choice(**parts: Any) -> dict[str, Any]:
     return {"index": 0, "logprobs": None, **parts}
-
-
-def _head(answer: ChatResponse, kind: str) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{answer.id}", "object": kind, "created": int(time.time()), "model": MODEL}
 
 
 def _usage(answer: ChatResponse) -> dict[str, int]:

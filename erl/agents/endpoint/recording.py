@@ -103,8 +103,9 @@ class Recording:
         if not unseen:  # or else the ids hold a stop string that the agent's history lacks
             sampled = _Sampled(prompt, completion.ids, reply, index)
             self._tree.add(request.tools, [*request.messages, _as_sent_back(reply)], sampled)
+        stop = next((each for each in request.stop if unseen.startswith(each)), None)
         # Even the count of tokens hides the lesson, or an agent that watches its context would act on it.
-        answer = ChatResponse(reply, self._tool_calls, len(lessonless_ids), len(completion.ids))
+        answer = ChatResponse(reply, self._tool_calls, len(lessonless_ids), len(completion.ids), stop)
         self._tool_calls += len(reply.tool_calls)
         return answer
 

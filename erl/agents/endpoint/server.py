@@ -14,22 +14,24 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from erl.agents.endpoint import chat_completions
-from erl.agents.endpoint.requests import MODEL, ChatRequest, ChatResponse, Refusal
+from erl.agents.endpoint import anthropic_messages, chat_completions, responses
+from erl.agents.endpoint.requests import MODEL, Body, ChatRequest, ChatResponse, Refusal, read_body, required
 from erl.envs.programs.program import HOST, Llm
+from erl.errors import warn_once
 from erl.system.loops import BackgroundLoop
 
 log = logging.getLogger(__name__)
 
 
-# By route. Each module has `read_request`, `response_body`, `event_stream` and `error_body`.
-_APIS = {"POST /v1/chat/completions": chat_completions}
+# By path. Each module has `read_request`, `response_body`, `event_stream` and `error_body`.
+_APIS = {"/v1/chat/completions": chat_completions, "/v1/responses": responses, "/v1/messages": anthropic_messages}
+_COUNTS = {"/v1/responses/input_tokens": responses, "/v1/messages/count_tokens": anthropic_messages}  # `count_body` too
 
 MAX_BODY_BYTES = 16 * 2**20
 _MAX_HEADER_BYTES = 2**16  # tracing headers pass aiohttp's own 8 KiB
@@ -40,6 +42,15 @@ _IMPATIENT_SECONDS = 0.25  # a client that hangs up sooner has no more use for t
 _NOTICE_SECONDS = 0.05  # for the server's thread to see that a connection has closed
 
 
+@dataclass(frozen=True)
+class _Admitted:
+    """What the server holds for one attempt."""
+
+    inbox: Inbox
+    model: str
+    store: responses.Store = field(default_factory=responses.Store)
+
+
 class Server:
     """It has a thread of its own, since the sampler holds up the collection's event loop for whole steps."""
 
@@ -47,7 +58,7 @@ class Server:
         _allow_many_connections()
         listening = socket.create_server((HOST, 0), backlog=_BACKLOG)
         self._base_url = f"http://{HOST}:{listening.getsockname()[1]}/v1"
-        self._inboxes: dict[str, Inbox] = {}  # by key
+        self._admitted: dict[str, _Admitted] = {}  # by key
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(
@@ -64,34 +75,34 @@ class Server:
 
     @contextlib.contextmanager
     def admitting(self, inbox: Inbox) -> Iterator[Llm]:
-        """A new key, whose requests go to `inbox` until this ends."""
-        key = f"erl-{secrets.token_hex(24)}"
-        self._inboxes[key] = inbox
+        """A new key, whose requests go to `inbox` until this ends.
+
+        The model's name is new too, and follows no seed: clients cache replies by it, some on disk and across runs.
+        """
+        llm = Llm(self._base_url, f"erl-{secrets.token_hex(24)}", f"{MODEL}-{secrets.token_hex(8)}")
+        self._admitted[llm.api_key] = _Admitted(inbox, llm.model)
         try:
-            yield Llm(self._base_url, key, MODEL)
+            yield llm
         finally:
-            del self._inboxes[key]
+            del self._admitted[llm.api_key]
             inbox.close()
 
     def close(self) -> None:
         self._loop.close(self._runner.cleanup())
 
     async def _handle(self, request: web.Request) -> web.Response:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        inbox = self._inboxes.get(key.strip()) if scheme.lower() == "bearer" else None
-        route = f"{request.method} {request.path}"
-        api = _APIS.get(route, chat_completions)
-        if inbox is None:
+        api = _api_of(request)
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        admitted = self._admitted.get(bearer.strip()) if scheme.lower() == "bearer" else None
+        admitted = admitted or self._admitted.get(request.headers.get("X-Api-Key", ""))
+        if admitted is None:
             return _refused(api, wrong_key())
-        if route == "GET /v1/models":
-            return web.json_response(chat_completions.models_body())
         try:
-            if route not in _APIS:
-                way_out = "Have the agent use the Chat Completions API: POST /v1/chat/completions."
-                raise Refusal(f"{route} is not served. {way_out}", status=404, code="unknown_url")
-            return await _complete(api, request, inbox)
+            if request.method == "POST" and (request.path in _APIS or request.path in _COUNTS):
+                return await _complete(api, request, admitted)
+            return web.json_response(_looked_up(api, request, admitted))
         except Refusal as refusal:
-            inbox.last_refusal = refusal
+            admitted.inbox.last_refusal = refusal
             response = _refused(api, refusal)
             if request.content.exception():  # aiohttp then hangs up, and the client must not send on this connection
                 response.force_close()
@@ -106,23 +117,68 @@ def _is_our_failure(record: logging.LogRecord) -> bool:
 log.addFilter(_is_our_failure)
 
 
-async def _complete(api: ModuleType, request: web.Request, inbox: Inbox) -> web.Response:
-    body = await _read_body(request)
-    chat_request = api.read_request(body)
+def _api_of(request: web.Request) -> ModuleType:
+    """On a path that is no one API's, the maker's header says which form the client reads."""
+    other = anthropic_messages if "Anthropic-Version" in request.headers else chat_completions
+    return _APIS.get(request.path) or _COUNTS.get(request.path, other)
+
+
+def _looked_up(api: ModuleType, request: web.Request, admitted: _Admitted) -> Body:
+    match request.method, request.path.split("/")[1:]:
+        case "GET", ["v1", "models"]:
+            return api.models_body(admitted.model)
+        case "GET", ["v1", "models", _]:
+            return api.model_body(admitted.model)
+        case "GET", ["v1", "responses", id_] if request.query.get("stream") != "true":
+            return admitted.store.get(id_)
+        case "DELETE", ["v1", "responses", id_]:
+            return admitted.store.delete(id_)
+    message = f"{request.method} {request.path_qs} is not served. Have the agent POST to one of {', '.join(_APIS)}."
+    raise Refusal(message, status=404, code="unknown_url")
+
+
+async def _complete(api: ModuleType, request: web.Request, admitted: _Admitted) -> web.Response:
+    # Some harnesses tell the model its name. It reads the same one in every attempt, so that a run repeats.
+    raw = (await _read_body(request)).replace(admitted.model.encode(), MODEL.encode())
+    body = read_body(raw)
+    if api is responses:
+        body = admitted.store.with_history(body)
+    chat_request = replace(api.read_request(body), counts_only=request.path in _COUNTS)
+    if api is anthropic_messages and not chat_request.counts_only:
+        required(body, "max_tokens", int)
+    _warn_of_another_model(body.get("model"))
+    answer = await _answer(request, raw, chat_request, admitted.inbox)
+    if isinstance(answer, Refusal):
+        return _refused(api, answer)
+    if isinstance(answer, int):
+        return web.json_response(api.count_body(answer))
+    response = api.response_body(answer, body) | {"model": admitted.model}
+    if api is responses:
+        admitted.store.add(body, response)
+    if chat_request.stream:
+        return web.Response(text=api.event_stream(response, chat_request), content_type="text/event-stream")
+    return web.json_response(response)
+
+
+async def _answer(request: web.Request, raw: bytes, chat_request: ChatRequest, inbox: Inbox) -> Answer:
     idempotency_key = request.headers.get("Idempotency-Key", "")
-    retries = request.headers.get("X-Stainless-Retry-Count", "0")  # sent by OpenAI's clients in every language
-    digest = hashlib.sha256(ascii(idempotency_key).encode() + body).digest()
+    retries = request.headers.get("X-Stainless-Retry-Count", "0")  # sent by both makers' clients in every language
+    digest = hashlib.sha256(ascii((request.path, idempotency_key)).encode() + raw).digest()
     pending = inbox.post(chat_request, digest, is_retry=bool(idempotency_key) or retries != "0")
     try:
-        answer = await asyncio.shield(asyncio.wrap_future(pending.answer))
+        return await asyncio.shield(asyncio.wrap_future(pending.answer))
     except asyncio.CancelledError:
         inbox.hang_up(pending)
         raise
-    if isinstance(answer, Refusal):
-        return _refused(api, answer)
-    if chat_request.stream:
-        return web.Response(text=api.event_stream(answer, chat_request), content_type="text/event-stream")
-    return web.json_response(api.response_body(answer))
+
+
+def _warn_of_another_model(name: object) -> None:
+    if isinstance(name, str) and MODEL not in name:
+        warn_once(
+            f"The agent asks for the model {name[:60]!r}. The policy answers, and is trained on that reply. "
+            "If the call is a judge's, give its client an address and a key of its own.",
+            "another model",
+        )
 
 
 async def _read_body(request: web.Request) -> bytes:
@@ -151,12 +207,15 @@ def wrong_key() -> Refusal:
     return Refusal("Incorrect API key. A key lasts as long as its attempt.", status=401, code="invalid_api_key")
 
 
+Answer = ChatResponse | int | Refusal  # a number is a count of tokens
+
+
 @dataclass(eq=False)
 class Pending:
     """Where the answer to a request will be."""
 
     digest: bytes  # of the request
-    answer: Future[ChatResponse | Refusal] = field(default_factory=Future)
+    answer: Future[Answer] = field(default_factory=Future)
     posted: float = field(default_factory=time.monotonic)
     abandoned_after: float | None = None  # seconds with no answer from us, where the client hung up before this one
 

@@ -38,7 +38,12 @@ class Llm:
 
     base_url: str
     api_key: str = field(repr=False)
-    model: str
+    model: str  # differs for each attempt, so that no client answers one from another's cached replies
+
+    @property
+    def anthropic_base_url(self) -> str:
+        """Anthropic's client adds the `/v1` itself."""
+        return self.base_url.removesuffix("/v1")
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,9 @@ class AgentFunction:
         return self.call(copied_task(task), llm, on_lasting_loop)
 
     def in_process(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
-        finished = _run(python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), llm, left)
+        finished = _run(
+            python_calling(__name__, "main()"), pickle.dumps((self, task, llm)), _openai_variables(llm), left
+        )
         if finished.returncode or not finished.stdout:
             return crash_of_process(finished.returncode, finished.stderr)
         result = pickle.loads(finished.stdout)
@@ -120,7 +127,8 @@ class AgentCommand:
             )
 
     def in_process(self, task: Mapping[str, Any], llm: Llm, left: Future[None]) -> Step | Crash:
-        finished = _run(self.words, f"{json.dumps(task, default=str)}\n".encode(), llm, left)
+        variables = _openai_variables(llm) | _anthropic_variables(llm)
+        finished = _run(self.words, f"{json.dumps(task, default=str)}\n".encode(), variables, left)
         line = finished.stdout.decode("utf-8-sig", errors="replace").rstrip().rpartition("\n")[2]
         printed = _parsed(line)
         _raise_if_fault(printed)
@@ -158,12 +166,37 @@ def _as_step(printed: Any) -> Step:
     return Step(**{"reward": printed["reward"]} | given)
 
 
-def _run(words: Sequence[str], given: bytes, llm: Llm, left: Future[None]) -> subprocess.CompletedProcess[Any]:
+def _openai_variables(llm: Llm) -> dict[str, str]:
+    return {
+        "OPENAI_BASE_URL": llm.base_url,
+        "OPENAI_API_BASE": llm.base_url,  # its older name, which LlamaIndex reads and LangChain prefers
+        "OPENAI_API_KEY": llm.api_key,
+        "OPENAI_MODEL": llm.model,
+    }
+
+
+def _anthropic_variables(llm: Llm) -> dict[str, str]:
+    models = [
+        "MODEL",
+        "DEFAULT_OPUS_MODEL",
+        "DEFAULT_SONNET_MODEL",
+        "DEFAULT_HAIKU_MODEL",
+    ]  # Claude Code's sub-agents too
+    return {
+        "ANTHROPIC_BASE_URL": llm.anthropic_base_url,
+        "ANTHROPIC_API_KEY": llm.api_key,
+        "ANTHROPIC_AUTH_TOKEN": llm.api_key,
+        **{f"ANTHROPIC_{name}": llm.model for name in models},
+    }
+
+
+def _run(
+    words: Sequence[str], given: bytes, variables: Mapping[str, str], left: Future[None]
+) -> subprocess.CompletedProcess[Any]:
     """`given` is its standard input. `left` ends the process and all that it started. Its `stderr` is text.
 
     Files stand in for pipes, which a process that the agent leaves running would hold open.
     """
-    variables = {"OPENAI_BASE_URL": llm.base_url, "OPENAI_API_KEY": llm.api_key, "OPENAI_MODEL": llm.model}
     try:
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             stdin.write(given)

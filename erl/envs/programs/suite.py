@@ -24,6 +24,7 @@ _NO_TRACING = {
     "OPENAI_AGENTS_DISABLE_TRACING": "true",  # the OpenAI Agents SDK, for Python and for JavaScript
     "ANONYMIZED_TELEMETRY": "false",  # browser-use
     "CREWAI_DISABLE_TELEMETRY": "true",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
 }
 
 

@@ -157,14 +157,15 @@ def test_what_is_not_http_gets_400_and_leaves_no_traceback(caplog):
     assert [record for record in caplog.records if record.exc_info] == []
 
 
-def test_it_lists_its_model_and_points_other_routes_to_chat_completions():
+def test_it_lists_its_model_and_points_other_routes_to_those_that_it_serves():
     def agent(llm):
         assert [model.id for model in client(llm).models.list()] == [llm.model]
-        with pytest.raises(openai.NotFoundError, match="Chat Completions"):
-            client(llm).responses.create(model=llm.model, input="hi")
+        assert client(llm).models.retrieve(llm.model).id == llm.model
+        with pytest.raises(openai.NotFoundError, match="/v1/chat/completions, /v1/responses, /v1/messages"):
+            client(llm).completions.create(model=llm.model, prompt="hi")
 
     _, attempt = observe(agent)
-    assert "POST /v1/responses is not served" in attempt.feedback
+    assert "POST /v1/completions is not served" in attempt.feedback
 
 
 def test_the_runs_sampling_replaces_the_agents_which_is_said_once(caplog):
