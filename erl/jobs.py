@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import tempfile
 from collections.abc import Iterator
@@ -13,35 +14,63 @@ from typing import Any
 from erl.chat.loading import load_chat
 from erl.collection.faults import CrashWatch
 from erl.errors import InputError, RunError
-from erl.evaluation.probe import probe
-from erl.evaluation.scores import summarise
+from erl.evaluation.comparison import compare
+from erl.evaluation.probe import Probed, probe
+from erl.evaluation.scores import Played, summarise
 from erl.learning.merging import CheckpointModel
 from erl.models.weights.shards import write_tensors
 from erl.planning.fingerprints import template_digest
 from erl.planning.from_checkpoints import Export
 from erl.planning.preflight import EvaluationInputs
+from erl.runs.kept_episodes import keep_episodes
 from erl.system.processes.ranks import Ranks
 from erl.system.processes.signals import interruptible
 from erl.system.progress import report_progress
-from erl.training.parts import open_parts
+from erl.training.parts import Parts, open_parts
 from erl.training.process import explained, made, working
+from erl.types import Episode
 
 
-def evaluate(inputs: EvaluationInputs, with_probe: bool) -> dict[str, Any]:
+def evaluate(
+    inputs: EvaluationInputs, with_probe: bool, against: EvaluationInputs | None = None, episodes: Path | None = None
+) -> dict[str, Any]:
+    """`against` is another model with the same tasks. The file `episodes` gets what was played, score or no score."""
     config = inputs.config
+    old: Played = []
+    retries: list[tuple[str, Episode]] = []
+    with contextlib.ExitStack() as ending:
+        with _opened(inputs) as parts:
+            played = parts.play_evaluation(inputs.lessons)
+            if episodes is not None and parts.ranks.rank == 0:
+                ending.callback(keep_episodes, episodes, played, old, retries)
+            if not with_probe:  # whose retries may mend what every first attempt gets wrong
+                CrashWatch().check(played)
+            metrics = summarise(played, config)
+            if with_probe:
+                probed = _probe(parts, played)
+                metrics |= probed.metrics
+                retries += probed.retries
+        if against is not None:
+            del parts  # the two models need not fit together
+            gc.collect()
+            with _opened(against) as parts:
+                old += parts.play_evaluation()
+            metrics |= compare(played, old, config)
+        return metrics
+
+
+def _probe(parts: Parts[EvaluationInputs], played: Played) -> Probed:
+    actor = parts.actor.for_evaluation(parts.inputs.config.eval)
+    return probe(dataclasses.replace(parts.experience, actor=actor), parts.collector, played)
+
+
+@contextlib.contextmanager
+def _opened(inputs: EvaluationInputs) -> Iterator[Parts[EvaluationInputs]]:
     with contextlib.ExitStack() as stack:
         inputs, ranks = stack.enter_context(working(inputs))
         if inputs.export is not None:
             inputs = dataclasses.replace(inputs, model=stack.enter_context(_temporary_export(inputs.export, ranks)))
-        parts = stack.enter_context(open_parts(inputs, ranks))
-        played = parts.play_evaluation(inputs.lessons)
-        if not with_probe:  # whose retries may mend what every first attempt gets wrong
-            CrashWatch().check(played)
-        metrics = summarise(played, config)
-        if with_probe:
-            experience = dataclasses.replace(parts.experience, actor=parts.actor.for_evaluation(config.eval))
-            metrics |= probe(experience, parts.collector, played)
-        return metrics
+        yield stack.enter_context(open_parts(inputs, ranks))
 
 
 def export_checkpoint(export: Export, folder: Path) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from erl.agents.agent import Key
 from erl.collection.collector import Collector
@@ -13,7 +14,7 @@ from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults,
 from erl.evaluation.statistics import Estimate, difference, rate
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.lessons import Failure
-from erl.types import Attempt, End, Round, Task
+from erl.types import Attempt, End, Episode, Round, Task
 
 # Each arm, with its value of `algorithm.reflection`.
 KINDS = {"reflection": "model", "feedback": "feedback", "transcript": "transcript", "plain": "none"}
@@ -29,23 +30,30 @@ class _Failed:
     task: Task
     attempt: Attempt
     key: Key  # one seed for all arms
+    slot: int  # the task's place in the evaluation
+    sample: int
 
 
-def probe(experience: Experience, collector: Collector, played: Played) -> dict[str, Any]:
+class Probed(NamedTuple):
+    metrics: dict[str, Any]
+    retries: list[tuple[str, Episode]]  # each with its arm
+
+
+def probe(experience: Experience, collector: Collector, played: Played) -> Probed:
     """Retries every failed attempt in each way, with no memory."""
     config = experience.config
     experience = replace(experience, agent=ReplayingAgent(experience.agent))
     failures = [
         [
-            _Failed(task, attempt, evaluation_key(config, task, sample))
+            _Failed(task, attempt, evaluation_key(config, task, sample), slot, sample)
             for sample, attempt in enumerate(attempts)
             if deserves_retry(attempt)
         ]
-        for task, attempts in played
+        for slot, (task, attempts) in enumerate(played)
     ]
     failures = [task for task in failures if task]
     if not failures:
-        return _nothing_retried(played)
+        return Probed(_nothing_retried(played), [])
     jobs = [[functools.partial(_retry_in_each_way, experience, failed) for failed in task] for task in failures]
     tasks = collector.run("probing", jobs)
     if len(tasks) > 1:
@@ -54,7 +62,17 @@ def probe(experience: Experience, collector: Collector, played: Played) -> dict[
     retries = [round_.retry for round_ in rounds if round_.retry is not None]
     errors = count_unsolved_faults(retries, config, "retries of the probe")
     greedy = config.eval.temperature == 0 or config.eval.top_k == 1
-    return _summary(tasks, _rewards_differ(played, failures, tasks), greedy) | {"probe/errors": errors}
+    metrics = _summary(tasks, _rewards_differ(played, failures, tasks), greedy) | {"probe/errors": errors}
+    return Probed(metrics, _episodes(failures, tasks))
+
+
+def _episodes(failures: Sequence[Sequence[_Failed]], tasks: Sequence[Sequence[Arms]]) -> list[tuple[str, Episode]]:
+    return [
+        (arm, Episode(failed.task, failed.slot, failed.sample, failed.attempt, (round_,)))
+        for failed, arms in zip(chain(*failures), chain(*tasks), strict=True)
+        for arm, round_ in arms.items()
+        if round_ is not None
+    ]
 
 
 async def _retry_in_each_way(experience: Experience, failed: _Failed) -> Arms:

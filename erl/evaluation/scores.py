@@ -59,10 +59,10 @@ def play(
     return list(zip(tasks, collector.run("evaluating", jobs), strict=True))
 
 
-def summarise(played: Played, config: Config) -> dict[str, Any]:
+def summarise(played: Played, config: Config, what: str = "attempts of the evaluation") -> dict[str, Any]:
     """Every task counts: leaving out the faults would reward a model for hanging on the tasks that it cannot solve."""
     everything = [attempt for _, attempts in played for attempt in attempts]
-    errors = count_unsolved_faults(everything, config, "attempts of the evaluation")
+    errors = count_unsolved_faults(everything, config, what)
     sound = [attempt for attempt in everything if attempt.end is not End.ERROR]
     outcomes = [[attempt.success for attempt in attempts] for _, attempts in played]
     metrics: dict[str, Any] = rate(outcomes).as_metrics("eval/success")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, variance
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 _Z = 1.959964
+_TAIL = 0.025
+_DRAWS = 10_000  # leave an error of about a hundredth of an interval's width
 
 
 class Estimate(NamedTuple):
@@ -33,16 +36,25 @@ def rate(outcomes: Sequence[Sequence[bool]]) -> Estimate:
 
 
 def difference(these: Sequence[Sequence[bool]], those: Sequence[Sequence[bool]]) -> Estimate:
-    """The mean difference on the same tasks, with an interval that stays wide when there are few of them.
-
-    A pretend task is added at each extreme, as Agresti and Min add half a count to each cell of a paired table.
-    """
+    """The mean difference on the same tasks, with an interval that holds however few of them there are, or differ."""
     gaps = [fmean(one) - fmean(other) for one, other in zip(these, those, strict=True)]
-    weights = np.array([1.0] * len(gaps) + [0.5, 1.0, 0.5])
-    padded = np.array([*gaps, -1.0, 0.0, 1.0])
-    centre = float(np.average(padded, weights=weights))
-    half = _Z * math.sqrt(float(np.average((padded - centre) ** 2, weights=weights)) / weights.sum())
-    return Estimate(fmean(gaps), max(-1.0, centre - half), min(1.0, centre + half))
+    return Estimate(fmean(gaps), _lower_bound(gaps), -_lower_bound([-gap for gap in gaps]))
+
+
+def _lower_bound(gaps: Sequence[float]) -> float:
+    """Gaffke's bound: a quantile of the mean under random weights, with one pretend task that is wholly lost.
+
+    That task stands for losses too rare to have been drawn, which a normal interval misses where many tasks gain a
+    little. With one attempt a task, the bound is above 0 where the exact sign test is significant.
+    """
+    generator = np.random.default_rng(0)  # the same outcomes always give the same bound
+    total = np.zeros(_DRAWS)
+    weights = np.zeros(_DRAWS)
+    for gap, tasks in sorted(Counter([-1.0, *gaps]).items()):
+        weight = generator.standard_gamma(tasks, _DRAWS)  # the sum of that many exponential weights
+        total += gap * weight
+        weights += weight
+    return float(np.quantile(total / weights, _TAIL))
 
 
 def pass_at(k: int, outcomes: Sequence[Sequence[bool]]) -> float:

@@ -27,7 +27,7 @@ from erl.planning.memory.job import Hardware, Job, rank_count
 from erl.planning.memory.plan import Plan, plan_of
 from erl.runs.branching import Branch, find_branch
 from erl.runs.callbacks import check_callbacks
-from erl.runs.history import SFT_STAGE, check_run, flattened, is_run, last_step
+from erl.runs.history import SFT_STAGE, check_run, flattened, is_run, last_step, step_of
 from erl.runs.settings import check_resumable, config_to_train, kept_settings
 from erl.runs.weights import MODEL, Wanted, Weights, choose_weights
 from erl.sft.chat_files import read_chats
@@ -173,6 +173,18 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     plan = plan_of(Job(config, _shape(export.base if export else model), _this_machine(config), evaluating=True))
     _require_extras(config, plan)
     return EvaluationInputs(config, model, plan, Prompts(config.algorithm), sources, eval_tasks, export, lessons)
+
+
+def read_for_comparison(new: EvaluationInputs, old: str) -> EvaluationInputs:
+    """The model `old` with the tasks, seeds and settings of `new`, and no lesson. It may also name a checkpoint."""
+    folder = Path(old).resolve()
+    step = step_of(folder.name) if is_run(folder.parent.parent) else None
+    name = old if step is None else str(folder.parent.parent)
+    config = dataclasses.replace(new.config, model=dataclasses.replace(new.config.model, name=name))
+    try:
+        return dataclasses.replace(read_for_evaluation(config, step), eval_tasks=new.eval_tasks)
+    except InputError as error:
+        raise InputError(f"--against: {str(error).removeprefix('model.name: ')}") from error
 
 
 def sft_stage(inputs: TrainingInputs) -> TrainingInputs:

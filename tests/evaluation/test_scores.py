@@ -49,7 +49,7 @@ def probed(outcome, ids, *overrides):
     agent = Told(outcome)
     played, config = evaluated(agent, ids, *overrides)
     with Collector(made.ALONE) as collector:
-        return probe(Taught(None, agent, Prompts(config.algorithm), config), collector, played)
+        return probe(Taught(None, agent, Prompts(config.algorithm), config), collector, played).metrics
 
 
 def test_a_fault_is_played_once_more_with_its_seed_and_then_counts_as_not_solved():

@@ -22,7 +22,8 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100(tasks):
         chances = [rng.betavariate(0.6, 1.4) for _ in range(tasks)]
         one, other = ([[rng.random() < chance for _ in range(4)] for chance in chances] for _ in range(2))
         rates += rate(one)[1] <= 0.3 <= rate(one)[2]
-        gaps += difference(one, other)[1] <= 0 <= difference(one, other)[2]
+        gap = difference(one, other)
+        gaps += gap.low <= 0 <= gap.high
     assert min(rates, gaps) >= 0.93 * 400
 
 

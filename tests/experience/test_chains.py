@@ -207,7 +207,7 @@ def test_the_probes_placebo_is_another_tasks_lesson(chat):
     experience, sampler = experience_of(chat, replies, made.config())
     failed = dataclasses.replace(made.attempt(0), feedback="Wrong words.")
     with Collector(made.ALONE, concurrency=1) as collector:
-        metrics = probe(experience, collector, [(task, [failed]) for task in tasks])
+        metrics = probe(experience, collector, [(task, [failed]) for task in tasks]).metrics
     assert [metrics[f"probe/{arm}"] for arm in ("reflection", "feedback", "placebo", "plain")] == [1, 0, 0, 0]
     assert "Wrong words." in sampler.prompt(2)
     assert "Lesson B." in sampler.prompt(10)
