@@ -90,6 +90,7 @@ _OPTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "agent": {"function": _code, "command": _command},
     "gymnasium": {"id": _code},
     "hotpotqa": {"corpus": _file},
+    "sql": {"database": _file},
     "swe": {"judge": _code, "repositories": _file},
     "table": {"reward": _code, "rewards": _rewards},
 }

@@ -32,6 +32,7 @@ BUILT_IN = {
     "paint": "erl.envs.games.paint:PaintSuite",
     "reasoning_gym": "erl.envs.adapters.reasoning_gym:ReasoningGymSuite",
     "sokoban": "erl.envs.grids.sokoban:SokobanSuite",
+    "sql": "erl.envs.sql.suite:SqlSuite",
     "swe": "erl.envs.swe.suite:SweSuite",
     "table": "erl.envs.table.suite:TableSuite",
     "textworld": "erl.envs.games.textworld:TextWorldSuite",

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import bz2
 import contextlib
+import functools
 import json
 import logging
 import os
 import shutil
+import sqlite3
 import stat
 import tarfile
 import tempfile
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 DOWNLOADED = {"train": "hotpot_train_v1.1.json", "eval": "hotpot_dev_distractor_v1.json"}
 BANKING77 = {"train": "train.csv", "eval": "test.csv"}
+GEOQUERY = {"questions": "geography.json", "database": "geography-db.added-in-2020.sqlite"}
 WIKIPEDIA = "wikipedia.jsonl"
 MAX_BYTES = 16 << 30  # of one download, and of what it unpacks to
 
@@ -39,6 +42,7 @@ _ABSTRACTS = "enwiki-20171001-pages-meta-current-withlinks-abstracts.tar.bz2"
 _HOTPOTQA = "{hub}/datasets/hotpotqa/hotpot_qa/resolve/1908d6afbbead072334abe2965f91bd2709910ab/distractor"
 _ALFWORLD = "https://github.com/alfworld/alfworld/releases/download"
 _BANKING77 = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data"
+_TEXT2SQL = "https://raw.githubusercontent.com/jkkummerfeld/text2sql-data/master/data"
 _TIMEOUT = 60.0  # seconds without a byte
 _CHUNK = 1 << 18
 
@@ -164,11 +168,22 @@ def _official_layout(row: Row) -> dict[str, Any]:
     return values
 
 
-def _keep_messages(fetched: list[Path], result: Path) -> None:
+def _keep_table(column: str, fetched: list[Path], result: Path) -> None:
     (table,) = fetched
-    for row in stream_rows(table, ("text", "category")):
-        row.need("category")
+    for row in stream_rows(table, (column,)):
+        row.need(column)
     table.rename(result)
+
+
+def _keep_database(fetched: list[Path], result: Path) -> None:
+    (database,) = fetched
+    try:
+        with contextlib.closing(sqlite3.connect(database)) as connection:
+            if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+                raise ValueError("it has no tables")
+    except sqlite3.Error as error:
+        raise ValueError(error) from error
+    database.rename(result)
 
 
 def _unzip(fetched: list[Path], marker: Path) -> None:
@@ -239,7 +254,12 @@ def _games(release: str, name: str, checksum: str) -> Part:
 
 def _messages(split: str, checksum: str) -> Part:
     name = BANKING77[split]
-    return Part(name, {f"{_BANKING77}/{name}": checksum}, name, _keep_messages)
+    return Part(name, {f"{_BANKING77}/{name}": checksum}, name, functools.partial(_keep_table, "category"))
+
+
+def _geoquery(part: str, checksum: str, keep: Callable[[list[Path], Path], None]) -> Part:
+    name = GEOQUERY[part]
+    return Part(name, {f"{_TEXT2SQL}/{name}": checksum}, name, keep)
 
 
 DATA_SETS = {
@@ -271,5 +291,13 @@ DATA_SETS = {
     "banking77": [
         _messages("train", "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b"),
         _messages("eval", "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d"),
+    ],
+    "geoquery": [
+        _geoquery(
+            "questions",
+            "b20ad8ed357029c9efa49aa64434729f624591850f66b1137cabcc0e45273c1b",
+            functools.partial(_keep_table, "sentences"),
+        ),
+        _geoquery("database", "98955372123cd9a8e761b00c2c67fbf221f1b8699927add538b53154c702dd3c", _keep_database),
     ],
 }

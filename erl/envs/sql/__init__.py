@@ -1,0 +1,1 @@
+"""Questions on a SQLite database, each answered by a query."""
