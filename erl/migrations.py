@@ -41,6 +41,11 @@ def lesson_if_unstored(round_: Stored) -> str | None:
     return round_["second"]["system"].removeprefix(round_["first"]["system"]).strip() or None
 
 
+def lacks_prompts(attempt: Stored) -> bool:
+    """Before attempts held their `tools`, only a chat with no calls and no branches was stored whole."""
+    return "tools" not in attempt and any(turn.get("tool_calls") or turn.get("row") for turn in attempt["turns"])
+
+
 def digest_if_unstored(evaluation: Stored, first_digest: int) -> int | None:
     """An evaluation with no digest goes with the first that has one, unless faults were left out of its score."""
     return None if evaluation.get("eval/errors") else first_digest

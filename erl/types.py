@@ -102,6 +102,9 @@ class Call:
     observation: str = ""  # the environment's answer, or the tools' results
     reward: float = 0.0
     lessonless_ids: Ids | None = None  # what `added_ids` would have been with no lesson; None: the same
+    # What its prompt was written from, lesson included. Calls share the objects, so no text is held twice.
+    messages: tuple[Message, ...] = field(default=(), compare=False, repr=False)
+    tools: tuple[Mapping[str, Any], ...] = field(default=(), compare=False, repr=False)
 
     @property
     def without_lesson(self) -> Ids:

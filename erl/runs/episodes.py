@@ -5,18 +5,22 @@ docs/formats.md has the format.
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from erl import migrations
+from erl.chat.messages import reply_message
+from erl.envs.runtime.turns import opening
 from erl.runs.history import Record
 from erl.system.secrets import redacted
-from erl.types import Attempt, Call, Completion, Episode, Reflection, Reply, Round, Sample, Task
+from erl.types import Attempt, Call, Completion, Episode, Message, Reflection, Reply, Round, Sample, Task, ToolCall
 
 Stored = Mapping[str, Any]
 
@@ -54,8 +58,9 @@ def _drop_telling_ids(original: Any, stored: Any) -> None:
 
 
 def attempt_record(attempt: Attempt) -> Record:
-    record = {
+    record: Record = {
         "system": attempt.system,
+        "tools": list(attempt.calls[0].tools) if attempt.calls else [],
         "observation": attempt.observation,
         "turns": [_turn(call, index < len(attempt.replayed)) for index, call in enumerate(attempt.turns)],
         "reward": attempt.reward,
@@ -63,7 +68,52 @@ def attempt_record(attempt: Attempt) -> Record:
         "end": attempt.end,
         "feedback": attempt.feedback,
     }
-    return record | _if_any(history=attempt.history, metrics=dict(attempt.metrics))
+    record |= _if_any(history=attempt.history, metrics=dict(attempt.metrics))
+    _add_prompts(record, attempt)
+    return record
+
+
+def _add_prompts(record: Record, attempt: Attempt) -> None:
+    """Gives a turn its `prompt` and `tools`, where they do not follow from the rest of the record."""
+    prompts: list[list[Message]] = []
+    last_read_in: dict[tuple[str, str], int] = {}  # by a message's role and content: a turn
+    for number, (turn, call) in enumerate(zip(record["turns"], attempt.turns, strict=True)):
+        messages = _usual_prompt(record, prompts)
+        if call.messages and not turn.get("replayed"):
+            if list(call.messages) != messages:
+                messages = list(call.messages)
+                turn["prompt"] = list(_pieces(messages, prompts, last_read_in))
+            if list(call.tools) != record["tools"]:
+                turn["tools"] = list(call.tools)
+        prompts.append(messages)
+        last_read_in.update(dict.fromkeys(map(_gist, messages), number))
+
+
+def _pieces(
+    messages: list[Message], prompts: Sequence[list[Message]], last_read_in: Mapping[tuple[str, str], int]
+) -> Iterator[Stored]:
+    """The messages, with each run that an earlier turn read too as a reference to it."""
+    place = 0
+    while place < len(messages):
+        message = messages[place]
+        turn = last_read_in.get(_gist(message))
+        earlier = [] if turn is None else prompts[turn]
+        runs = [
+            (_shared_length(messages[place:], earlier[start:]), start)
+            for start, other in enumerate(earlier)
+            if other == message
+        ]
+        length, start = max(runs, default=(0, 0))
+        yield {"turn": turn, "start": start, "end": start + length} if length else message
+        place += length or 1
+
+
+def _gist(message: Message) -> tuple[str, str]:
+    return message["role"], message["content"]
+
+
+def _shared_length(one: Sequence[Message], other: Sequence[Message]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 class _Credit:
@@ -144,6 +194,47 @@ def _reply(reply: Reply, completion: Completion) -> Record:
 
 def _if_any(**values: Any) -> Record:
     return {key: value for key, value in values.items() if value}
+
+
+@dataclass(frozen=True)
+class StoredCall:
+    """One turn of a stored attempt, as a request and its response."""
+
+    messages: tuple[Message, ...]  # with the lesson, in a retry
+    tools: tuple[dict[str, Any], ...]
+    reply: Message
+    is_whole: bool  # False where an earlier release did not store all that the model read
+
+
+def calls_of(attempt: Stored) -> list[StoredCall]:
+    """What the model read and wrote in each of the attempt's `turns`."""
+    is_whole = not migrations.lacks_prompts(attempt)
+    prompts: list[list[Message]] = []
+    calls = []
+    for turn in attempt["turns"]:
+        messages = [] if "prompt" in turn else _usual_prompt(attempt, prompts)
+        for piece in turn.get("prompt", ()):
+            messages += [piece] if "role" in piece else prompts[piece["turn"]][piece["start"] : piece["end"]]
+        prompts.append(messages)
+        tools = turn.get("tools", attempt.get("tools", ()))
+        calls.append(StoredCall(tuple(messages), tuple(tools), _reply_message(turn), is_whole))
+    return calls
+
+
+def _usual_prompt(attempt: Stored, prompts: Sequence[list[Message]]) -> list[Message]:
+    """That of the turn after `prompts`, if it stores none: the one before, with its reply and what came back."""
+    if not prompts:
+        return opening(attempt["system"], attempt.get("history", ()), attempt["observation"])
+    turn = attempt["turns"][len(prompts) - 1]
+    answer = Message(role="user", content=turn["observation"])
+    if turn.get("tool_calls"):
+        answer = Message(role="tool", name=turn["tool_calls"][0]["name"], content=turn["observation"])
+    return [*prompts[-1], _reply_message(turn), answer]
+
+
+def _reply_message(turn: Stored) -> Message:
+    calls = tuple(ToolCall(call["name"], call["arguments"]) for call in turn.get("tool_calls", ()))
+    return reply_message(Reply(answer_of(turn), turn.get("reasoning", ""), calls))
 
 
 def rounds_of(episode: Stored) -> list[Stored]:
