@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from erl.config.load import load_config
     from erl.credit.estimators import Trajectory
     from erl.runs.callbacks import FinishedStep
+    from erl.runs.reader import Run
     from erl.types import Episode, Task, Tokens
 
 __version__ = "0.2.0"
@@ -21,6 +22,7 @@ __all__ = [
     "Episode",
     "FinishedStep",
     "InputError",
+    "Run",
     "RunError",
     "Start",
     "Step",
@@ -39,6 +41,7 @@ _LAZY = {
     "load_config": "erl.config.load",
     "Episode": "erl.types",
     "FinishedStep": "erl.runs.callbacks",
+    "Run": "erl.runs.reader",
     "Task": "erl.types",
     "Tokens": "erl.types",
     "Trajectory": "erl.credit.estimators",

@@ -2,41 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from erl.config.schema import Config
 from erl.errors import InputError
+from erl.planning.fingerprints import given_objects
+from erl.planning.object_digests import changes_overlooked
 from erl.planning.preflight import read_for_evaluation, read_for_training
 from erl.system.processes.launch import launched
 from erl.system.progress import report_progress
 from erl.system.secrets import redacting
 
 
-@redacting()
 def train(config: Config) -> Path:
     """Train, or resume the run in `run.dir`, and return that folder.
 
     A run that is resumed keeps its stored settings, but for the keys that you gave to `load_config` or changed since.
     It runs in this process. For several ranks, start the script with torchrun or `accelerate launch`.
     """
-    inputs = read_for_training(_in_this_process(config))
-    report_progress("loading PyTorch")
-    from erl.training import run
+    with _job(config):
+        inputs = read_for_training(_in_this_process(config))
+        report_progress("loading PyTorch")
+        from erl.training import run
 
-    run.train(inputs)
+        run.train(inputs)
     return Path(config.run.dir)
 
 
-@redacting()
 def evaluate(config: Config, *, probe: bool = False) -> dict[str, Any]:
     """Score `model.name` on `env.eval`: of a run folder, its newest weights. Returns the `eval/` and `probe/` keys."""
-    inputs = read_for_evaluation(_in_this_process(config))
-    report_progress("loading PyTorch")
-    from erl import jobs
+    with _job(config):
+        inputs = read_for_evaluation(_in_this_process(config))
+        report_progress("loading PyTorch")
+        from erl import jobs
 
-    return jobs.evaluate(inputs, probe)
+        return jobs.evaluate(inputs, probe)
+
+
+@contextlib.contextmanager
+def _job(config: Config) -> Iterator[None]:
+    with redacting(), changes_overlooked(given.code for given in given_objects(config)):
+        yield
 
 
 def _in_this_process(config: Config) -> Config:

@@ -9,6 +9,7 @@ from pathlib import Path
 from erl.config.schema import AlgorithmConfig, Config, ReflectorServerConfig
 from erl.errors import InputError
 from erl.system.addresses import check_url
+from erl.system.given import is_unnamed
 
 GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
 
@@ -91,7 +92,7 @@ def _problems(config: Config) -> Iterator[str]:
         "model.chat_template": config.model.chat_template,
         "algorithm.prompts": algorithm.prompts_file,
         "train.deepspeed_config": train.deepspeed_config,
-        "sft.data": sft.data,
+        "sft.data": None if is_unnamed(sft.data) else sft.data,
     }
     yield from (f"{key}: no such file: {path}" for key, path in files.items() if path and not Path(path).is_file())
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from erl.errors import InputError, suggest
+from erl.system.given import GivenCode, GivenRows
 
 T = TypeVar("T")
 Code = NewType("Code", str)  # a user's function or class, as `file.py:name` or `module:name`
@@ -92,6 +93,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         elif choice is Code:
             if isinstance(value, str) and ":" in value.strip(":"):
                 return value
+        elif choice is str and isinstance(value, GivenRows):  # which are made only for the keys that take them
+            return value
         elif choice is float and type(value) in (int, float) and math.isfinite(value):
             return float(value)
         elif choice is int and type(value) is float and value.is_integer():
@@ -100,7 +103,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             return value
     if str in choices and type(value) is int:  # a folder named 2026
         return str(value)
-    raise InputError(f"{key} must be {describe(hint)}, not {value!r}.")
+    shown = "a function or class" if isinstance(value, GivenCode) else repr(value)
+    raise InputError(f"{key} must be {describe(hint)}, not {shown}.")
 
 
 def describe(hint: Any) -> str:

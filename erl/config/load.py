@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 
 from erl.config.changes import Tree, changed_keys, with_stored
 from erl.config.checks import check_config
 from erl.config.fields import UnknownKey, build, leaves
+from erl.config.objects import as_setting, map_given, with_given
 from erl.config.paths import with_absolute_paths
 from erl.config.schema import DEMO_MODEL, Command, Config
 from erl.errors import InputError, suggest
 from erl.migrations import SETTINGS_BEFORE_THEIR_KEYS
+from erl.system.given import is_lost
 from erl.system.nesting import deeper_than
 from erl.system.secrets import note_secrets_in, without_secrets
 from erl.system.text import read_text
@@ -45,6 +47,8 @@ def load_config(
 
     With no recipe it is `demo`, unless the overrides name an environment, a model or data; then they apply to the
     defaults. Relative paths are taken from the current folder, and made absolute.
+
+    A mapping may hold a list of dicts or a `datasets.Dataset` for a task file, and any callable for a `file.py:name`.
     """
     changes = _parse_overrides(overrides or ())
     has_env = recipe is not None or bool({"name", "mix"} & set(_section(changes, "env")))
@@ -111,7 +115,8 @@ def recipe_names() -> list[str]:
 
 def to_yaml(config: Config) -> str:
     """Text that `read_stored_config` reads back as the same config, credentials aside."""
-    return OmegaConf.to_yaml(OmegaConf.create(without_secrets(dataclasses.asdict(config), marked=True)))
+    settings = map_given(str, dataclasses.asdict(config))
+    return OmegaConf.to_yaml(OmegaConf.create(without_secrets(settings, marked=True)))
 
 
 def read_stored_config(path: Path, overrides: Iterable[str] = ()) -> Config:
@@ -124,7 +129,12 @@ def _resolve(tree: Tree) -> Any:
     if deeper_than(tree, _MAX_DEPTH):
         raise InputError(f"The config's {_TOO_DEEP}")
     try:
-        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+        return with_given(OmegaConf.to_container(OmegaConf.create(map_given(str, tree)), resolve=True), tree)
+    except UnsupportedValueType as error:
+        raise InputError(
+            f"{error.full_key} cannot hold an object of the class {type(error.value).__name__}. A setting is plain "
+            "data, a class or a function. To hand an object to your code, bind it with functools.partial."
+        ) from error
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
@@ -186,8 +196,9 @@ def _parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Tree:
     tree: Tree = {}
     if isinstance(overrides, Mapping):
         for key, value in overrides.items():
+            value = as_setting(value, key, _MAX_DEPTH)
             for part in reversed(key.split(".")):
-                value = {part: os.fspath(value) if isinstance(value, os.PathLike) else value}
+                value = {part: value}
             tree = _deep_merge(tree, value)
         return tree
     for override in [overrides] if isinstance(overrides, str) else overrides:
@@ -212,9 +223,8 @@ def _section(tree: Tree, name: str) -> Tree:
 
 def _merge(base: Tree, changes: Tree) -> Tree:
     old, new = _section(base, "env"), _section(changes, "env")
-    if (
-        "name" in old and new.get("name", old["name"]) != old["name"]
-    ):  # one environment's options mean nothing to another
+    is_another = "name" in old and new.get("name", old["name"]) != old["name"] and not is_lost(old["name"])
+    if is_another:  # one environment's options mean nothing to another
         base = {**base, "env": {key: value for key, value in old.items() if key != "options"}}
     return _deep_merge(base, changes)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from erl.config.fields import build
 from erl.config.schema import DEMO_MODEL, Config
+from erl.system.given import ROWS, is_unnamed
 from erl.system.nesting import map_text
 
 _FILES = [
@@ -51,7 +52,7 @@ def _changed(options: Any, changes: dict[str, Callable[[Any], Any]]) -> Any:
 
 
 def _file(path: Any) -> Any:
-    if not isinstance(path, str) or path.startswith("hf://"):
+    if not isinstance(path, str) or path.startswith("hf://") or is_unnamed(path):
         return path
     return os.path.abspath(os.path.expanduser(path))
 
@@ -109,6 +110,8 @@ class Move:
             return stored.keys() == given.keys() and all(self.is_same(stored[key], given[key]) for key in stored)
         if isinstance(stored, list | tuple) and isinstance(given, list | tuple):
             return len(stored) == len(given) and all(map(self.is_same, stored, given))
+        if is_unnamed(stored) or is_unnamed(given):
+            return _is_same_object(stored, given)
         if stored == given or not (_is_path(stored) and _is_path(given)):
             return stored == given
         old_path, old_name = _split(stored)
@@ -136,6 +139,13 @@ class Move:
         path, name = _split(text)
         has_moved = _is_path(path) and not os.path.exists(path) and os.path.exists(self._along(path))
         return self._along(path) + name if has_moved else text
+
+
+def _is_same_object(stored: Any, given: Any) -> bool:
+    """A program's object may since have moved to a file, or the other way. Rows have fingerprints besides."""
+    if not (isinstance(stored, str) and isinstance(given, str)):
+        return False
+    return ROWS in (stored, given) or stored.rpartition(":")[2] == given.rpartition(":")[2]
 
 
 def _is_path(value: Any) -> bool:

@@ -34,7 +34,7 @@ class ModelConfig:
 class SourceConfig:
     """One environment and its tasks."""
 
-    name: str = setting("frozenlake", "A built-in environment, `module:Class` or `file.py:Class`.")
+    name: str | Code = setting("frozenlake", "A built-in environment, `module:Class` or `file.py:Class`.")
     train: str | None = setting(None, "Training tasks. Null: generated or downloaded ones, where there are any.")
     eval: str | None = setting(None, "Evaluation tasks, likewise.", free=True)
     encoding: str | None = setting(None, "Of its files that are not Unicode, such as `cp1252`.", free=True)
@@ -306,7 +306,7 @@ class RunConfig:
     start_from: str | None = setting(
         None, "A run folder, or a checkpoint in one, to branch from. Keeps its weights, optimiser, memory and step."
     )
-    callbacks: tuple[str, ...] = setting(
+    callbacks: tuple[str | Code, ...] = setting(
         (), "Functions, each `file.py:name`, called after every step with an `erl.FinishedStep`."
     )
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where metrics also go.")

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import logging
+import pickle
 import pkgutil
 import pprint
 from collections import Counter
@@ -73,6 +74,8 @@ def open_suites(env: EnvConfig, seed: int) -> dict[str, Suite[Any]]:
             )
         refuse_hidden(source.options, f"{key}.options")
         suites[name] = pkgutil.resolve_name(BUILT_IN.get(source.name, _CUSTOM))(name, source, key, seed)
+        if suites[name].place == "process":
+            pickle.dumps([source.name, source.options])  # a program's object refuses now if it cannot be sent
     return suites
 
 

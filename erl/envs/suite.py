@@ -70,6 +70,10 @@ class Suite(Generic[OptionsT]):
         """Refuse options that do not go together, or that need what is not installed."""
 
     @property
+    def place(self) -> RunIn:
+        return self.run_in if self.source.run_in == "auto" else self.source.run_in
+
+    @property
     def encoding(self) -> NamedEncoding:
         return NamedEncoding(f"{self.key}.encoding", self.source.encoding)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -10,10 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from erl.config.objects import settings_in
 from erl.config.schema import Config, EnvConfig
 from erl.envs.catalog import Source
+from erl.planning.object_digests import object_digest
 from erl.sft.chat_files import fingerprint, whole_fingerprint
 from erl.sft.demonstrations import Demonstration
+from erl.system.given import GivenCode, is_unnamed
 from erl.system.text import read_text
 from erl.system.user_code import file_digest, import_graph
 from erl.types import Task
@@ -55,7 +59,7 @@ def evaluation_digest(config: Config, sources: Mapping[str, Source], tasks: Mapp
     ]
     temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
     sampling = [float(temperature), float(config.eval.top_p), config.eval.top_k]
-    code = code_digests(list(_environment_places(config.env)))
+    code = _file_digests(list(_environment_places(config.env))) | _object_digests(config.env)
     return int(digest([sorted(contents), sampling, sorted(code.values())])[:8], 16)
 
 
@@ -66,7 +70,26 @@ def code_places(config: Config) -> list[str]:
     return [*_environment_places(config.env), *_places(extensions)]
 
 
-def code_digests(places: Sequence[str]) -> dict[str, str]:
+def code_digests(config: Config) -> dict[str, str]:
+    """Of each of the user's files by its path, and of each of a program's objects by its name."""
+    return _file_digests(code_places(config)) | _object_digests(config)
+
+
+def given_objects(settings: Config | EnvConfig) -> list[GivenCode]:
+    """The functions and classes that no file holds."""
+    values = (value for _, value in settings_in(dataclasses.asdict(settings), ""))
+    return [value for value in values if isinstance(value, GivenCode) and is_unnamed(value)]
+
+
+def _object_digests(settings: Config | EnvConfig) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    for given in given_objects(settings):
+        name = f"{given} of {given.key}"
+        digests[name] = digests.get(name, "") + object_digest(given.code)  # callbacks may share a name
+    return digests
+
+
+def _file_digests(places: Sequence[str]) -> dict[str, str]:
     """By path, those of the named files and of the user's files that they import."""
     return {str(module.path): file_digest(module.path) for module in sorted(import_graph(places))}
 

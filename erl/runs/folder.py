@@ -29,6 +29,7 @@ from erl.runs.scores import best_is_comparable, comparable, marked_if_changed
 from erl.runs.settings import LOCK, check_resumable, has_trained, stored_config
 from erl.runs.weights import BEST, MODEL, our_files, whole_export
 from erl.system.files import PARTIAL, begin_folder, flush, publish_folder, write_atomically
+from erl.system.given import is_unnamed
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.system.user_code import file_digest
@@ -203,7 +204,7 @@ class RunFolder:
             log.warning(f"Edited since the last start: {', '.join(edited)}. The new code runs from step {step + 1} on.")
             self._note_edit(edited, step, while_running=False)
         self._note(code=code)
-        self._unedited = dict(code)
+        self._unedited = {path: digest for path, digest in code.items() if not is_unnamed(path)}
 
     @_on_first
     def note_edits(self, step: int) -> None:

@@ -24,6 +24,7 @@ from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import CONFIG, SFT_STAGE, check_run, flattened, is_run, last_step
 from erl.system.files import PARTIAL
+from erl.system.given import is_unnamed
 from erl.system.secrets import refuse_hidden
 
 LOCK = ".lock"
@@ -215,7 +216,7 @@ def _needs_consent(key: str, value: Any, folder: Path, moved: bool) -> bool:
         return any(_needs_consent(f"{key}.{name}", item, folder, moved) for name, item in value.items())
     if isinstance(value, list | tuple):
         return any(_needs_consent(key, item, folder, moved) for item in value)
-    if not isinstance(value, str) or ":" not in value:
+    if not isinstance(value, str) or ":" not in value or is_unnamed(value):
         return False
     place = value.rpartition(":")[0]
     if place.endswith(".py"):

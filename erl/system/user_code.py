@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 
 from erl.errors import InputError, RunError, suggest
+from erl.system.given import INSTALLED, PLACE, GivenCode, is_unnamed
 
 T = TypeVar("T")
 
@@ -31,11 +32,11 @@ _added_folders: set[str] = set()  # to sys.path
 _digests: dict[UserModule, str] = {}
 _imports: dict[UserModule, set[UserModule]] = {}
 
-_INSTALLED = {"site-packages", "dist-packages"}
-
 
 def load_object(reference: str, key: str) -> Any:
     """What `reference` names. `key` is where it stands in the config."""
+    if isinstance(reference, GivenCode) and is_unnamed(reference):
+        return reference.code
     place, _, name = reference.rpartition(":")
     if not place or not name:
         raise InputError(f"{key}: expected file.py:name or module:name, not {reference!r}.")
@@ -48,6 +49,8 @@ def load_object(reference: str, key: str) -> Any:
 
 def import_place(place: str, key: str) -> ModuleType:
     """A file or module, run once, or again after `forget_edited`. Its folder and the current one are importable."""
+    if place == PLACE:
+        raise InputError(f"{key} was a Python object, which a run folder does not hold. Give it again.")
     with _importing:
         _make_importable(os.getcwd())
         try:
@@ -221,7 +224,7 @@ def import_folders(places: Iterable[str]) -> list[Path]:
     folders = [Path.cwd()]
     for place in places:
         folders += [file_of(place).parent] if _is_file(place) else _folders_of_package(place.partition(".")[0])
-    return [folder for folder in dict.fromkeys(folders) if _INSTALLED.isdisjoint(folder.parts)]
+    return [folder for folder in dict.fromkeys(folders) if INSTALLED.isdisjoint(folder.parts)]
 
 
 def file_of(place: str) -> Path:

@@ -17,6 +17,7 @@ from erl.system.progress import report_progress
 from erl.system.text import NamedEncoding, check_size, open_text
 from erl.tasks.csv_rows import csv_rows
 from erl.tasks.json_rows import json_rows
+from erl.tasks.listed import Listed
 
 MAX_BYTES = 2 << 30
 MAX_ROWS = 2_000_000
@@ -89,10 +90,10 @@ def stream_rows(
 
     Parquet fills each object with nulls for the fields of all the others.
     """
-    files = matching_files(path)
+    files = [] if isinstance(path, Listed) else matching_files(path)
     reading = _Reading(expect, encoding, max_bytes, max_rows, keep_nulls)
     number = 0
-    for where, values in _filled_rows(files, reading):
+    for where, values in path.rows(keep_nulls) if isinstance(path, Listed) else _filled_rows(files, reading):
         if number == max_rows or (number == _COUNT_AHEAD_AT and _exceed(files, reading)):
             raise _too_many(path, max_rows)
         yield Row(values, where, number)
@@ -103,6 +104,8 @@ def stream_rows(
 
 def matching_files(path: Path) -> list[Path]:
     """The file itself, or the shards that a pattern such as train-*.parquet stands for."""
+    if isinstance(path, Listed):
+        raise InputError(f"{path}: this environment reads its files themselves. Save the rows as {_FORMATS}.")
     files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
     if not files:
         raise InputError(f"{path}: no such file.")

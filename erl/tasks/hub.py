@@ -11,7 +11,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from erl.errors import InputError
+from erl.system.given import GivenRows
 from erl.system.progress import report_progress
+from erl.tasks.listed import Listed
 
 _ADDRESS = re.compile(
     r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?/(?P<files>[^/].*)"
@@ -20,6 +22,8 @@ _ADDRESS = re.compile(
 
 def local_path(given: str) -> Path:
     """The file or pattern on this machine. What lies on the Hub is first fetched into the Hub's own cache."""
+    if isinstance(given, GivenRows):
+        return Listed.of(given)
     return _fetched(given) if given.startswith("hf://") else Path(given).expanduser()
 
 

@@ -10,17 +10,21 @@ from collections.abc import Iterator
 
 import torch
 
+from erl.config.objects import settings_in
 from erl.config.schema import DEMO_MODEL
 from erl.demo.warm_start import demo_model
-from erl.errors import RunError
+from erl.errors import InputError, RunError
+from erl.planning.fingerprints import digest
 from erl.planning.memory.plan import Plan
 from erl.planning.memory.remedies import advice
-from erl.planning.preflight import AnyInputs
+from erl.planning.preflight import AnyInputs, Inputs
 from erl.system.cuda import tuned_for_gpu
 from erl.system.files import cache_folder, require_utf8
+from erl.system.given import GivenRows
 from erl.system.hardware import keep_freed_memory, return_freed_memory
 from erl.system.processes.ranks import Ranks, joined_ranks
 from erl.system.progress import report_progress
+from erl.tasks.listed import Listed
 
 _TINY = 2_000_000  # parameters; below this a second thread costs more in waiting than it saves
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|memory utilization", re.IGNORECASE)
@@ -43,6 +47,8 @@ def working(inputs: AnyInputs) -> Iterator[tuple[AnyInputs, Ranks]]:
         stack.callback(torch.set_num_threads, threads)
         report_progress("joining the ranks")
         ranks = stack.enter_context(joined_ranks())
+        if ranks.size > 1:
+            _require_same_rows(inputs, ranks)
         if ranks.device.type == "cpu":
             if inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
                 return_freed_memory()
@@ -52,6 +58,17 @@ def working(inputs: AnyInputs) -> Iterator[tuple[AnyInputs, Ranks]]:
         else:
             stack.enter_context(tuned_for_gpu(inputs.config.sampler.deterministic))
         yield dataclasses.replace(inputs, model=made(inputs.model, inputs.config.seed)), ranks
+
+
+def _require_same_rows(inputs: Inputs, ranks: Ranks) -> None:
+    """Each rank has run the script that made them."""
+    settings = settings_in(dataclasses.asdict(inputs.config), "")
+    for given in (value for _, value in settings if isinstance(value, GivenRows)):
+        if len(set(ranks.gather(digest(list(Listed.of(given).rows(keep_nulls=True)))))) > 1:
+            raise InputError(
+                f"{given.key}: the ranks were given different rows, or the same in another order. Give every rank "
+                "all of them, and a seed to whatever shuffles or splits them."
+            )
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import erl
-from erl.planning.fingerprints import code_digests, code_places
+from erl.planning.fingerprints import code_digests
 from erl.planning.preflight import read_for_training
 from erl.runs.history import check_run, read_metrics
 from erl.runs.weights import choose_weights
@@ -159,4 +159,4 @@ def test_the_script_of_a_command_is_code_and_its_log_is_not(tmp_path, monkeypatc
     for name, text in {"agent.js": "", "out.log": "", "looping.py": "import tools", "tools.py": ""}.items():
         (tmp_path / name).write_text(text)
     config = erl.load_config(None, ["env.name=agent", f"env.options.command={command}"])
-    assert set(code_digests(code_places(config))) == {str(tmp_path / name) for name in files}
+    assert set(code_digests(config)) == {str(tmp_path / name) for name in files}

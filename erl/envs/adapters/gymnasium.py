@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from erl.config.fields import setting
+from erl.config.fields import Code, setting
 from erl.envs.actions import read_word
 from erl.envs.answers import nested
 from erl.envs.protocol import Env, Start, Step
 from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.suite import SeedOptions, Split, Suite, read_seed
 from erl.errors import InputError, require_extra
+from erl.system.given import GivenCode
 from erl.system.seeds import stable_seed
 from erl.system.user_code import import_place, load_object
 from erl.tasks.files import Row
@@ -26,7 +27,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 @dataclass(frozen=True)
 class GymnasiumOptions(SeedOptions):
-    id: str | None = setting(None, "A registered id, `module:id` to import a module first, or `file.py:Class`.")
+    id: str | Code | None = setting(None, "A registered id, `module:id` to import a module first, or `file.py:Class`.")
     kwargs: dict[str, Any] = setting(
         {}, "Arguments for the environment. With `render_mode: ansi` its drawing is shown."
     )
@@ -123,7 +124,7 @@ class GymnasiumSuite(Suite[GymnasiumOptions]):
             raise InputError(f"Set {key} to a Gymnasium environment, such as Taxi-v4 or file.py:Class.")
         place, _, short = name.rpartition(":")
         try:
-            if place and isinstance(getattr(import_place(place, key), short, None), type):
+            if isinstance(name, GivenCode) or (place and isinstance(getattr(import_place(place, key), short, 0), type)):
                 env = load_object(name, key)(**arguments)
             else:  # the checker would reject text that strays from a declared character set
                 env = gymnasium.make(short, **{"disable_env_checker": True, **arguments})

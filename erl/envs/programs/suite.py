@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
-from erl.config.fields import setting
+from erl.config.fields import Code, setting
 from erl.envs.programs.program import HOST, AgentCommand, AgentFunction, Llm
 from erl.envs.protocol import Env, Step
 from erl.envs.suite import RowSuite
@@ -30,7 +30,9 @@ _NO_TRACING = {
 
 @dataclass(frozen=True)
 class AgentOptions:
-    function: str | None = setting(None, "Your agent as `file.py:name` or `module:name`: a function of (task, llm).")
+    function: str | Code | None = setting(
+        None, "Your agent as `file.py:name` or `module:name`: a function of (task, llm)."
+    )
     command: tuple[str, ...] = setting((), "Or your agent as a command, in a list of words.")
 
 

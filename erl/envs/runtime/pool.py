@@ -84,13 +84,12 @@ class EnvPool:
     def runner_for(self, record: Record) -> _Runner:
         source = record.task.source
         suite = self.suites[source]
-        place = suite.run_in if suite.source.run_in == "auto" else suite.source.run_in
-        if place == "process" or source in self._using_signals:
+        if suite.place == "process" or source in self._using_signals:
             if source not in self._workers:
                 self._workers[source] = Workers(suite)
             return _ProcessRunner(suite, self._workers[source].choose(record.task), record, self.serial)
         env = CheckedEnv(suite, record.task.data, record.max_characters)
-        if place == "inline":
+        if suite.place == "inline":
             return _InlineRunner(env)
         thread = CallThread()
         self._threads.add(thread)

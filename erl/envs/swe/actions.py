@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-from erl.config.fields import setting
+from erl.config.fields import Code, setting
 from erl.envs.replies import CutOff, without_thoughts
 from erl.envs.swe.records import FileDiff, split_files
 from erl.envs.swe.sandbox import Outcome, Refusal, Sandbox
@@ -38,7 +38,7 @@ class SweOptions:
     reward: Literal["binary", "share", "judge"] = setting(
         "share", "`share` is the share of `FAIL_TO_PASS` tests fixed, and 0 if a `PASS_TO_PASS` test breaks."
     )
-    judge: str | None = setting(None, "For `reward: judge`: `file.py:function` or `module:function`.")
+    judge: str | Code | None = setting(None, "For `reward: judge`: `file.py:function` or `module:function`.")
     repositories: str | None = setting(None, "For bubblewrap: a folder of `INSTANCE_ID/repo` and `INSTANCE_ID/venv`.")
     container: str | None = setting(None, "A command that starts a task's image, to use in place of bubblewrap.")
     command_seconds: float = setting(60.0, "Time limit of one command of the model's.", above=0)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from erl.config.fields import setting
+from erl.config.fields import Code, setting
 from erl.envs.answers import gold_answers, nested
 from erl.envs.protocol import Env, Start, Step, succeeded
 from erl.envs.runtime.checks import WrongType, checked_reward, checked_start
@@ -37,7 +37,7 @@ _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "input")
 
 @dataclass(frozen=True)
 class RewardOptions:
-    function: str | None = setting(None, "Anything that `reward` takes.")
+    function: str | Code | None = setting(None, "Anything that `reward` takes.")
     weight: float = setting(1.0, "Its factor in the sum.")
     required: bool | None = setting(None, "Whether success needs it. Null: if its weight is positive.")
     criteria: str | None = setting(None, "For `judge`: in place of `judge.criteria`.")
@@ -84,7 +84,7 @@ def check_rewards(rewards: Mapping[str, RewardOptions], key: str) -> None:
 
 
 def load_reward(options: RewardOptions, key: str, judge: JudgeOptions, judge_key: str) -> Reward:
-    name = str(options.function)
+    name = options.function or ""
     if name == "judge":
         return Reward(Judge(judge, options.criteria, judge_key), options, key)
     if name == "math":
@@ -100,7 +100,7 @@ def _users_function(name: str, key: str) -> Any:
 
 @dataclass(frozen=True)
 class TableOptions:
-    reward: str | None = setting(
+    reward: str | Code | None = setting(
         "exact", "`exact`, `f1`, `number`, `math`, `judge`, or your function as `file.py:name` or `module:name`."
     )
     system: str | None = setting(None, "The system prompt of rows that have none; null says how to mark the answer.")

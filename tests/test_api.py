@@ -1,0 +1,247 @@
+"""Training from Python: rows and callables in place of files, and `erl.Run`."""
+
+import functools
+import json
+import logging
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import erl
+from erl.cli import evaluate, export, report
+from erl.planning.preflight import read_for_training
+from tests import needs, tiny
+from tests.echo import ANSWERS, Echo
+
+ROWS = [{"prompt": word, "answer": answer} for word, answer in ANSWERS.items()]
+
+
+@pytest.fixture
+def config_for(model, tmp_path):
+    def config_for(more, run="run"):
+        settings = {
+            "model": {"name": model, "dtype": "float32"},
+            "env": {"name": "table", "train": ROWS},
+            "rollout": {"max_turn_tokens": 2, "max_reflection_tokens": 2, "max_context_tokens": 128},
+            "algorithm.prompts": "bare",
+            "sampler.deterministic": True,
+            "train": {"steps": 1, "tasks_per_step": 3, "learning_rate": 1e-3},
+            "eval.every": 0,
+            "run.dir": tmp_path / run,
+        }
+        return erl.load_config(None, settings | more)
+
+    return config_for
+
+
+def length(reply, task):
+    return len(reply) / 10
+
+
+def scaled_by(scale):
+    return lambda reply, task: len(reply) / scale
+
+
+def first_rewards(folder, step=1):
+    return [episode["first"]["reward"] for episode in erl.Run(folder).episodes(step)]
+
+
+def test_a_list_and_a_closure_train_and_resume_as_files_do(config_for, tmp_path, caplog):
+    (tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    (tmp_path / "lengths.py").write_text("def length(reply, task):\n    return len(reply) / 10\n")
+    files = {"env.train": tmp_path / "rows.json", "env.options.reward": f"{tmp_path}/lengths.py:length"}
+    unbroken = erl.train(config_for(files | {"train.steps": 2}, "files"))
+    erl.train(config_for({"env.options.reward": scaled_by(10)}))
+    resumed = erl.train(config_for({"env.options.reward": scaled_by(10), "train.steps": 2}))
+    assert tiny.outcome(resumed) == tiny.outcome(unbroken)
+    assert len(set(first_rewards(resumed))) > 1
+    assert "Edited" not in caplog.text
+
+    erl.train(config_for({"env.options.reward": scaled_by(20), "train.steps": 3}))
+    assert re.findall("Edited.*", caplog.text) == [
+        "Edited since the last start: <python>:<lambda> of env.options.reward. The new code runs from step 3 on."
+    ]
+    with pytest.raises(erl.InputError, match=r"env\.train: the data has changed"):
+        erl.train(config_for({"env.options.reward": scaled_by(20), "env.train": ROWS[::-1]}))
+
+
+def test_what_a_run_does_to_an_object_is_no_edit_and_what_its_user_does_is(config_for, caplog):
+    class Counting:
+        def __init__(self):
+            self.calls = []
+            self.reward = 0.5
+
+        def score(self, reply, task):
+            self.calls.append(reply)
+            return self.reward
+
+    counting = Counting()
+    for steps in (1, 2):
+        erl.train(config_for({"env.options.reward": counting.score, "train.steps": steps}))
+    assert len(counting.calls) >= 24
+    assert "Edited" not in caplog.text
+    counting.reward = 0.25
+    erl.train(config_for({"env.options.reward": counting.score, "train.steps": 3}))
+    assert "Edited since the last start: <python>:score" in caplog.text
+
+
+def test_every_key_that_takes_code_takes_an_object_and_a_worker_gets_it(config_for):
+    class Graded(erl.Env):
+        def __init__(self, grade):
+            self.grade = grade
+
+        def reset(self, task):
+            return erl.Start("echo", task["prompt"])
+
+        def step(self, text):
+            return erl.Step(reward=self.grade(text, None), done=True)
+
+    class Forgetful:
+        def recall(self, task):
+            return ""
+
+        def update(self, episodes):
+            seen.append("memory")
+
+        def state(self):
+            return []
+
+    seen = []
+    objects = {
+        "env": {"name": Graded, "train": ROWS, "run_in": "process", "workers": 1, "options": {"grade": scaled_by(50)}},
+        "algorithm.estimator": lambda trajectories: seen.append("estimator") or [1.0] * len(trajectories),
+        "algorithm.loss": lambda tokens: seen.append("loss") or -tokens.logprobs,
+        "algorithm.memory": Forgetful,
+        "run.callbacks": [functools.partial(lambda word, finished: seen.append(word), "callback")],
+    }
+    run = erl.Run(erl.train(config_for(objects)))
+    assert set(seen) == {"estimator", "loss", "memory", "callback"}
+    for episode in run.episodes(1):
+        assert episode["first"]["reward"] == len(episode["first"]["turns"][0]["text"]) / 50
+
+
+def test_what_a_module_holds_is_stored_under_its_name(config_for):
+    assert config_for({"env.name": Echo}).env.name == "tests.echo:Echo"
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"env.train": []}, "env.train has no rows"),
+        ({"env.train": ["a.jsonl"]}, r"env.train\[0\]: a row must be a dict"),
+        ({"env.train": [*ROWS, {"answer": "a"}]}, r"env.train\[3\]: no value for prompt"),
+        ({"env.train": [ROWS[0] | {"tags": {"a"}}]}, r"env.train\[0\]\['tags'\] holds an object of the class set"),
+        ({"env.train": iter(ROWS)}, "not list_iterator. Put its rows in a list"),
+        ({"env.train": {"train": ROWS}}, "Of a DatasetDict, give one split"),
+        ({"env.name": Echo()}, "env.name cannot hold an object of the class Echo"),
+        ({"env.options.system": length}, "env.options.system must be text or null, not a function or class"),
+        ({"env.options.reward": lambda reply: 1}, "must be a function of two arguments"),
+        ({"train.ranks": 2}, "start it with torchrun"),
+        (
+            {"env.run_in": "process", "env.options.reward": functools.partial(min, threading.Lock())},
+            r"env.options.reward: min cannot be sent to a worker process .*lock.* Or set env.run_in=thread",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_run_begins(config_for, tmp_path, more, message):
+    with pytest.raises(erl.InputError, match=message):
+        erl.train(config_for(more))
+    assert not (tmp_path / "run").exists()
+
+
+@needs.package("datasets")
+def test_a_dataset_gives_the_tasks_that_its_list_does_in_any_format(config_for):
+    import datasets
+
+    rows = [row | {"sizes": [1, 2]} for row in ROWS]
+    dataset = datasets.Dataset.from_list(rows)
+    tasks = [
+        read_for_training(config_for({"env.train": each})).rl_tasks
+        for each in (rows, dataset, dataset.with_format("numpy"))
+    ]
+    assert tasks[0] == tasks[1] == tasks[2]
+
+
+def test_chats_may_be_a_list_too(config_for):
+    chats = [{"messages": [{"role": "user", "content": "sun"}, {"role": "assistant", "content": "a"}]}]
+    assert len(read_for_training(config_for({"algorithm.name": "sft", "sft.data": chats})).chats) == 1
+
+
+def test_commands_open_such_a_run_or_say_what_to_give(config_for, tmp_path, capsys):
+    class Local(Echo):
+        pass
+
+    rows = [{"words": "sun moon"}]
+    env = {"name": Local, "train": rows, "eval": rows, "options": {"dense": True}}
+    folder = erl.train(config_for({"env": env}))
+    assert report.main([str(folder), "--output", str(tmp_path / "page.html")]) == 0
+    assert export.main([str(folder), str(tmp_path / "exported")]) == 0
+    assert evaluate.main([str(folder)]) == 2
+    assert capsys.readouterr().err.endswith("add this to the command: env.name=FILE.py:Local env.eval=FILE\n")
+
+    files = [f"env.name={needs.ROOT}/tests/echo.py:Echo", f"env.eval={tiny.task_file(tmp_path)}", "eval.samples=16"]
+    assert evaluate.main([str(folder), "--json", *files]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["eval/reward"] > scores["eval/success"]  # `dense` is still in force
+
+
+def test_a_run_says_what_it_lacks(config_for, tmp_path, caplog):
+    run = erl.Run(erl.train(config_for({})))
+    assert [record["step"] for record in run.metrics] == [1]
+    assert (run.model / "config.json").is_file()
+    with pytest.raises(erl.InputError, match="no episodes of step 2"):
+        run.episodes(2)
+    with pytest.raises(erl.InputError, match="not a run folder"):
+        erl.Run(tmp_path)
+
+    def fail(finished):
+        raise OSError
+
+    with pytest.raises(erl.RunError):
+        erl.train(config_for({"train.steps": 3, "run.callbacks": [fail]}))
+    with caplog.at_level(logging.WARNING):
+        assert run.model.is_dir()
+    assert "holds step 1, and the run has reached step 2" in caplog.text
+
+
+SCRIPT = """
+import dataclasses, functools, re
+from erl.planning.object_digests import object_digest
+
+WORDS = {"sun", "moon", "star"}
+LIMIT = 3
+
+@functools.cache
+def helper(text):
+    return len(re.findall("a", text)) < LIMIT and text in WORDS
+
+@dataclasses.dataclass
+class Scorer:
+    weight: float
+
+    def __call__(self, reply, task):
+        return [self.weight * helper(word) for word in reply.split() if word not in {"x", "y"}]
+"""
+
+
+def digest_of(script, made="Scorer(1.0)"):
+    names = {"__name__": __name__}
+    exec(compile(script, "cell", "exec", dont_inherit=True), names)
+    return eval(f"object_digest({made})", names)
+
+
+def test_an_objects_digest_follows_what_it_does_and_not_where_it_stands():
+    original = digest_of(SCRIPT)
+    assert digest_of(f"\n# A note.\nunused = 1\n{SCRIPT}") == original
+    edits = [("LIMIT = 3", "LIMIT = 4"), ('"moon"', '"mars"'), ('"a"', '"b"'), ("weight *", "weight +"), ('"y"', '"z"')]
+    digests = [digest_of(SCRIPT.replace(*edit)) for edit in edits]
+    assert len({original, digest_of(SCRIPT, "Scorer(2.0)"), *digests}) == len(edits) + 2
+
+
+def test_an_objects_digest_is_the_same_in_every_process():
+    command = [sys.executable, "-c", f"{SCRIPT}\nprint(object_digest(Scorer(1.0)))"]
+    printed = [subprocess.check_output(command, cwd=needs.ROOT, env={"PYTHONHASHSEED": seed}) for seed in "12"]
+    assert printed[0] == printed[1]
