@@ -66,6 +66,7 @@ FAMILIES = [
         lora_note="experts by name, not on `out_proj`",
         no_vllm="vLLM has no CPU kernel for experts without a gate",
     ),
+    Family("Granite-4.0", "granitemoehybrid", ("full", "lora")),
     Family("Mistral", "mistral"),
     Family("Mistral-3", "mistral3", ("full",), torchvision=True),
     Family("Phi-2", "phi", ("vllm",)),

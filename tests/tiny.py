@@ -121,6 +121,18 @@ RECENT = {  # recurrent layers, experts, attention sinks, stored buffers
         "moe_shared_expert_intermediate_size": 32,
         **EXPERTS,
     },
+    "granitemoehybrid": {  # as granite-4.0-350m, which has neither experts nor recurrent layers
+        "layer_types": ["attention", "attention"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
     "phi3": {},
     "phi": {},
 }

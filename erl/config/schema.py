@@ -97,7 +97,7 @@ class SamplerConfig:
     )
     deterministic: bool = setting(False, "Repeat bit for bit, by running environment steps one at a time.", free=True)
     fused: bool = setting(
-        True, "Let the `transformers` sampler use its own forward pass and matrix products where it can.", free=True
+        True, "Let the `transformers` sampler join its matrix products, and pack them for a CPU.", free=True
     )
     url: str | None = setting(None, "A vLLM server to sample from.", free=True)
     weights_dir: str | None = setting(None, "A folder that the server reads too; null is in the run.", free=True)

@@ -32,7 +32,7 @@ from erl.models.loading import arithmetic_dtype, freeze_towers
 from erl.models.locate import check_trainable
 from erl.models.shape import Sizes
 from erl.models.weights.export import Exporter, ServedChat, distinct_state
-from erl.models.weights.shards import Shard, StoredTensors, write_together
+from erl.models.weights.shards import LowRank, Shard, StoredTensors, write_together
 from erl.models.weights.starting_weights import StartingWeights, starting_weights
 from erl.system.processes.ranks import Ranks
 from erl.types import Sample
@@ -124,16 +124,20 @@ class Learner:
         if isinstance(self._teacher, MovingAverage):
             self._teacher.follow()
 
-    def weights(self, *, checkpoint_format: bool) -> Iterator[tuple[str, Tensor]]:
-        """The policy's whole weights, one at a time, with any adapter merged in.
+    def weights(self, *, checkpoint_format: bool, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """The policy's whole weights, one at a time. Any adapter is merged in, or else left out.
 
         In checkpoint format they are all that an export holds. Otherwise they are the parameters, for a model that was
         loaded from the same folder, and so has the same buffers.
         """
         optimizer = self.optimizers["policy"]
-        if checkpoint_format:
-            return self._exporter.tensors(lora.merged_weights(self.model, distinct_state(self.model), optimizer))
-        return lora.merged_weights(self.model, self.model.named_parameters(), optimizer)
+        state = distinct_state(self.model) if checkpoint_format else self.model.named_parameters()
+        weights = lora.merged_weights(self.model, state, optimizer) if merged else lora.base_weights(state, optimizer)
+        return self._exporter.tensors(weights) if checkpoint_format else weights
+
+    def adapter(self) -> dict[str, LowRank] | None:
+        """By the name of each weight in memory. None unless all that is trained is an adapter on linear layers."""
+        return lora.low_rank_changes(self.model, self.optimizers["policy"])
 
     def shards(self) -> dict[str, list[Shard]]:
         """This rank's part of a checkpoint, by the stem of its files: views, valid until the next update."""

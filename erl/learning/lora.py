@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from erl.config.schema import ModelConfig
 from erl.errors import InputError, suggest
 from erl.models.loading import language_modules
-from erl.models.weights.shards import Tensors
+from erl.models.weights.shards import LowRank, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -86,14 +86,15 @@ def adapter_off(model: Any) -> Iterator[None]:
             layer.scaling[_ADAPTER] = scale
 
 
+def base_weights(state: Tensors, holder: Holder) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of `state` that are no adapter's, whole, under the names that they had without one."""
+    return ((plain_name(name), holder.whole(tensor)) for name, tensor in state if ".lora_" not in name)
+
+
 def merged_weights(model: Any, state: Tensors, holder: Holder) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of `state`, whole, under their names without an adapter. An adapted one is a new tensor, W + sBA."""
+    """The same, but that an adapted one is a new tensor, W + sBA."""
     layers = adapted_weights(model)
-    for wrapped_name, tensor in state:
-        if ".lora_" in wrapped_name:
-            continue
-        name = plain_name(wrapped_name)
-        whole = holder.whole(tensor)
+    for name, whole in base_weights(state, holder):
         yield name, whole + _change(layers[name], holder) if name in layers else whole
 
 
@@ -101,6 +102,20 @@ def merged_weights(model: Any, state: Tensors, holder: Holder) -> Iterator[tuple
 def _change(layer: Any, holder: Holder) -> Tensor:
     with holder.gathered([layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]):
         return layer.get_delta_weight(_ADAPTER)
+
+
+def low_rank_changes(model: Any, holder: Holder) -> dict[str, LowRank] | None:
+    """None if there is no adapter, or if it is also on stacked experts or another kind of layer."""
+    layers = adapted_weights(model)
+    if not layers or any(type(layer.base_layer) is not nn.Linear for layer in layers.values()):
+        return None
+    return {
+        name: LowRank(
+            holder.whole(layer.lora_A[_ADAPTER].weight),
+            holder.whole(layer.lora_B[_ADAPTER].weight) * layer.scaling[_ADAPTER],
+        )
+        for name, layer in layers.items()
+    }
 
 
 def adapter_weights(model: Any, holder: Holder) -> Iterator[tuple[str, Tensor]]:

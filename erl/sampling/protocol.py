@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from erl.types import Completion, Ids
 
 if TYPE_CHECKING:
-    from erl.models.weights.shards import Tensors
+    from erl.models.weights.shards import LowRank, Tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,14 +29,23 @@ class Completer(Protocol):
     async def sample(self, request: Request) -> Completion: ...
 
 
-class Sampler(Completer, Protocol):
-    reads_checkpoint_format: bool  # `load_weights` wants checkpoint names, not those of the model in memory
+class Trained(Protocol):
+    """All of the learner that a sampler uses. Every rank must ask for the same things, and read them to their end."""
 
+    def weights(self, *, checkpoint_format: bool, merged: bool = True) -> Tensors: ...
+
+    def adapter(self) -> dict[str, LowRank] | None: ...
+
+
+class Sampler(Completer, Protocol):
     def session(self) -> AbstractAsyncContextManager[None]:
         """`sample` works inside this. A session starts with an empty cache, so it does not depend on earlier ones."""
 
     def sleep(self) -> None:
-        """Give memory back until the next `load_weights`."""
+        """Give memory back until it next gets weights."""
+
+    def follow(self, learner: Trained, version: int) -> None:
+        """Wake with the learner's weights, of which it takes what it needs. Every rank must call it."""
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         """Wake with new weights. Every rank must call it, and it reads all of `weights`."""

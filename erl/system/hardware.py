@@ -53,10 +53,6 @@ def cpu_has_bfloat16() -> bool:
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info())
 
 
-def cpu_is_intel_with_avx512() -> bool:
-    return {"GenuineIntel", "avx512f"} <= _cpu_info()
-
-
 @functools.cache
 def _cpu_info() -> frozenset[str]:
     """The words in which Linux describes the processor."""

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,6 +24,13 @@ Tensors = Iterable[tuple[str, Tensor]]
 SHARD_BYTES = 512 << 20  # of a file, unless one tensor is larger
 
 _PLACES = "shards"  # in a file's metadata: the `shape` and `start` of each of its tensors that is not whole
+
+
+class LowRank(NamedTuple):
+    """An adapter's change to a matrix, which is `up @ down`."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], with the adapter's scale
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
@@ -12,12 +13,11 @@ from erl.models.fast_path import enable_fast_path
 from erl.models.loading import autocast, freeze
 from erl.models.weights.shards import Tensors
 from erl.sampling.local.draw import draw
-from erl.sampling.local.fused import checked_fused_pass
-from erl.sampling.local.generation import Decoder, Generation
-from erl.sampling.local.packed import pack_linears
+from erl.sampling.local.generation import Decoder, Generation, forced_logits
 from erl.sampling.local.plain_decoder import PlainDecoder, best_batching
-from erl.sampling.local.tree_decoder import TreeDecoder, through_modules
-from erl.sampling.protocol import Request
+from erl.sampling.local.products import fast_products, plain_products
+from erl.sampling.local.tree_decoder import TreeDecoder
+from erl.sampling.protocol import Request, Trained
 from erl.sampling.pump import PumpedSampler
 from erl.types import Completion, Stop
 
@@ -25,58 +25,83 @@ from erl.types import Completion, Stop
 class TransformersSampler(PumpedSampler):
     """Takes over `model`, a float32 copy of its own. Weights that arrive in its type may be shared with it."""
 
-    reads_checkpoint_format = False
-
     def __init__(
         self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int, fused: bool = True
     ) -> None:
         super().__init__()
-        fast = enable_fast_path(model, "sampler")
-        batching = None if fast.tree else best_batching(model)
+        self._model = model
+        self._device = device
+        self._dtype = dtype
+        self._fast = enable_fast_path(model, "sampler")
+        self._batching = None if self._fast.tree else best_batching(model)
         first_name: dict[int, str] = {}
         self._aliases: dict[str, list[str]] = defaultdict(list)  # tied weights arrive once
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._aliases[first_name.setdefault(id(parameter), name)].append(name)
         freeze(model, dtype)
         model.to(device)
-        self._device = device
-        self._dtype = dtype
-        self.fused = checked_fused_pass(model, fast, dtype) if fused else None
-        self._joined = self.fused.joined if self.fused else []
-        self._packed = pack_linears(model) if fused and self.fused is None else []
-        self.decoder: Decoder
-        if batching is None:
-            self.decoder = TreeDecoder(model, self.fused or through_modules(model), fast, cache_tokens, dtype)
-        else:
-            self.decoder = PlainDecoder(model, cache_tokens, fast.long_after, batching)
+        self.products = fast_products(model, self._trial_logits, dtype) if fused else plain_products(model)
+        self.decoder = self._decoder(cache_tokens)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._names = {module: f"{name}.weight" for name, module in model.named_modules()}
+        self._loaders = {name: functools.partial(_share, parameter) for name, parameter in self._parameters.items()}
+        for product in self.products:
+            for index, layer in enumerate(product.layers):
+                self._loaders[self._names[layer]] = functools.partial(product.take, index)
+        self._keeps_base = False  # the weights under an adapter, which never change
         self._queue: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._version = 0
 
     def sleep(self) -> None:
-        for joined in self._joined:
-            joined.forget()
-        for packed in self._packed:
-            packed.forget()
-        for parameter in self._parameters.values():
-            parameter.data = parameter.new_empty(0)
+        if not self._keeps_base:
+            self.close()
+
+    def follow(self, learner: Trained, version: int) -> None:
+        adapter = learner.adapter()
+        if adapter is None:
+            self.load_weights(learner.weights(checkpoint_format=False), version)
+            return
+        if not self._keeps_base:
+            self.load_weights(learner.weights(checkpoint_format=False, merged=False), version)
+        self._keeps_base = self._device.type == "cpu"  # a card copies quickly, and needs the room for the update
+        for product in self.products:
+            product.adapt([adapter.pop(self._names[layer], None) for layer in product.layers])
+        if adapter:
+            raise RuntimeError(f"The sampler has no layer for the adapter of {sorted(adapter)[:3]}.")
+        self._version = version
 
     def load_weights(self, weights: Tensors, version: int) -> None:
-        self.sleep()
-        for joined in self._joined:
-            joined.make_room()
+        """Under the names of the model in memory."""
+        self.close()
         missing = set(self._aliases)
         for name, tensor in weights:
             missing.remove(name)
             for alias in self._aliases[name]:
-                _load(self._parameters[alias], tensor)
+                self._loaders[alias](tensor)
         if missing:
             raise RuntimeError(f"The weight sync left out {sorted(missing)[:3]}.")
         self._version = version
 
     def close(self) -> None:
-        self.sleep()
+        self._keeps_base = False
+        for product in self.products:
+            product.forget()
+        for parameter in self._parameters.values():
+            parameter.data = parameter.new_empty(0)
+
+    def _decoder(self, cache_tokens: int) -> Decoder:
+        if self._batching is None:
+            return TreeDecoder(self._model, self._fast, cache_tokens, self._dtype)
+        return PlainDecoder(self._model, cache_tokens, self._fast.long_after, self._batching)
+
+    def _trial_logits(self) -> torch.Tensor:
+        """After three prompts that begin alike, and after a further token each."""
+        vocabulary = self._model.get_input_embeddings().weight.shape[0]
+        rows = torch.randint(vocabulary, (3, 9), generator=torch.Generator().manual_seed(0))
+        rows[:, :4] = rows[0, :4].clone()
+        with torch.inference_mode(), autocast(self._device, self._dtype):
+            return forced_logits(self._decoder(rows.numel()), rows, (8, 8, 8), steps=2)
 
     def _add(self, number: int, request: Request) -> None:
         self._queue.append(Generation(number, request))
@@ -107,8 +132,5 @@ class TransformersSampler(PumpedSampler):
                 self._running.append(generation)
 
 
-def _load(parameter: torch.nn.Parameter, tensor: torch.Tensor) -> None:
-    if parameter.numel():  # it has a place in a larger matrix
-        parameter.data.copy_(tensor.detach())
-    else:
-        parameter.data = tensor.to(parameter.device, parameter.dtype)
+def _share(parameter: torch.nn.Parameter, tensor: torch.Tensor) -> None:
+    parameter.data = tensor.to(parameter.device, parameter.dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,26 +24,14 @@ from erl.types import Ids
 _PREFILL_TOKENS = 2048  # admit no more requests to a pass that has this many tokens
 _MAX_STATES = 8 * MAX_RUNNING
 
-# From the arguments that `run_tree` takes after the model, to the output layer's result for the wanted tokens.
-Forward = Callable[[Tensor, TreeLayout, Tensor, Tensor | None], Tensor]
-
-
-def through_modules(model: Any) -> Forward:
-    """The model's own layers, as `enable_fast_path` left them."""
-
-    def forward(tokens: Tensor, layout: TreeLayout, wanted: Tensor, long: Tensor | None) -> Tensor:
-        return model.get_output_embeddings()(run_tree(model, tokens, layout, wanted, long))
-
-    return forward
-
 
 class TreeDecoder:
     """Runs all requests, prompts and continuations alike, as one pass over their distinct uncached tokens."""
 
-    def __init__(self, model: Any, forward: Forward, fast: FastPath, cache_tokens: int, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, fast: FastPath, cache_tokens: int, dtype: torch.dtype) -> None:
         assert fast.head is not None
+        self._model = model
         self._device = model.device
-        self._forward = forward
         self._rule = fast.head
         self._long_after = fast.long_after
         self.cache = PrefixCache(cache_tokens)
@@ -104,7 +91,10 @@ class TreeDecoder:
         layout = TreeLayout(batch.chains, self.cache.size, device, store, batch.snapshots())
         tokens = torch.tensor(batch.tokens, device=device)
         long = torch.tensor(batch.long, device=device) if any(batch.long) else None
-        return self._rule(self._forward(tokens, layout, torch.tensor(batch.ends, device=device), long))
+        ends, places = np.unique(batch.ends, return_inverse=True)  # a group's members often have the same tokens
+        hidden = run_tree(self._model, tokens, layout, torch.from_numpy(ends).to(device), long)
+        output = self._model.get_output_embeddings()(hidden)
+        return self._rule(output.index_select(0, torch.from_numpy(places).to(device)))
 
 
 def _state_cache(model: Any, cache_tokens: int, dtype: torch.dtype) -> StateCache | None:

@@ -13,7 +13,7 @@ from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.models.locate import base_model
 from erl.models.weights.shards import Tensors
-from erl.sampling.protocol import Request
+from erl.sampling.protocol import Request, Trained
 from erl.sampling.pump import PumpedSampler
 from erl.sampling.vllm import internals
 from erl.system.cuda import expandable_segments, peak_memory
@@ -122,8 +122,6 @@ def _note_sleeping_memory() -> None:
 
 
 class VllmSampler(PumpedSampler):
-    reads_checkpoint_format = True
-
     def __init__(self, engine: Any) -> None:
         super().__init__()
         self._engine = engine
@@ -135,6 +133,9 @@ class VllmSampler(PumpedSampler):
             self._engine.sleep(level=2)  # drops the weights as well: new ones follow
             self._asleep = True
             _note_sleeping_memory()
+
+    def follow(self, learner: Trained, version: int) -> None:
+        self.load_weights(learner.weights(checkpoint_format=True), version)
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         if self._asleep:

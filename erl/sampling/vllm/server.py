@@ -19,7 +19,7 @@ import torch
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
 from erl.models.weights.shards import Tensors, write_together
-from erl.sampling.protocol import Request
+from erl.sampling.protocol import Request, Trained
 from erl.sampling.vllm.internals import for_reloading
 from erl.system.files import PARTIAL
 from erl.system.http import Client, Server, ServerFailed
@@ -47,8 +47,6 @@ _WAY_OUT = "An engine in this process samples it right: set sampler.url=null"
 
 
 class ServerSampler:
-    reads_checkpoint_format = True
-
     def __init__(
         self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int, model_type: str = ""
     ) -> None:
@@ -87,6 +85,9 @@ class ServerSampler:
 
     def sleep(self) -> None:
         """The server has devices of its own."""
+
+    def follow(self, learner: Trained, version: int) -> None:
+        self.load_weights(learner.weights(checkpoint_format=True), version)
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         stream = for_reloading(self._model_type, weights)

@@ -83,8 +83,7 @@ class Trainer:
         if self.learner is not None and self.sampler is not None and not self._synced:
             report_progress("sending weights to the sampler")
             self.feed.pause()
-            weights = self.learner.weights(checkpoint_format=self.sampler.reads_checkpoint_format)
-            self.sampler.load_weights(weights, self.done)
+            self.sampler.follow(self.learner, self.done)
             self._synced = True
 
     def _collect(self, step: int) -> tuple[list[Episode], Metrics]:

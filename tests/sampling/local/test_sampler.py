@@ -136,14 +136,15 @@ def test_each_distinct_token_is_computed_once_across_turns_members_and_tasks(kin
     )  # a cached token is run again when its logits are wanted
 
 
-@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("lora", ["lora_rank: 0", "lora_rank: 4", "lora_rank: 4, lora_targets: [v_proj, down_proj]"])
 def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lora, tmp_path, monkeypatch):
-    monkeypatch.setattr("erl.sampling.local.packed._LARGE", 0)  # so that these small weights have packed copies too
-    learner, sampler = made.learner(model, f"model.lora_rank={lora}"), sampler_for(model)
+    monkeypatch.setattr("erl.sampling.local.products._LARGE", 0)  # so that these small weights are packed too
+    learner, sampler = made.learner(model, f"model={{{lora}}}"), sampler_for(model)
+    sampler.follow(learner, version=0)
     before = converse(sampler, prompts())
     sampler.sleep()
     learner.update(made.varied_samples(), 1, 0.05)
-    sampler.load_weights(learner.weights(checkpoint_format=False), version=1)
+    sampler.follow(learner, version=1)
     after = converse(sampler, prompts())
     learner.export_model(tmp_path, Chat(tiny.tokenizer()))
     assert_drawn_from(tmp_path, after)
