@@ -12,7 +12,10 @@ from typing import Any
 Stored = Mapping[str, Any]
 
 # A key that a run did not store takes its default. These are the keys whose default is not what such a run did.
-SETTINGS_BEFORE_THEIR_KEYS = {"algorithm": {"distill_when": "rewarded"}}
+SETTINGS_BEFORE_THEIR_KEYS = {
+    "algorithm": {"distill_when": "rewarded"},
+    "model": {"history": "sampled"},
+}
 
 _UNKNOWN_DIGEST = 0
 _UNLISTED_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5})?\.safetensors(\.index\.json)?")

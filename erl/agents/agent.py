@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from erl.chat.call_formats import Tools
 from erl.chat.chat import Chat
 from erl.config.schema import EvalConfig, RolloutConfig
 from erl.envs.runtime.checks import shortened
 from erl.sampling.protocol import Completer, Request
 from erl.system.seeds import stable_seed
-from erl.types import Attempt, Call, Completion, Ids, Reply, Task
+from erl.types import Attempt, Call, Completion, Ids, Message, Reply, Task
 
 Key = tuple[int | str, ...]  # names a place in a run; its hash seeds the request made there
 
@@ -111,7 +112,16 @@ class CallLog:
     def calls(self) -> tuple[Call, ...]:
         return tuple(self._calls)
 
-    def add(self, prompt_ids: Ids, completion: Completion, reply: Reply, lessonless_ids: Ids | None = None) -> int:
+    def add(
+        self,
+        prompt_ids: Ids,
+        completion: Completion,
+        reply: Reply,
+        lessonless_ids: Ids | None = None,
+        *,
+        messages: Sequence[Message] = (),
+        tools: Tools = (),
+    ) -> int:
         """Returns the call's index. `lessonless_ids` is the whole prompt as it would have been with no lesson."""
         if lessonless_ids is None:
             lessonless_ids = prompt_ids
@@ -119,7 +129,7 @@ class CallLog:
         row = self._rows[number]
         added = prompt_ids[len(row.ids) :]
         lessonless_added = lessonless_ids[len(row.lessonless_ids) :]
-        call = Call(number, added, completion, reply)
+        call = Call(number, added, completion, reply, messages=tuple(messages), tools=tuple(tools))
         if lessonless_added != added:
             call = replace(call, lessonless_ids=lessonless_added)
         self._calls.append(call)

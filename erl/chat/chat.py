@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from erl.chat.call_formats import Tools
-from erl.chat.messages import reply_message, with_reasoning_apart
-from erl.chat.template import ANSWER, QUESTION, REPLY, THINKING, USER, probe, uses_tools
+from erl.chat.messages import reply_message, with_reasoning_apart, without_reasoning
+from erl.chat.template import ANSWER, QUESTION, REPLY, USER, probe, trial_chat, uses_tools
 from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.errors import InputError, warn_once
 from erl.types import Completion, Ids, Message, Reply, Stop, ToolCall
-
-log = logging.getLogger(__name__)
 
 TOOLS_TEMPLATE = "tools_template.jinja"
 _SLACK = 16  # ids by which a prompt's opening of a reply may be longer than that of a plain chat
@@ -40,8 +38,25 @@ class Demonstrated:
     reply: Reply
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """A reply, with the messages that it answered."""
+
+    messages: Sequence[Message]
+    ids: Ids
+    reply: Reply
+
+
 class Chat:
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = (), options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        options: Mapping[str, Any] | None = None,
+        *,
+        as_served: bool = True,
+    ) -> None:
+        """Unless `as_served`, a history keeps every sampled token, whatever the template would make of it."""
         if not tokenizer.chat_template:
             raise InputError(f"model.name: {tokenizer.name_or_path} has no chat template. Set model.chat_template.")
         self.tokenizer = tokenizer
@@ -56,16 +71,44 @@ class Chat:
         self.prompt = functools.lru_cache(256)(self._prompt)
         self._after_reply = functools.lru_cache(1024)(self._encode_after_reply)
         self._plain_turn = functools.lru_cache(1024)(self._write_plain_turn)
-        if self._rewrites_history():
-            log.warning(
-                "This chat template rewrites earlier turns (it may drop their reasoning). Training keeps every token "
-                "that was sampled, so serving the model through the template will show it another history."
+        self._as_served = as_served
+        self._only_appends = functools.cache(self._try_appending)
+        if not as_served and not self._only_appends(False, True):
+            warn_once(
+                "This chat template rewrites earlier turns (it may drop their reasoning). model.history=sampled keeps "
+                "every token, so serving the model through the template will show it another history."
             )
 
     def render(self, messages: Sequence[Message], tools: Tools = (), limit: int | None = None) -> Ids:
         """A whole history, with the next reply opened. InputError if the template refuses it."""
         self._note_plain_tools(messages, tools)
-        return self._codec.encode(self._within(limit, self._template.write(messages, tools)))
+        return self._codec.encode(self._within(limit, self._write(messages, tools)))
+
+    def rewritten(
+        self, sampled: Sampled, messages: Sequence[Message], tools: Tools = (), limit: int | None = None
+    ) -> Ids | None:
+        """The prompt for `messages`, which go on from `sampled`, if a server may change what the model read and wrote.
+
+        None if it would only add to that, so that the prompt is the ids so far and a `continuation`.
+        """
+        if not self._as_served or not self._may_rewrite(sampled, messages, tools):
+            return None
+        try:
+            return self.render(messages, tools, limit)
+        except InputError:  # a reply that the template cannot hold, as two calls for gpt-oss, has no served form
+            return None
+
+    def _may_rewrite(self, sampled: Sampled, messages: Sequence[Message], tools: Tools) -> bool:
+        template = self._template
+        if not template.may_think:
+            return not self._only_appends(bool(tools), False)
+        thoughts = [_thought(message) for message in messages]
+        had = [*map(_thought, sampled.messages), sampled.reply.reasoning]
+        if thoughts[: len(had)] != had:  # the client dropped one
+            return True
+        if not sampled.reply.reasoning and re.search(template.channel.empty_thought, self._codec.decode(sampled.ids)):
+            return True  # an empty thought, of which no message tells
+        return not self._only_appends(bool(tools), any(thoughts))
 
     def _prompt(self, system: str, user: str, limit: int | None = None) -> Ids:
         """The ids that come before the first reply."""
@@ -75,16 +118,18 @@ class Chat:
         self, reply_ids: Ids, reply: Reply, messages: Sequence[Message], tools: Tools = (), limit: int | None = None
     ) -> Ids:
         """The ids between a reply and the next: whatever the reply lacks of its turn's end, and `messages`."""
+        following = self._following(reply, messages, tools)
+        return self._after_end(reply_ids, self._codec.encode(self._within(limit, following)))
+
+    def _following(self, reply: Reply, messages: Sequence[Message], tools: Tools) -> str:
         if reply.tool_calls and self._template.has_tools:
             calls = [ToolCall(call.name or "unknown", {}) for call in reply.tool_calls]
             if not self._template.has_parallel_calls:  # a model may make several all the same
                 del calls[1:]
             calls[-1] = replace(calls[-1], arguments={"marker": REPLY})
             stand_in = reply_message(Reply("", tool_calls=tuple(calls)), _call_ids(reply, messages))
-            following = self._ends.split(self._template.after(REPLY, [QUESTION, stand_in, *messages], tools))[1]
-        else:
-            following = self._template.after(REPLY, [QUESTION, ANSWER, *messages], tools)
-        return self._after_end(reply_ids, self._codec.encode(self._within(limit, following)))
+            return self._ends.split(self._template.after(REPLY, [QUESTION, stand_in, *messages], tools))[1]
+        return self._template.after(REPLY, [QUESTION, ANSWER, *messages], tools)
 
     def bridge(self, reply_ids: Ids, observation: str, limit: int | None = None) -> Ids:
         """`continuation`, for a chat without tools and one message of the user's."""
@@ -113,7 +158,7 @@ class Chat:
         for index in indexes:
             message = messages[index]
             turn = self._turn(message, tools)
-            prompt, body = self._template.after_prompt(self._template.write(messages[:index], tools), turn)
+            prompt, body = self._template.after_prompt(self._write(messages[:index], tools), turn)
             self._within(limit, prompt + body)
             if text and prompt.startswith(text):
                 prompt_ids = ids + self._codec.encode_after(text, prompt.removeprefix(text))
@@ -130,6 +175,12 @@ class Chat:
         self.tokenizer.save_pretrained(folder)
         if not self._template.has_tools:
             (folder / TOOLS_TEMPLATE).write_text(self._template.with_plain_tools, encoding="utf-8")
+
+    def _write(self, messages: Sequence[Message], tools: Tools) -> str:
+        """A server takes a thought out of a reply's text, and a template with no field for it never sees it again."""
+        if self._as_served and self._template.may_think and self._template.reasons_inline:
+            messages = [without_reasoning(message) for message in messages]
+        return self._template.write(messages, tools)
 
     def _within(self, limit: int | None, marked: str) -> str:
         """The text, or TooLong, which is found by encoding little more of it than would fit."""
@@ -179,13 +230,29 @@ class Chat:
                 f"as plain text. To serve the model in the same way, use {TOOLS_TEMPLATE} from its folder."
             )
 
-    def _rewrites_history(self) -> bool:
-        opened = self._template.write([QUESTION])
-        for reply in (ANSWER, THINKING):
-            sampled = self._template.after_prompt(opened, self._turn(reply, ()))
-            if not self._template.write([QUESTION, reply, QUESTION]).startswith("".join(sampled)):
-                return True
-        return False
+    def _try_appending(self, with_tools: bool, with_thoughts: bool) -> bool:
+        """Whether each prompt of such a chat is the one before, its reply as it is sampled, and a continuation."""
+        messages, tools, turns = trial_chat(with_tools=with_tools, with_thoughts=with_thoughts)
+        try:
+            for reply, answer in turns:
+                grown = self._appended(self._write(messages, tools), reply, answer, tools)
+                messages += [reply_message(reply), answer]
+                if grown != self._write(messages, tools):
+                    return False
+        except InputError:  # it refuses some such chats, and so has to see each whole
+            return False
+        return True
+
+    def _appended(self, prompt: str, reply: Reply, answer: Message, tools: Tools) -> str:
+        message = reply_message(reply)
+        _, body = self._template.after_prompt(prompt, self._template.demonstrated_turn(message, tools))
+        end = self._end_of(message, last=True)
+        following = self._following(reply, [answer], tools)
+        return prompt + body + (following if following.lstrip().startswith(end) else end + following)
+
+
+def _thought(message: Message) -> str:
+    return message.get("reasoning_content", "").strip()
 
 
 def _call_ids(reply: Reply, messages: Sequence[Message]) -> list[str]:

@@ -15,4 +15,4 @@ def load_chat(path: str, config: ModelConfig) -> Chat:
     tokenizer = load_tokenizer(path, config)
     if config.chat_template is not None:
         tokenizer.chat_template = read_text(Path(config.chat_template))
-    return Chat(tokenizer, stop_ids, config.template_options)
+    return Chat(tokenizer, stop_ids, config.template_options, as_served=config.history == "served")

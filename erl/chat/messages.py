@@ -82,6 +82,12 @@ def with_reasoning_apart(reply: Message) -> dict[str, Any]:
     return message | dict.fromkeys(_REASONING_FIELDS, reasoning) if reasoning else message
 
 
+def without_reasoning(message: Message) -> Message:
+    bare = message.copy()
+    bare.pop("reasoning_content", None)
+    return bare
+
+
 def inline_reasoning(reply: Message) -> tuple[str, str]:
     """For a template that has none: the thought in its tags, and the text that follows it."""
     written, text = _written_thought(reply)

@@ -86,7 +86,7 @@ _PARAMETERS = {
 _TOOLS = [{"type": "function", "function": {"name": "erl_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
 _CALL = ToolCall("erl_tool", {"count": 7, "word": REPLY})
 _CALLING = reply_message(Reply("", tool_calls=(_CALL,)))
-THINKING = reply_message(Reply(REPLY, _MARKER))
+_THINKING = reply_message(Reply(REPLY, _MARKER))
 _LAST_MARKER = re.compile(r"(<[^<>]*>|\[[^\[\]]*\]|[^\s<>\[\]]+)\s*\Z")
 
 
@@ -250,6 +250,16 @@ def uses_tools(messages: Sequence[Message], tools: Tools) -> bool:
     return bool(tools) or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
 
 
+def trial_chat(*, with_tools: bool, with_thoughts: bool) -> tuple[list[Message], Tools, list[tuple[Reply, Message]]]:
+    """A chat with each kind of turn that a template may rewrite: its opening, its tools, and replies with answers."""
+    thought = _MARKER if with_thoughts else ""
+    turns = [(Reply(REPLY, thought), QUESTION)] * 2
+    if with_tools:
+        result = Message(role="tool", name=_CALL.name, content=_MARKER)
+        turns = [(Reply("", thought, (_CALL,)), result), (Reply(REPLY, thought, (_CALL,)), result), *turns]
+    return [_SYSTEM, QUESTION], _TOOLS if with_tools else (), turns
+
+
 def probe(tokenizer: Any, options: Mapping[str, Any], stop_ids: Iterable[int]) -> Template:
     """Finds out a template's ways by having it write small chats, so that no model is known by its name."""
     codec = Codec(tokenizer)
@@ -286,8 +296,8 @@ def _end_at_start(template: Template, known: frozenset[str], marked: str) -> str
 
 def _with_reasoning(template: Template) -> Template:
     calling = _CALLING | {"reasoning_content": _MARKER}  # some templates keep only the reasoning before a call
-    if _keeps(template, _MARKER, [QUESTION, THINKING], open_reply=False):
-        written = template.after(USER, [QUESTION, THINKING], open_reply=False)
+    if _keeps(template, _MARKER, [QUESTION, _THINKING], open_reply=False):
+        written = template.after(USER, [QUESTION, _THINKING], open_reply=False)
         before, _, after = written.partition(_MARKER)
         opening = _LAST_MARKER.search(before)
         closing = after.partition(REPLY)[0].strip()

@@ -27,6 +27,9 @@ class ModelConfig:
     )
     chat_template: str | None = setting(None, "A Jinja file to use in place of the model's chat template.")
     template_options: dict[str, Any] = setting({}, "Variables for the template, such as `enable_thinking: false`.")
+    history: Literal["served", "sampled"] = setting(
+        "served", "Earlier turns as a server would show them, or with every sampled token, thoughts included."
+    )
     trust_remote_code: bool = setting(False, "Run code that comes with the model.", free=True)
 
 

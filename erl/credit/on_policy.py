@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from erl.credit.distillation import retry_to_distil
 from erl.credit.protocol import Score, Term
 from erl.credit.rows import attempt_rows, beside_first_attempts
-from erl.types import Call, Episode, Ids, Sample
+from erl.types import Attempt, Call, Episode, Ids, Sample
 
 
 class OnPolicy(Term):
@@ -19,11 +20,7 @@ class OnPolicy(Term):
         number, retry = retry_to_distil(episode, group, self.config) or (0, None)
         if retry is None or retry.reward <= 0:
             return []
-        prompts = {call.lessonless_ids: call.added_ids for call in retry.calls if call.lessonless_ids is not None}
-
-        def with_lesson(call: Call) -> Ids:
-            return prompts.get(call.added_ids, call.added_ids)
-
+        with_lesson = _lesson_put_in(episode.first, retry)
         rows = attempt_rows(episode.first, self.config.rollout.temperature, context, with_lesson)
         return [replace(row, round=number) for row in rows]
 
@@ -43,3 +40,23 @@ class OnPolicy(Term):
                 advantages *= correction[:count].clip(max=algorithm.max_correction)
             positions = student.positions[:count]
             yield replace(informed, ids=student.ids, positions=positions, advantages=advantages, old_logprobs=None)
+
+
+def _lesson_put_in(first: Attempt, retry: Attempt) -> Callable[[Call], Ids]:
+    """Gives the ids that a call of the first attempt would have added, had it read the retry's lesson."""
+    prompts = {call.lessonless_ids: call.added_ids for call in retry.calls if call.lessonless_ids is not None}
+    if first.calls and retry.calls and first.calls[0].messages:
+        # Where the template rewrites history, the first chat's later turns open rows that the retry never came to.
+        bare, taught = _differing_starts(retry.calls[0])
+        for call in {call.row: call for call in reversed(first.calls)}.values():
+            if call.messages[:1] == first.calls[0].messages[:1] and call.added_ids[: len(bare)] == bare:
+                prompts.setdefault(call.added_ids, taught + call.added_ids[len(bare) :])
+    return lambda call: prompts.get(call.added_ids, call.added_ids)
+
+
+def _differing_starts(call: Call) -> tuple[Ids, Ids]:
+    """Its prompt without the lesson and with it, each up to where the lesson ends."""
+    bare = call.without_lesson
+    taught = call.added_ids
+    shared = len(os.path.commonprefix([bare[::-1], taught[::-1]]))
+    return bare[: len(bare) - shared], taught[: len(taught) - shared]

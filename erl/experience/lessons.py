@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from erl.agents.agent import Actor, Key
+from erl.chat.chat import Sampled
+from erl.chat.messages import reply_message
 from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig
 from erl.credit.leaks import holds_answer
 from erl.envs.replies import split_thought, with_thought_opened
@@ -15,7 +17,7 @@ from erl.errors import RunError, warn_once
 from erl.experience.prompts import Prompts, characters_that_fit
 from erl.system.http import Client, Server, ServerFailed, ServerReply, ask, completions_url, inert, require_key
 from erl.system.secrets import redact
-from erl.types import Attempt, Completion, Cut, Ids, Reflection, Reply, Round, Stop
+from erl.types import Attempt, Call, Completion, Cut, Ids, Message, Reflection, Reply, Round, Stop
 
 _SETTINGS = "algorithm.reflector_server"
 _BAD_REQUEST = (400, 422)
@@ -103,10 +105,15 @@ class ModelReflector:
         last = attempt.calls[-1]
         if not is_one_chat(attempt):
             return None
-        so_far = tuple(token for call in attempt.calls for token in (*call.added_ids, *call.completion.ids))
+        row = [call for call in attempt.calls if call.row == last.row]
+        so_far = tuple(token for call in row for token in (*call.added_ids, *call.completion.ids))
+        sampled = Sampled(last.messages, last.completion.ids, last.reply)
 
         def prompt(keep: int) -> Ids:
-            return so_far + actor.chat.bridge(last.completion.ids, message(keep))
+            text = message(keep)
+            messages = [*last.messages, reply_message(last.reply), Message(role="user", content=text)]
+            rewritten = actor.chat.rewritten(sampled, messages, last.tools)
+            return rewritten or so_far + actor.chat.bridge(last.completion.ids, text)
 
         keep = characters_that_fit(prompt, actor.context - actor.max_tokens)
         return await self._write(prompt(keep), key) if keep else None
@@ -119,9 +126,19 @@ class ModelReflector:
 
 
 def is_one_chat(attempt: Attempt) -> bool:
-    """Whether its calls make one row, after whose last reply a user may speak."""
+    """Whether each of its calls goes on from the one before, and a user may speak after the last."""
     calls = attempt.calls
-    return bool(calls) and not calls[-1].reply.tool_calls and not any(call.row for call in calls)
+    return bool(calls) and not calls[-1].reply.tool_calls and all(map(_goes_on, calls, calls[1:]))
+
+
+def _goes_on(earlier: Call, later: Call) -> bool:
+    """In its row or, where the template rewrites history, in its messages."""
+    if later.row == earlier.row:
+        return True
+    count = len(earlier.messages)
+    texts = [message["content"].strip() for message in later.messages[: count + 1]]
+    had = [*(message["content"].strip() for message in earlier.messages), earlier.reply.text.strip()]
+    return texts == had and later.tools == earlier.tools
 
 
 def characters_for_reflector(actor: Actor, system: str, message: Callable[[int], str]) -> int:

@@ -69,7 +69,9 @@ def encode(demonstration: Demonstration, chat: Chat, context: int) -> Attempt:
             if len(each.prompt_ids) + len(each.ids) > context:
                 end = End.CONTEXT
                 break
-            number = calls.add(each.prompt_ids, Completion(each.ids, (), Stop.EOS, version=0), each.reply)
+            completion = Completion(each.ids, (), Stop.EOS, version=0)
+            read = messages[: each.index]
+            number = calls.add(each.prompt_ids, completion, each.reply, messages=read, tools=demonstration.tools)
             calls.answer(number, "\n".join(demonstration.answers_to(each.index)))
     except TooLong:
         end = End.CONTEXT

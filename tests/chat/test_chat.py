@@ -58,8 +58,10 @@ def test_a_template_with_no_system_role_gets_it_in_the_first_message():
 
 
 @pytest.mark.parametrize(("template", "warned"), [(tiny.CHATML, False), (FORGETFUL, True)])
-def test_a_template_that_rewrites_history_is_warned_of(template, warned, caplog):
+def test_a_template_that_rewrites_history_is_warned_of_where_training_keeps_every_token(template, warned, caplog):
     Chat(tiny.tokenizer(template))
+    assert not caplog.text
+    Chat(tiny.tokenizer(template), as_served=False)
     assert ("another history" in caplog.text) == warned
 
 

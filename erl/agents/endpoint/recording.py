@@ -10,7 +10,7 @@ from typing import Any
 from erl.agents.agent import Actor, CallLog, Key, Lesson, bounded
 from erl.agents.endpoint.requests import ChatRequest, ChatResponse, Refusal, read_arguments
 from erl.chat.call_formats import Tools
-from erl.chat.chat import Chat, TooLong
+from erl.chat.chat import Chat, Sampled, TooLong
 from erl.chat.messages import arguments_text, reply_message, with_calls_as_text
 from erl.envs.protocol import Step, succeeded
 from erl.types import Attempt, Completion, End, Ids, Message, Reply, Stop, ToolCall
@@ -18,33 +18,33 @@ from erl.types import Attempt, Completion, End, Ids, Message, Reply, Stop, ToolC
 
 @dataclass(frozen=True)
 class Prompt:
-    """It holds only the ids that it adds to the reply before it."""
+    """It holds only the ids that it adds to the reply before it, unless the template has rewritten that."""
 
     number: int  # among the attempt's requests that were taken
-    before: _Sampled | None  # the reply that it continues
+    before: _Sampled | None  # the latest sampled reply in its history
     added_ids: Ids
     lessonless_added_ids: Ids
+    continues: bool  # those follow the ids of `before`; otherwise they are the whole prompt
     news: str  # what it shows the model that no earlier request did
 
     def ids(self) -> tuple[Ids, Ids]:
         """From the start of the history: as the model sees them, and with no lesson."""
-        chain = [self]
-        while chain[-1].before is not None:
-            chain.append(chain[-1].before.prompt)
-        seen: list[int] = []
-        lessonless: list[int] = []
-        for each in reversed(chain):
-            reply_ids = () if each.before is None else each.before.reply_ids
+        prompt = self
+        chain: list[tuple[Ids, Prompt]] = []
+        while prompt.continues and prompt.before is not None:
+            chain.append((prompt.before.ids, prompt))
+            prompt = prompt.before.prompt
+        seen = list(prompt.added_ids)
+        lessonless = list(prompt.lessonless_added_ids)
+        for reply_ids, each in reversed(chain):
             seen += reply_ids + each.added_ids
             lessonless += reply_ids + each.lessonless_added_ids
         return tuple(seen), tuple(lessonless)
 
 
 @dataclass(frozen=True)
-class _Sampled:
+class _Sampled(Sampled):
     prompt: Prompt
-    reply_ids: Ids
-    reply: Reply
     index: int  # among the attempt's calls
 
 
@@ -59,6 +59,7 @@ class Recording:
         self._tree = _MessageTree()
         self._opening: Sequence[Message] = ()  # of the first request that was taken
         self._seen: set[str] = set()  # every message that the model has read or written, as `_as_text` gives it
+        self._kept: dict[str, Any] = {}  # messages and tools' schemas, by their `repr`
         self._unread = ""  # the news of a request that was refused, until another is taken
         self._taken = 0
         self._tool_calls = 0
@@ -97,11 +98,14 @@ class Recording:
         reply = actor.chat.read(prompt_ids, completion, request.tools if request.may_call else ())
         if unseen:
             reply = replace(reply, text=_without_ending(reply.text, unseen))
-        index = self.calls.add(prompt_ids, completion, reply, lessonless_ids)
+        messages = self._held_once(request.messages)
+        read = messages if self._lesson is None else self._held_once(self._with_lesson(messages))
+        tools = self._held_once(request.tools)
+        index = self.calls.add(prompt_ids, completion, reply, lessonless_ids, messages=read, tools=tools)
         self._note_news(prompt, index)
         self._seen.add(_as_text(_as_sent_back(reply)))
         if not unseen:  # or else the ids hold a stop string that the agent's history lacks
-            sampled = _Sampled(prompt, completion.ids, reply, index)
+            sampled = _Sampled(messages, completion.ids, reply, prompt, index)
             self._tree.add(request.tools, [*request.messages, _as_sent_back(reply)], sampled)
         stop = next((each for each in request.stop if unseen.startswith(each)), None)
         # Even the count of tokens hides the lesson, or an agent that watches its context would act on it.
@@ -129,19 +133,26 @@ class Recording:
 
     def _added_ids(
         self, request: ChatRequest, before: _Sampled | None, new_messages: Sequence[Message]
-    ) -> tuple[Ids, Ids]:
-        """As the model sees them, and with no lesson."""
+    ) -> tuple[Ids, Ids, bool]:
+        """As the model sees them and with no lesson, and whether they continue `before`."""
         chat = self._actor.chat
         context = self._actor.context
         if len(new_messages) > context:  # some templates take time by the square of their number
             raise TooLong
-        if before is not None:
-            added_ids = chat.continuation(before.reply_ids, before.reply, new_messages, request.tools, context)
-            return added_ids, added_ids
-        lessonless_ids = chat.render(request.messages, request.tools, context)
+        if before is None:
+            lessonless_ids = chat.render(request.messages, request.tools, context)
+        elif (rewritten := chat.rewritten(before, request.messages, request.tools, context)) is not None:
+            lessonless_ids = rewritten
+        else:
+            added_ids = chat.continuation(before.ids, before.reply, new_messages, request.tools, context)
+            return added_ids, added_ids, True
         if self._lesson is None:
-            return lessonless_ids, lessonless_ids
-        return chat.render(self._with_lesson(request.messages), request.tools, context), lessonless_ids
+            return lessonless_ids, lessonless_ids, False
+        return chat.render(self._with_lesson(request.messages), request.tools, context), lessonless_ids, False
+
+    def _held_once(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Every request brings its own copy of the history, and the attempt keeps them all."""
+        return tuple(self._kept.setdefault(repr(value), value) for value in values)
 
     def _with_lesson(self, messages: Sequence[Message]) -> Sequence[Message]:
         """A lesson is added to every system prompt. If it replaces the prompt, then only the first request's."""
