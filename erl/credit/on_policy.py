@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from erl.credit.distillation import retry_to_distil
 from erl.credit.protocol import Score, Term
-from erl.credit.rows import attempt_rows, beside_first_attempts
+from erl.credit.rows import attempt_rows, beside_first_attempts, shared_ending
 from erl.types import Attempt, Call, Episode, Ids, Sample
 
 
@@ -58,5 +57,5 @@ def _differing_starts(call: Call) -> tuple[Ids, Ids]:
     """Its prompt without the lesson and with it, each up to where the lesson ends."""
     bare = call.without_lesson
     taught = call.added_ids
-    shared = len(os.path.commonprefix([bare[::-1], taught[::-1]]))
+    shared = shared_ending(bare, taught)
     return bare[: len(bare) - shared], taught[: len(taught) - shared]

@@ -100,3 +100,8 @@ def beside_first_attempts(rows: Sequence[Sample], term: str) -> Iterator[tuple[S
     firsts = {own[0].episode: own for own in rows_by_attempt(rows, "first")}
     for own in rows_by_attempt(rows, term):
         yield from zip(firsts[own[0].episode], own, strict=True)
+
+
+def shared_ending(one: Ids, other: Ids) -> int:
+    pairs = zip(reversed(one), reversed(other), strict=False)
+    return next((count for count, (left, right) in enumerate(pairs) if left != right), min(len(one), len(other)))

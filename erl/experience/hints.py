@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from erl.chat.chat import Chat
 from erl.credit.leaks import holds_answer
-from erl.credit.rows import group_of
+from erl.credit.rows import group_of, shared_ending
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.prompts import characters_that_fit, distinct_lines
 from erl.types import Attempt, Episode, Hint, Ids
@@ -62,16 +62,11 @@ def _encoded(chat: Chat, text: str) -> Ids:
 
 def _in_last_message(chat: Chat, prompt_ids: Ids, note_ids: Ids) -> Ids:
     """For a prompt that cannot be written anew from an attempt: one with tools or earlier turns, or an agent's."""
-    place = len(prompt_ids) - _shared_ending(prompt_ids, _after_message(chat))
+    place = len(prompt_ids) - shared_ending(prompt_ids, _after_message(chat))
     return prompt_ids[:place] + note_ids + prompt_ids[place:]
 
 
 def _after_message(chat: Chat) -> Ids:
     """The ids between a user's message and the reply."""
     one_word = chat.prompt("", "a")
-    return one_word[len(one_word) - _shared_ending(one_word, chat.prompt("", "0")) :]
-
-
-def _shared_ending(one: Ids, other: Ids) -> int:
-    pairs = zip(reversed(one), reversed(other), strict=False)
-    return next((count for count, (left, right) in enumerate(pairs) if left != right), min(len(one), len(other)))
+    return one_word[len(one_word) - shared_ending(one_word, chat.prompt("", "0")) :]
