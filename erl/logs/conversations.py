@@ -28,6 +28,9 @@ class LoggedTurn:
     feedback: str = ""  # the logged `feedback`, or else the messages between this reply and the next; may be empty
     is_next_message: bool = False  # the feedback is those messages, which may be just the next question
     reason: str = ""  # why it is unusable
+    # Where each call was a row of its own: that row's other columns, and its place.
+    columns: Mapping[str, Any] | None = field(default=None, compare=False)
+    where: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,9 @@ class Conversation:
     thread: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's others, for a reward function
     where: str = field(default="A logged conversation", compare=False)  # such as "logs.jsonl, line 7"
+
+    def columns_of(self, turn: LoggedTurn) -> Mapping[str, Any]:
+        return {**self.columns, **(turn.columns or {})}
 
     def prompt(self, turn: LoggedTurn) -> tuple[Message, ...]:
         return self.messages[: turn.index]

@@ -81,6 +81,11 @@ class Marks:
         return Mark.GOOD if number == 1 else Mark.BAD
 
 
+def is_word(label: object) -> bool:
+    """Whether it is one that says good or bad."""
+    return column_name(str(label)) in _WORDS
+
+
 def feedback_of(row: Row) -> str:
     """A bare thumb is a mark, and says nothing more."""
     feedback = row.find("feedback")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import itertools
 import json
@@ -73,6 +74,7 @@ class _Reading:
     keep_nulls: bool
 
 
+@functools.lru_cache(maxsize=4096)  # every look-up of a missing column asks for each of a row's
 def column_name(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 

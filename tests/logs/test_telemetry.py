@@ -1,0 +1,111 @@
+"""Spans as OpenTelemetry's own instrumentation writes them for the `openai` client, which calls a server of ours."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from erl.logs.reading import ReadingOptions, read_logs
+from tests import needs
+from tests.logs import formats
+from tests.logs.formats import CHATS, save
+
+pytestmark = [needs.package("openai"), needs.package("opentelemetry")]
+
+
+@pytest.fixture
+def server():
+    """It answers with the bodies in its `answers`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(self.server.answers.pop(0)).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.answers = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def record(server, tmp_path, monkeypatch):
+    """Makes the calls of these pairs, and reports their marks as evaluations. Gives the console's file and OTLP's."""
+    import openai
+    from google.protobuf.json_format import MessageToDict
+    from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+    from opentelemetry.instrumentation.genai.openai import OpenAIInstrumentor
+    from opentelemetry.sdk.logs import LoggerProvider
+    from opentelemetry.sdk.logs import export as logs
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace import export as traces
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    def ask(client, pair):
+        response = pair["response"]
+        if "choices" in response:
+            server.answers.append(response)
+            return client.chat.completions.create(**pair["request"])
+        output = [item | {"status": "completed"} for item in response["output"]]
+        server.answers.append(response | {"output": output, "status": "completed"})
+        return client.responses.create(model="m", **pair["request"])
+
+    def record(pairs, capture="SPAN_ONLY"):
+        monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", capture)
+        spans, events = InMemorySpanExporter(), logs.InMemoryLogRecordExporter()
+        tracing, logging = TracerProvider(shutdown_on_exit=False), LoggerProvider(shutdown_on_exit=False)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.server_port}/v1", api_key="none", max_retries=0)
+        with (tmp_path / "console.json").open("w") as file, client:
+            for exporter in (spans, traces.ConsoleSpanExporter(out=file)):
+                tracing.add_span_processor(traces.SimpleSpanProcessor(exporter))
+            for exporter in (events, logs.ConsoleLogRecordExporter(out=file)):
+                logging.add_log_record_processor(logs.SimpleLogRecordProcessor(exporter))
+            OpenAIInstrumentor().instrument(tracer_provider=tracing, logger_provider=logging)
+            try:
+                answers = [ask(client, pair) for pair in pairs]
+            finally:
+                OpenAIInstrumentor().uninstrument()
+            for answer, pair in zip(answers, pairs, strict=True):
+                if "label" in pair:
+                    attributes = {
+                        "gen_ai.evaluation.name": "thumbs",
+                        "gen_ai.evaluation.score.value": int(pair["label"]),
+                        "gen_ai.evaluation.explanation": pair.get("feedback", ""),
+                        "gen_ai.response.id": answer.id,
+                    }
+                    logging.get_logger("app").emit(event_name="gen_ai.evaluation.result", attributes=attributes)
+        batches = [encode_logs(events.get_finished_logs()), encode_spans(spans.get_finished_spans())]
+        return tmp_path / "console.json", save(tmp_path / "otlp.jsonl", map(MessageToDict, batches))
+
+    return record
+
+
+@pytest.mark.parametrize(
+    ("written", "capture"),
+    [
+        (formats.chat_completions, "SPAN_ONLY"),
+        (formats.chat_completions, "EVENT_ONLY"),
+        (formats.responses, "SPAN_AND_EVENT"),
+    ],
+)
+def test_real_spans_and_events_give_the_conversations_that_were_held(record, tmp_path, written, capture):
+    held = read_logs(save(tmp_path / "chats.jsonl", CHATS), ReadingOptions())
+    for file in record(list(written(CHATS)), capture):
+        assert read_logs(file, ReadingOptions(evaluation="thumbs")) == held
+
+
+def test_real_spans_do_not_say_that_the_server_kept_the_history_so_the_user_is_told(record, caplog):
+    console, _ = record(list(formats.kept_responses(CHATS)))
+    reasons = [turn.reason for each in read_logs(console, ReadingOptions()) for turn in each.turns]
+    assert reasons[-2:] == ["the server kept its history, which the span does not hold"] * 2
+    assert "If the agent sends previous_response_id" in caplog.text
+    assert "The evaluation 'thumbs' is taken to say" in caplog.text
