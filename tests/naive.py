@@ -20,16 +20,29 @@ def entropy(model, sample):
     return torch.distributions.Categorical(logits=logits[sample.positions - 1] / sample.temperature).entropy().sum()
 
 
-def sample_loss(model, sample, sequence_ratio=False):
+def cispo(now, drawn, advantage):
+    return -min(math.exp(now.item() - drawn), 5) * advantage * now
+
+
+def dppo(now, drawn, advantage):
+    moved = math.exp(now.item()) - math.exp(drawn)
+    dropped = moved > 0.2 if advantage > 0 else moved < -0.2
+    return 0.001 * (now - drawn) ** 2 - (0 if dropped else (now - drawn).exp() * advantage)
+
+
+def sample_loss(model, sample, sequence_ratio=False, loss="clipped"):
     now = logprobs(model, sample.ids, sample.positions, sample.temperature)
     old = now.detach() if sample.old_logprobs is None else torch.tensor(sample.old_logprobs).float()
     total = 0
     for t, advantage in enumerate(sample.advantages.tolist()):
         w = 1 if sample.sampler_logprobs is None else min(math.exp(old[t] - sample.sampler_logprobs[t]), 2)
         rho = (now - old).mean().exp() if sequence_ratio else (now[t] - old[t]).exp()
-        total += -w * (
-            torch.min(rho * advantage, rho.clamp(0.8, 1.28) * advantage) if sample.clipped else advantage * now[t]
-        )
+        if not sample.clipped:
+            total += -w * advantage * now[t]
+        elif loss == "clipped":
+            total += -w * torch.min(rho * advantage, rho.clamp(0.8, 1.28) * advantage)
+        else:
+            total += {"cispo": cispo, "dppo": dppo}[loss](now[t], float(sample.sampler_logprobs[t]), advantage)
         if sample.kl:
             gap = float(sample.reference_logprobs[t]) - now[t]
             total += sample.kl * (gap.exp() - gap - 1)

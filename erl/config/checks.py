@@ -44,11 +44,13 @@ def _problems(config: Config) -> Iterator[str]:
         if algorithm.estimator not in ("grpo", "rloo"):
             yield "algorithm.repair needs advantages that sum to 0 in a group: use algorithm.estimator grpo or rloo."
         if algorithm.loss != "clipped":
-            yield "algorithm.repair replaces the clipped loss's ratio, so it cannot go with a loss of your own."
+            yield "algorithm.repair replaces the clipped loss's ratio, so it cannot go with another algorithm.loss."
     if algorithm.loss != "clipped" and algorithm.ratio == "sequence":
-        yield "algorithm.ratio belongs to the clipped loss. A loss of your own takes its ratio from `tokens.rows`."
+        yield "algorithm.ratio belongs to algorithm.loss=clipped. A loss of your own can use `tokens.rows`."
     if algorithm.supervised and (algorithm.entropy_bonus or algorithm.loss != "clipped"):
         yield "algorithm.loss and algorithm.entropy_bonus act on sampled tokens, and algorithm.name=sft has none."
+    if algorithm.length_penalty and (algorithm.supervised or algorithm.lessons_only):
+        yield "algorithm.length_penalty acts on RL's advantages, and this run has none."
     if algorithm.supervised and algorithm.weights.teacher:
         yield "algorithm.weights.teacher scores sampled tokens, and algorithm.name=sft has none. Use rl."
     if algorithm.teacher != "frozen" and not algorithm.weights.teacher:
@@ -179,8 +181,9 @@ def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
 def config_warnings(config: Config) -> Iterator[str]:
     """Settings that run, but probably not as their user meant."""
     algorithm = config.algorithm
-    if config.eval.stop_at and not config.eval.every:
-        yield "eval.stop_at has no effect, as eval.every is 0."
+    for key in ("stop_at", "patience"):
+        if getattr(config.eval, key) and not config.eval.every:
+            yield f"eval.{key} has no effect, as eval.every is 0."
     if algorithm.supervised or algorithm.lessons_only:
         return
     if algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
@@ -198,6 +201,17 @@ def config_warnings(config: Config) -> Iterator[str]:
         )
     if algorithm.ratio == "sequence" and config.train.updates_per_step == 1:
         yield "algorithm.ratio=sequence changes nothing with train.updates_per_step=1: every ratio is exactly 1."
+    stays_on_policy = config.train.updates_per_step == 1 and not config.rollout.max_staleness
+    if algorithm.loss in ("cispo", "dppo") and stays_on_policy:
+        yield (
+            f"algorithm.loss={algorithm.loss} hardly differs from clipped with train.updates_per_step=1 and no "
+            "rollout.max_staleness: every ratio is 1, but for the sampler's rounding."
+        )
+    if algorithm.length_penalty and algorithm.divide_by_std and algorithm.estimator in ("grpo", "gigpo"):
+        yield (
+            "Where a group's attempts all earn the same, algorithm.divide_by_std gives algorithm.length_penalty the "
+            "weight of a whole reward, however small it is. Set algorithm.divide_by_std=false."
+        )
     if algorithm.gamma is not None and algorithm.estimator in ("grpo", "rloo"):
         yield f"algorithm.gamma is not used by {algorithm.estimator}, which compares whole attempts."
     if algorithm.name == "erl" and algorithm.weights.on_policy and not algorithm.weights.first:

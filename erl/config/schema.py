@@ -149,7 +149,10 @@ class ReflectorServerConfig:
 class AlgorithmConfig:
     name: Literal["erl", "rl", "sft"] = setting("erl", "`rl` never retries; `sft` trains on demonstrations.")
     estimator: Literal["grpo", "rloo", "reinforce_pp", "ppo", "gigpo"] | Code = setting("grpo", "Gives the advantages.")
-    loss: Literal["clipped"] | Code = setting("clipped", "The loss of each token that RL trains.")
+    loss: Literal["clipped", "cispo", "dppo"] | Code = setting("clipped", "The loss of each token that RL trains.")
+    length_penalty: float = setting(
+        0.0, "What RL takes off the reward for a reply of `rollout.max_turn_tokens`; less for a shorter.", at_least=0
+    )
     entropy_bonus: float = setting(
         0.0, "Weight of the policy's entropy at those tokens, taken off the loss.", at_least=0
     )
@@ -212,6 +215,10 @@ class AlgorithmConfig:
         return is_supervised(self.name)
 
     @property
+    def loss_is_users(self) -> bool:
+        return ":" in self.loss
+
+    @property
     def prompts_file(self) -> str | None:
         return None if self.prompts in NAMED_PROMPTS else self.prompts
 
@@ -254,6 +261,12 @@ class SftConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int = setting(100, "Steps of collecting and updating.", free=True, at_least=1)
+    max_tokens: int | None = setting(
+        None, "End with the step that brings the sampled and trained tokens to this.", free=True, at_least=1
+    )
+    max_seconds: float | None = setting(
+        None, "The same for the steps' time. Loading and evaluating do not count.", free=True, above=0
+    )
     tasks_per_step: int = setting(64, "Tasks in a step, over all ranks.", at_least=1)
     learning_rate: float = setting(1e-6, "AdamW's rate at the end of the warm-up.", above=0)
     schedule: Literal["constant", "linear", "cosine"] = setting(
@@ -297,6 +310,9 @@ class EvalConfig:
     top_p: float = setting(1.0, "Nucleus sampling.", above=0, at_most=1)
     top_k: int = setting(0, "Keep the likeliest k tokens; 0 keeps all.", at_least=0)
     stop_at: float | None = setting(None, "End training once `eval/success` reaches this.", above=0, at_most=1)
+    patience: int | None = setting(
+        None, "End training after so many evaluations in a row with no new best.", at_least=1
+    )
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import numpy as np
 from erl.config.schema import AlgorithmConfig, Config
 from erl.credit.distillation import retry_to_distil
 from erl.credit.estimators import ESTIMATORS, Estimate, Estimator, Trajectory, discounted, estimator_of
+from erl.credit.length import with_length_penalty
 from erl.credit.on_policy import OnPolicy
 from erl.credit.protocol import Score, Scorer, Term
 from erl.credit.rows import (
@@ -36,6 +37,8 @@ from erl.types import Attempt, End, Episode, Sample
 
 class Reinforced(Term):
     """An RL term. The estimator sees whole attempts, so an attempt counts once however many rows it has."""
+
+    pays_for_length = True
 
     @property
     def estimator(self) -> Estimator:
@@ -68,6 +71,8 @@ class Reinforced(Term):
         algorithm = self.config.algorithm
         estimator = self.estimator
         kl_in_reward, kl_in_loss = (algorithm.kl, 0.0) if estimator.kl_in_reward else (0.0, algorithm.kl)
+        if self.pays_for_length:
+            episodes = with_length_penalty(episodes, self.config)
         baselines = self.baselines(episodes)
         attempts = rows_by_attempt(rows, self.name)
         trajectories = [self.trajectory(episodes[own[0].episode], own) for own in attempts]
@@ -108,6 +113,8 @@ class FirstAttempts(Reinforced):
 
 class Reflections(Reinforced):
     """A reflection earns its retry's reward."""
+
+    pays_for_length = False  # or a malformed one, which has no retry, would earn more than one whose retry failed
 
     @property
     def estimator(self) -> Estimator:
@@ -246,7 +253,7 @@ def has_gradient(sample: Sample, config: AlgorithmConfig) -> bool:
     """Whether a row must be trained. With no advantage it may still have the gradient of a KL penalty or a bonus."""
     if sample.advantages is None or not len(sample.positions):
         return False
-    beyond_advantages = config.entropy_bonus > 0 or config.loss != "clipped"
+    beyond_advantages = config.entropy_bonus > 0 or config.loss_is_users
     if beyond_advantages and sample.sampler_logprobs is not None:
         return True
     return bool(sample.kl or sample.advantages.any())

@@ -18,6 +18,9 @@ from erl.system.user_code import Extension
 from erl.types import SoftSample, Tokens
 
 _LOG_RATIO_BOUND = 20.0  # keeps exp, and so the gradient, finite
+_CISPO_CAP = 5.0
+_DPPO_MOVE = 0.2  # in probability
+_DPPO_PENALTY = 1e-3
 _LEAST_LOGPROB = -80.0  # a model may rule tokens out with -inf
 _LEAST_REST = 1e-6  # below this, float32 cannot tell what the likeliest tokens leave
 
@@ -33,7 +36,7 @@ class Loss:
 class TokenLosses:
     losses: Tensor
     weights: Tensor  # what multiplies grad log pi
-    clipped: Tensor  # whether a token with an advantage lost its gradient
+    clipped: Tensor  # whether a token with an advantage lost its gradient, or had its weight capped
 
 
 def policy_loss(batch: Batch, config: AlgorithmConfig, logprobs: Tensor, entropy: Tensor) -> Loss:
@@ -47,8 +50,7 @@ def policy_loss(batch: Batch, config: AlgorithmConfig, logprobs: Tensor, entropy
     old, _ = column_or_now("old_logprobs")
     drawn, sampled = column_or_now("sampler_logprobs")
     reference, referenced = column_or_now("reference_logprobs")
-    correction = torch.where(sampled, (old - drawn).exp().clamp(max=config.max_correction), 1.0)
-    tokens = _token_losses(batch, config, logprobs, old, correction)
+    tokens = _token_losses(batch, config, logprobs, old, torch.where(sampled, drawn, old))
     losses, soft_sums = _with_divergences(batch, logprobs, tokens.losses)
 
     gap = (reference - logprobs).clamp(max=_LOG_RATIO_BOUND)
@@ -83,9 +85,9 @@ def value_loss(batch: Batch, config: AlgorithmConfig, values: Tensor) -> Loss:
     return Loss(total, {"loss": total.detach()}, torch.zeros_like(old))
 
 
-def clipped_loss(tokens: Tokens, correction: Tensor, config: AlgorithmConfig) -> TokenLosses:
-    """`correction` is each token's weight pi_old / pi_sampler."""
-    advantages = correction * tokens.advantages
+def clipped_loss(tokens: Tokens, drawn: Tensor, config: AlgorithmConfig) -> TokenLosses:
+    """`drawn` is each token's log-probability under the sampler."""
+    advantages = _correction(tokens.old_logprobs, drawn, config) * tokens.advantages
     log_ratio = _sequence_log_ratio(tokens) if config.ratio == "sequence" else tokens.logprobs - tokens.old_logprobs
     ratio = log_ratio.clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND).exp()
     bounded = ratio.detach().clamp(1 - config.clip_low, 1 + config.clip_high)
@@ -94,10 +96,33 @@ def clipped_loss(tokens: Tokens, correction: Tensor, config: AlgorithmConfig) ->
     return TokenLosses(losses, advantages * ratio.detach() * ~clipped, clipped)
 
 
-TOKEN_LOSSES = {"clipped": clipped_loss}  # by `algorithm.loss`
+def cispo_loss(tokens: Tokens, drawn: Tensor, config: AlgorithmConfig) -> TokenLosses:
+    """The ratio is only a capped weight, so no token loses its gradient."""
+    ratio = (tokens.logprobs.detach() - drawn).exp()
+    weights = ratio.clamp(max=_CISPO_CAP) * tokens.advantages
+    return TokenLosses(-weights * tokens.logprobs, weights, (ratio > _CISPO_CAP) & (tokens.advantages != 0))
 
 
-def _users_loss(tokens: Tokens, correction: Tensor, config: AlgorithmConfig) -> TokenLosses:
+def dppo_loss(tokens: Tokens, drawn: Tensor, config: AlgorithmConfig) -> TokenLosses:
+    """A bound on how far a probability has moved, where a bound on its ratio would hold rare tokens back."""
+    log_ratio = (tokens.logprobs - drawn).clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)
+    direction = tokens.advantages.sign()
+    too_far = (tokens.logprobs.detach().exp() - drawn.exp()) * direction > _DPPO_MOVE
+    gains = log_ratio.exp() * tokens.advantages * ~too_far
+    # Alone, the penalty's gradient would be the sampler's rounding error, which Adam magnifies to a whole step.
+    penalty = _DPPO_PENALTY * log_ratio.square() * direction.abs()
+    return TokenLosses(penalty - gains, gains.detach(), too_far)
+
+
+TOKEN_LOSSES = {"clipped": clipped_loss, "cispo": cispo_loss, "dppo": dppo_loss}  # by `algorithm.loss`
+
+
+def _correction(old_logprobs: Tensor, drawn: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Each token's weight pi_old / pi_sampler."""
+    return (old_logprobs - drawn).exp().clamp(max=config.max_correction)
+
+
+def _users_loss(tokens: Tokens, drawn: Tensor, config: AlgorithmConfig) -> TokenLosses:
     function = Extension("algorithm.loss", config.loss)
     losses = function(tokens)
     if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
@@ -105,6 +130,7 @@ def _users_loss(tokens: Tokens, correction: Tensor, config: AlgorithmConfig) -> 
     if not losses.requires_grad:
         raise function.misuse("gives a loss that has no gradient: compute it from tokens.logprobs")
     (gradient,) = torch.autograd.grad(losses.sum(), tokens.logprobs, retain_graph=True)
+    correction = _correction(tokens.old_logprobs, drawn, config)
     return TokenLosses(correction * losses, correction * -gradient, (gradient == 0) & (tokens.advantages != 0))
 
 
@@ -117,11 +143,11 @@ def _sequence_log_ratio(tokens: Tokens) -> Tensor:
 
 
 def _token_losses(
-    batch: Batch, config: AlgorithmConfig, logprobs: Tensor, old_logprobs: Tensor, correction: Tensor
+    batch: Batch, config: AlgorithmConfig, logprobs: Tensor, old_logprobs: Tensor, drawn: Tensor
 ) -> TokenLosses:
     """`algorithm.loss` for the rows that RL trains, and weighted cross-entropy for the others."""
     advantages = batch.column("advantages")
-    corrected = correction * advantages
+    corrected = _correction(old_logprobs, drawn, config) * advantages
     plain = TokenLosses(-corrected * logprobs, corrected, torch.zeros_like(advantages, dtype=torch.bool))
     reinforced = batch.places([sample.clipped for sample in batch.samples])
     if not len(reinforced):
@@ -129,7 +155,7 @@ def _token_losses(
     lengths = [len(sample.positions) for sample in batch.samples if sample.clipped]
     rows = torch.from_numpy(np.repeat(range(len(lengths)), lengths)).to(logprobs.device)
     tokens = Tokens(logprobs[reinforced], old_logprobs[reinforced], advantages[reinforced], rows)
-    own = TOKEN_LOSSES.get(config.loss, _users_loss)(tokens, correction[reinforced], config)
+    own = TOKEN_LOSSES.get(config.loss, _users_loss)(tokens, drawn[reinforced], config)
     return TokenLosses(
         plain.losses.index_copy(0, reinforced, own.losses.to(logprobs.dtype)),
         plain.weights.index_copy(0, reinforced, own.weights),

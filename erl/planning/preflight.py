@@ -111,8 +111,9 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     sources = load_sources(config.env, config.seed, train=not only_chats, evaluation=evaluates, sft_prompts=asked)
     eval_tasks = _eval_tasks(config, sources)
     if config.eval.every and not eval_tasks:
-        if config.eval.stop_at:
-            raise InputError("eval.stop_at needs evaluation tasks. Name them with env.eval.")
+        for key in ("stop_at", "patience"):
+            if getattr(config.eval, key):
+                raise InputError(f"eval.{key} needs evaluation tasks. Name them with env.eval.")
         log.warning("env.eval names no tasks, so nothing is evaluated. Name a file, or set eval.every=0.")
     if config.run.keep_best and not eval_tasks:
         raise InputError("run.keep_best needs evaluation. Name its tasks with env.eval, and set eval.every above 0.")
@@ -201,12 +202,14 @@ def sft_stage(inputs: TrainingInputs) -> TrainingInputs:
         train=dataclasses.replace(
             config.train,
             steps=config.sft.steps,
+            max_tokens=None,
+            max_seconds=None,
             tasks_per_step=config.sft.batch_size,
             learning_rate=config.sft.learning_rate,
             updates_per_step=1,
             minibatches=1,
         ),
-        eval=dataclasses.replace(config.eval, every=0, stop_at=None),
+        eval=dataclasses.replace(config.eval, every=0, stop_at=None, patience=None),
         run=dataclasses.replace(
             config.run,
             dir=str(Path(config.run.dir) / SFT_STAGE),

@@ -10,8 +10,9 @@ from erl.config.changes import differences
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoints, has_critic
+from erl.runs.endings import Tally, ending_after
 from erl.runs.history import SFT_STAGE, is_run, read_metrics, step_of
-from erl.runs.scores import marked_if_changed, success_by_step
+from erl.runs.scores import marked_if_changed
 from erl.runs.settings import stored_config
 from erl.runs.weights import MODEL
 
@@ -34,7 +35,7 @@ def find_branch(config: Config, needs_critic: bool, eval_digest: int | None) -> 
     stored = stored_config(parent)
     _check_settings(stored, config, parent)
     history = marked_if_changed(read_metrics(parent), stored, config)
-    _check_unfinished(config, success_by_step(history, eval_digest), step)
+    _check_unfinished(config, Tally.of(history, eval_digest), step)
     if needs_critic and not has_critic(checkpoint):
         raise InputError(
             f"run.start_from: {checkpoint} has no critic for this algorithm.estimator. To start from its model alone, "
@@ -81,12 +82,11 @@ def _check_settings(stored: Config, config: Config, parent: Path) -> None:
         raise InputError(f"run.start_from: {parent / SFT_STAGE / MODEL} is gone, and that run's RL began from it.")
 
 
-def _check_unfinished(config: Config, scores: dict[int, float], step: int) -> None:
+def _check_unfinished(config: Config, tally: Tally, step: int) -> None:
     if config.train.steps <= step:
         raise InputError(
             f"train.steps is {config.train.steps}, and run.start_from is at step {step}. "
             "Steps count from the start of that run, so raise it."
         )
-    goal = config.eval.stop_at
-    if goal is not None and scores.get(step, 0) >= goal:
-        raise InputError(f"run.start_from: step {step} has already reached eval.stop_at={goal}. Raise it, or set null.")
+    if ending := ending_after(step, tally, config):
+        raise InputError(f"run.start_from: at step {step} that run {ending.why}. Raise {ending.key}, or set null.")

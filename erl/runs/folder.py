@@ -22,10 +22,11 @@ from erl.models.weights.shards import StoredTensors, write_shards
 from erl.runs import history
 from erl.runs.branching import Branch
 from erl.runs.checkpoints import Checkpoint, Checkpoints, Contents, Damaged, read_checkpoint
+from erl.runs.endings import Tally
 from erl.runs.episodes import episode_records, evaluation_records
 from erl.runs.history import CONFIG, EPISODES, EVALUATIONS, FACTS, MEMORY, METRICS, SFT_STAGE, Record
 from erl.runs.ownership import Listing, checksum, file_names, make_room, set_aside
-from erl.runs.scores import best_is_comparable, comparable, marked_if_changed
+from erl.runs.scores import best_is_comparable, marked_if_changed
 from erl.runs.settings import LOCK, check_resumable, has_trained, stored_config
 from erl.runs.weights import BEST, MODEL, our_files, whole_export
 from erl.system.files import PARTIAL, begin_folder, flush, publish_folder, write_atomically
@@ -261,11 +262,9 @@ class RunFolder:
         return (history.read_metrics(self.path) or [{}])[-1]
 
     @_on_first
-    def last_success(self) -> float | None:
-        """Of the newest step, if it was evaluated on the tasks that this start evaluates."""
-        metrics = history.read_metrics(self.path)
-        scored = comparable(metrics, self._eval_digest)
-        return scored[-1]["eval/success"] if scored and scored[-1] is metrics[-1] else None
+    def tally(self) -> Tally:
+        """With the scores of the tasks that this start evaluates."""
+        return Tally.of(history.read_metrics(self.path), self._eval_digest)
 
     # Weights
 

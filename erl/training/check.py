@@ -92,8 +92,10 @@ def _shortened(config: Config, folder: str, ranks: int, steps: int) -> Config:
         config,
         algorithm=dataclasses.replace(config.algorithm, entropy_bonus=bonus),
         sft=dataclasses.replace(config.sft, steps=min(config.sft.steps, 1)),
-        train=dataclasses.replace(config.train, steps=steps, tasks_per_step=tasks, schedule="constant"),
-        eval=dataclasses.replace(config.eval, every=0, stop_at=None),
+        train=dataclasses.replace(
+            config.train, steps=steps, tasks_per_step=tasks, schedule="constant", max_tokens=None, max_seconds=None
+        ),
+        eval=dataclasses.replace(config.eval, every=0, stop_at=None, patience=None),
         run=dataclasses.replace(
             config.run, dir=folder, keep_checkpoints=1, trackers=(), start_from=None, callbacks=(), keep_best=False
         ),

@@ -15,6 +15,7 @@ from erl.planning.from_checkpoints import lessons_for
 from erl.planning.memory.remedies import advice
 from erl.planning.preflight import TrainingInputs, sft_stage
 from erl.runs.callbacks import FinishedStep, call_back
+from erl.runs.endings import Reason, budget_spent, ending_after
 from erl.runs.folder import RunFolder
 from erl.runs.scores import DIGEST, TRAINED_ON
 from erl.runs.weights import MODEL, exported_step
@@ -29,7 +30,7 @@ from erl.training.process import working
 from erl.training.saver import Saver
 from erl.training.step.metrics import Metrics, Stopwatch
 from erl.training.step.trainer import StepResult, Trainer
-from erl.training.stopping import Agreement, Reason, StopRequest, reason_to_end, stop_requests
+from erl.training.stopping import Agreement, StopRequest, stop_requests
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,6 @@ def _run(inputs: TrainingInputs, ranks: Ranks, sampler: Sampler | None, stop: St
         saved = 0 if own is None else own.step
         folder.note_code(inputs.code, saved)
         if own is not None and _has_finished(inputs, folder, saved):
-            log.info(f"{folder.path} has finished its {saved} steps. Raise train.steps to go on.")
             return
         checkpoint = own
         if own is None and inputs.branch is not None:
@@ -83,13 +83,14 @@ def _run(inputs: TrainingInputs, ranks: Ranks, sampler: Sampler | None, stop: St
 
 
 def _has_finished(inputs: TrainingInputs, folder: RunFolder, step: int) -> bool:
-    reason = reason_to_end(inputs.config, step, folder.last_success())
-    if reason is None:
+    ending = ending_after(step, folder.tally(), inputs.config)
+    if ending is None:
         return False
     exports = not inputs.config.algorithm.lessons_only
     if exports and folder.ranks.on_first(lambda: exported_step(folder.path)) != step:
         return False
-    folder.note_ending(reason, step)
+    folder.note_ending(ending.reason, step)
+    log.info(f"{folder.path} {ending.why}. Raise {ending.key} to go on.")
     return True
 
 
@@ -116,11 +117,13 @@ class Loop:
         self._began = self.trainer.done  # the step that this start goes on from
         self._recorded = self.trainer.done
         self._unrecorded: StepResult | None = None  # a step that waits for its evaluation
+        self._tally = self.folder.tally()
 
     def run(self) -> None:
         agreement = Agreement(self.parts.ranks)
         try:
-            reason = reason_to_end(self.trainer.config, self.trainer.done, self._catch_up())
+            self._catch_up()
+            reason = self._reason_to_end()
             while reason is None:
                 reason = self._step()
             self.saver.save_checkpoint()
@@ -145,11 +148,12 @@ class Loop:
         result = self.trainer.step(self.saver.wait)
         self.saver.note_step_end()
         self._unrecorded = result
+        self._tally = self.parts.ranks.on_first(lambda: self._tally.after_step(result.metrics))  # clocks differ
         metrics = result.metrics | (self._evaluate() if self._evaluation_due() else {})
         self._record(metrics, result)
         self.folder.note_edits(self.trainer.done)
         self.saver.keep_if_best(metrics.get("eval/success"))
-        reason = reason_to_end(self.trainer.config, self.trainer.done, metrics.get("eval/success"))
+        reason = self._reason_to_end()
         self.saver.wait()  # for an earlier step's checkpoint, if this one had no update to wait for it
         if reason is not None or self._checkpoint_due():
             self.saver.start_checkpoint()
@@ -158,15 +162,21 @@ class Loop:
             return Reason.CALLBACK
         return reason
 
-    def _catch_up(self) -> float | None:
-        """The evaluation before the first step, or one that was cut short. Returns the score that may end the run."""
+    def _reason_to_end(self) -> Reason | None:
+        ending = ending_after(self.trainer.done, self._tally, self.trainer.config)
+        if ending is None:
+            return None
+        if ending.reason is not Reason.STEPS:
+            log.info(f"The run {ending.why}.")
+        return ending.reason
+
+    def _catch_up(self) -> None:
+        """The evaluation before the first step, or one that was cut short."""
         if self._evaluation_due() and not self.trainer.done:
             self._record({"step": 0} | self._evaluate(), None)
         elif self._evaluation_due() and "eval/success" not in (metrics := self.folder.last_metrics()):
             self.folder.amend_metrics(metrics | self._evaluate())
-        success = self.folder.last_success()
-        self.saver.keep_if_best(success)
-        return success if self.trainer.done else None  # a run takes at least one step
+        self.saver.keep_if_best(self._tally.scores.get(self.trainer.done))
 
     def _checkpoint_due(self) -> bool:
         """A branch saves its first step, and from then on no longer needs the run that it began from."""
@@ -177,7 +187,8 @@ class Loop:
         config = self.trainer.config
         if not (config.eval.every and self.parts.inputs.eval_tasks):
             return False
-        return self.trainer.done % config.eval.every == 0 or self.trainer.done == config.train.steps
+        done = self.trainer.done
+        return done % config.eval.every == 0 or budget_spent(done, self._tally, config) is not None
 
     def _evaluate(self) -> Metrics:
         inputs = self.parts.inputs
@@ -189,6 +200,7 @@ class Loop:
                 lessons = lessons_for(self.trainer.memory, inputs.eval_tasks)
             played = self.parts.play_evaluation(lessons)
         scores = summarise(played, self.trainer.config)
+        self._tally = self._tally.after_evaluation(self.trainer.done, scores.get("eval/success"))
         self.folder.record_evaluation(self.trainer.done, played)
         return scores | {DIGEST: inputs.eval_digest, TRAINED_ON: inputs.trained_on} | clock.times
 

@@ -1,9 +1,8 @@
-"""How a run ends: the reasons, the signals that ask it to save and stop, and the ranks' agreement after a fault."""
+"""How a run is cut short: the signals that ask it to save and stop, and the ranks' agreement after a fault."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import signal
 import time
@@ -14,7 +13,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import SFT_STAGE
@@ -26,23 +24,6 @@ from erl.terminal.screen import open_screen, reader_gone
 _SAME_PRESS = 1.0  # seconds; a launcher may pass on a signal that the terminal has also sent
 _PATIENCE = timedelta(seconds=20)
 _SHARED = (InputError, RunError, OSError)  # any other may have left a rank in the middle of a pass
-
-
-class Reason(enum.StrEnum):
-    """As run.json has it."""
-
-    STEPS = "steps"
-    GOAL = "goal"
-    CALLBACK = "callback"
-    STOPPED = "stopped"
-    FAILED = "failed"
-
-
-def reason_to_end(config: Config, step: int, success: float | None) -> Reason | None:
-    goal = config.eval.stop_at
-    if goal is not None and success is not None and success >= goal:
-        return Reason.GOAL
-    return Reason.STEPS if step >= config.train.steps else None
 
 
 class StopRequest:

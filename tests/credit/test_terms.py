@@ -32,6 +32,30 @@ def test_each_term_has_its_own_group_and_weight():
     assert first_attempt_tokens(episodes) == 4
 
 
+def test_a_length_penalty_is_taken_off_attempts_and_not_off_reflections_or_distillation():
+    short, long = [(6,)], [(6, 6, 6, 6)]
+    episodes = [
+        episode(attempt(1, replies=short)),
+        episode(attempt(1, replies=long)),
+        episode(attempt(0, replies=short), attempt(1, replies=long)),
+        episode(attempt(0, 0, replies=short * 2), attempt(1, replies=short)),
+    ]
+    penalty = ["algorithm.length_penalty=2", "rollout.max_turn_tokens=4"]  # more than a right answer earns
+    samples = credit(episodes, *penalty)
+    assert advantages(samples, "first") == [1, -0.5, 0, -0.5]  # 0.5, -1, -0.5 and -1, less their mean
+    assert advantages(samples, "second") == [-0.75, 0.75]
+    assert advantages(samples, "reflection") == [0, 0]
+    assert advantages(samples, "distill") == [1, 1]
+    samples = credit(episodes, *penalty, "algorithm.retry_baseline=first")
+    assert advantages(samples, "second") == [-0.5, 1]
+    assert advantages(samples, "distill") == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("loss", ["cispo", "dppo"])
+def test_a_built_in_loss_skips_rows_with_no_advantage(loss):
+    assert not any(has_gradient(row, AlgorithmConfig(loss=loss)) for row in credit([episode(1), episode(1)]))
+
+
 def test_the_distilled_row_is_the_first_prompt_and_the_retrys_own_ids():
     second = attempt(0, 1, replies=[(5, 6, 2), (7, 2)], prompt=(1, 9, 9, 3), lessonless=(1, 3))
     (row,) = [each for each in credit([episode(0, second)], "algorithm.kl=0.1") if each.term == "distill"]

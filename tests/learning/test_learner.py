@@ -23,14 +23,14 @@ def models(tmp_path_factory):
     return lambda kind: saved.get(kind) or saved.setdefault(kind, tiny.save(tmp_path_factory.mktemp(kind), kind))
 
 
-def check_against_naive(path, samples, *overrides, sequence_ratio=False, **setup):
+def check_against_naive(path, samples, *overrides, sequence_ratio=False, token_loss="clipped", **setup):
     learner, plain = made.learner(path, *overrides, **setup), naive.load(path)
     slack = 5 if "qwen3_5" in plain.config.model_type else 1  # its gated norm magnifies rounding
     for found, each in zip(learner.logprobs(samples), samples, strict=True):
         expected = naive.logprobs(plain, each.ids, each.positions, each.temperature)
         assert found == approx(expected.tolist(), abs=2e-5 * slack)
     update = learner.update(samples, tokens=11, rate=1e-3)
-    loss = sum(naive.sample_loss(plain, each, sequence_ratio) for each in samples) / 11
+    loss = sum(naive.sample_loss(plain, each, sequence_ratio, token_loss) for each in samples) / 11
     assert update.sums["loss"] / 11 == approx(loss.item(), rel=1e-4, abs=1e-5)
     assert naive.gap(made.first_gradient(learner), naive.gradient(plain, loss)) < 1e-5 * slack
     return update
@@ -107,6 +107,16 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
     check_against_naive(model, made.varied_samples(), *overrides, recomputed_layers=recompute)
+
+
+@pytest.mark.parametrize("split", ["micro_batch_tokens=1", "micro_batch_tokens=1000", "share_prefixes=false"])
+@pytest.mark.parametrize("loss", ["cispo", "dppo"])
+def test_nor_does_that_of_cispo_or_dppo(model, loss, split):
+    rows = made.varied_samples()
+    for row in rows[:2]:  # far enough from the sampler for each loss's bound to act
+        row.sampler_logprobs[:] = np.resize([-0.5, -6.0], len(row.positions))
+    update = check_against_naive(model, rows, f"algorithm.loss={loss}", f"train.{split}", token_loss=loss)
+    assert 0 < update.sums["clipped"] < update.sums["uses_ratio"]
 
 
 @pytest.mark.parametrize("kind", HYBRIDS)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -19,9 +21,9 @@ def batch_of(samples, device="cpu"):
     )
 
 
-def loss_of(samples, logprobs):
+def loss_of(samples, logprobs, **settings):
     logprobs = torch.tensor(logprobs, requires_grad=True)
-    total = policy_loss(batch_of(samples), AlgorithmConfig(), logprobs, logprobs.detach()).total
+    total = policy_loss(batch_of(samples), AlgorithmConfig(**settings), logprobs, logprobs.detach()).total
     total.backward()
     return total.item(), logprobs.grad.tolist()
 
@@ -58,6 +60,26 @@ def test_the_clip_by_hand(ratio, advantage, loss, gradient):
     assert (found, slope) == approx((loss, gradient), abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("name", "drawn", "now", "advantage", "loss", "gradient"),
+    [
+        ("cispo", 0.2, 0.5, 2, 3.465736, -5),  # 2.5 x 2 x ln 2
+        ("cispo", 0.05, 0.5, -1, -3.465736, 5),  # a ratio of 10 is capped, and keeps its gradient
+        ("cispo", 0.5, 0.25, -1, -0.693147, 0.5),
+        ("dppo", 0.1, 0.2, 1, -1.999520, -1.998614),  # -2 + 0.001 (ln 2)^2, and -2 + 0.002 ln 2
+        ("dppo", 0.3, 0.6, 1, 0.000480, 0.001386),  # up by 0.3
+        ("dppo", 0.3, 0.6, -1, 2.000480, 2.001386),
+        ("dppo", 0.6, 0.3, -1, 0.000480, -0.001386),  # down by 0.3
+        ("dppo", 0.6, 0.3, 1, -0.499520, -0.501386),
+        ("dppo", 0.6, 0.3, 0, 0, 0),
+    ],
+)
+def test_cispo_and_dppo_by_hand(name, drawn, now, advantage, loss, gradient):
+    scores = {"sampler_logprobs": np.log([drawn]), "old_logprobs": np.log([0.9])}
+    found, (slope,) = loss_of([made.sample([1, 2], [1], advantage, clipped=True, **scores)], [math.log(now)], loss=name)
+    assert (found, slope) == approx((loss, gradient), abs=2e-6)
+
+
 def test_the_sampler_correction_is_capped_and_held_fixed():
     sample = made.sample([1, 2, 3], [1, 2], sampler_logprobs=np.log([0.4, 0.01]), clipped=True)
     assert loss_of([sample], np.log([0.2, 0.2]).tolist())[1] == approx([-0.5, -2])
@@ -65,9 +87,10 @@ def test_the_sampler_correction_is_capped_and_held_fixed():
 
 @pytest.mark.parametrize("advantage", [-1, 1])
 @pytest.mark.parametrize("now", [-200.0, -0.01])
-def test_a_huge_log_ratio_gives_a_finite_gradient(advantage, now):
+@pytest.mark.parametrize("name", ["clipped", "cispo", "dppo"])
+def test_a_huge_log_ratio_gives_a_finite_gradient(advantage, now, name):
     scores = dict.fromkeys(("old_logprobs", "reference_logprobs", "sampler_logprobs"), np.array([-100.0]))
-    loss, gradient = loss_of([made.sample([1, 2], [1], advantage, clipped=True, kl=1.0, **scores)], [now])
+    loss, gradient = loss_of([made.sample([1, 2], [1], advantage, clipped=True, kl=1.0, **scores)], [now], loss=name)
     assert np.isfinite([loss, *gradient]).all()
 
 

@@ -26,6 +26,9 @@ from erl.system.secrets import without_secrets
 _ENDINGS = {
     "steps": ("Finished", "It ran all of its {planned:,} steps."),
     "goal": ("Finished", "Evaluation reached eval.stop_at ({goal}) at step {step:,} of at most {planned:,}."),
+    "tokens": ("Finished", "It had spent train.max_tokens at step {step:,} of at most {planned:,}."),
+    "seconds": ("Finished", "It had spent train.max_seconds at step {step:,} of at most {planned:,}."),
+    "patience": ("Finished", "Evaluation had run out of eval.patience at step {step:,} of at most {planned:,}."),
     "callback": ("Finished", "A callback ended it after step {step:,} of {planned:,}."),
     "stopped": ("Stopped", "It was asked to, after step {step:,} of {planned:,}. The same command resumes."),
     "failed": ("Failed", "It ended after step {step:,} of {planned:,}. {message}"),
