@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from erl.envs.sql.database import Database, Place, QueryFailed, Result, literal, written
+from erl.envs.sql.database import Database, Place, QueryFailed, Result, literal, quoted, written
 from erl.system.text import cut_middle
 
 _SHOWN = 3  # rows, or near names
@@ -95,8 +96,21 @@ def _values(database: Database, tables: Sequence[str], question: str, query: str
             continue
         if len(meant) == 1:
             yield f"Use {written(meant[0].column)} = {_short(literal(meant[0].value))}."
+        elif found:
+            yield _occurrences(found)
         else:
-            yield _occurrences(found) if found else f"No column holds {_short(literal(value))}."
+            yield f"No column holds {_short(literal(value))}."
+            yield from _examples(database, tables, column)
+
+
+def _examples(database: Database, tables: Sequence[str], column: str) -> Iterator[str]:
+    """How a column spells its values."""
+    owners = [table for table in tables if column.casefold() in map(str.casefold, database.tables[table])]
+    for table in owners[:1]:
+        with contextlib.suppress(QueryFailed):
+            result = database.run(f"SELECT DISTINCT {quoted(column)} FROM {quoted(table)} LIMIT {_SHOWN}")
+            if texts := [_short(literal(value), 80) for (value,) in result.rows if isinstance(value, str)]:
+                yield f"{column} has values such as {_listed(texts, 'and')}."
 
 
 def _phrases(question: str) -> list[str]:

@@ -18,6 +18,7 @@ _VERB = (
     r"|insert|replace|update|delete|create|drop|alter|attach|pragma|vacuum)\b"
 )
 _STATEMENT = re.compile(rf"(?:(?P<mark>^|[:`>])[ \t]*|\b(?=[A-Z]{{2}}))(?P<verb>{_VERB})", re.M)
+_PARAGRAPH = re.compile(r"\n[ \t]*\n(?!(?:From|Where|Join|And|Or|Group|Having|Order|Limit|Select|Union)\b)[A-Z][a-z]")
 _QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/""", re.S)
 
 
@@ -33,9 +34,11 @@ def query_in(reply: str) -> str | None:
     query = text[start.start("verb") :]
     closing = {"`": "`", ">": "</"}.get(start["mark"], "```")
     query, is_closed, _ = query.partition(closing)
+    if prose := _PARAGRAPH.search(_bare(query)):
+        query = query[: prose.start()]
     end = _bare(query).find(";") + 1
     if not end:
-        return None if isinstance(reply, CutOff) and not is_closed else query.strip()
+        return None if isinstance(reply, CutOff) and not (is_closed or prose) else query.strip()
     has_another = _STATEMENT.match(query[end:].lstrip())  # which SQLite then refuses
     return query.strip() if has_another else query[:end]
 

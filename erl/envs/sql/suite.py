@@ -39,7 +39,7 @@ class SqlOptions:
     seconds: float = setting(2.0, "Processor time for one query.", above=0)
     max_rows: int = setting(10_000, "A query that gives more rows fails.", at_least=1)
     system: str = setting(
-        "Answer the question with one SQLite query, and nothing else.", "The system prompt, before the tables."
+        "Reply with one SQL query that answers the question, and nothing else.", "The system prompt, after the tables."
     )
     eval_split: Literal["test", "dev", "train"] = setting("test", "The questions of GeoQuery to evaluate on.")
 
@@ -53,10 +53,13 @@ class Question(Env):
         self._question = task["question"]
         self._gold = task["query"]
         self._tries = 0
-        lines = [self._options.system, *(outline(self._database, table) for table in self._database.tables)]
+        lines = [
+            "A SQLite database has these tables:",
+            *(outline(self._database, name) for name in self._database.tables),
+        ]
         if self._options.glossary_in_prompt:
             lines += meanings(self._options.glossary)
-        return Start("\n".join(lines), self._question, gold=(self._gold,))
+        return Start("\n".join([*lines, self._options.system]), self._question, gold=(self._gold,))
 
     def step(self, text: str) -> Step:
         self._tries += 1

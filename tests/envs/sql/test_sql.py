@@ -97,6 +97,7 @@ def test_distinct_forgives_repeats_and_nothing_else():
         ("INSERT INTO t SELECT 1", "INSERT INTO t SELECT 1"),
         (CutOff("```sql\nSELECT 1; -- this"), "SELECT 1;"),
         (CutOff("SELECT a FROM t WHERE b > 1"), None),
+        (CutOff("SELECT a\n\nFROM t\n\nWhere b\n\nThis query; it"), "SELECT a\n\nFROM t\n\nWhere b"),
         ("Austin", None),
     ],
 )
@@ -144,6 +145,7 @@ ADVICE = [
     ("SELECT name FROM city WHERE state = 'Texas'", "Use state = 'texas'."),
     ("SELECT name FROM city WHERE state = 'new mexico'", "'new mexico' is in river.traverse."),
     ("SELECT name FROM city WHERE state = 'tx'", "No column holds 'tx'."),
+    ("SELECT name FROM river WHERE traverse = 'tx'", "traverse has values such as 'texas' and 'new mexico'."),
     ("SELECT area FROM city", "wrong: 0.1; 0.2; 0.3.\n\"big\": over 500\n'texas' is in city.state."),
 ]
 
