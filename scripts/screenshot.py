@@ -21,7 +21,9 @@ def take(runs: list[Path], output: Path, whole: bool, dark: bool, width: int) ->
         page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme="dark" if dark else "light")
         page.goto(report.as_uri())
         if not whole:
-            page.add_style_tag(content="#environment, #health, #cost, #memory, #settings, footer { display: none }")
+            page.add_style_tag(
+                content="#environment, #health, #cost, #changes, #memory, #settings, footer { display: none }"
+            )
         page.wait_for_selector("#learning svg")
         output.parent.mkdir(parents=True, exist_ok=True)
         page.screenshot(path=output, full_page=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ MEMORY = "memory.jsonl"
 EPISODES = "episodes"  # of training
 EVALUATIONS = "evaluations"  # first attempts at the evaluation tasks, in the same format
 SFT_STAGE = "sft"  # a run folder of its own
+
+_TASK_ID = re.compile(rb'"task": *("(?:[^"\\]|\\.)*")')  # an episode's own comes before any that is nested in it
 
 
 def is_run(folder: str | Path) -> bool:
@@ -112,12 +114,23 @@ def read_episodes(folder: Path, step: int, part: str = EPISODES) -> list[Record]
     return _read_records(episodes_path(folder, step, part), with_step=False)
 
 
-def sample_episodes(folder: Path, step: int, count: int, part: str = EPISODES) -> Iterator[Record]:
+def read_episodes_at(folder: Path, step: int, ids: Iterable[str], part: str) -> list[Record]:
+    """Those of the tasks with these ids. No other line is parsed."""
+    wanted = {json.dumps(each, ensure_ascii=escaped) for each in ids for escaped in (True, False)}
+
+    def is_wanted(line: bytes) -> bool:
+        found = _TASK_ID.search(line)
+        return found is not None and found[1].decode(errors="replace") in wanted
+
+    return _read_records(episodes_path(folder, step, part), with_step=False, chosen=is_wanted)
+
+
+def sample_episodes(folder: Path, step: int, count: int) -> Iterator[Record]:
     """Up to `count` episodes from all over a step's file, at a cost that does not grow with the file.
 
     Those that come first are already far apart, so a caller may stop early.
     """
-    path = episodes_path(folder, step, part)
+    path = episodes_path(folder, step)
     try:
         with path.open("rb") as file:
             size = file.seek(0, 2)
@@ -169,13 +182,13 @@ def _storable(record: Mapping[str, Any]) -> Record:
     return redacted({**record, **dict.fromkeys(unstorable)})
 
 
-def _read_records(path: Path, with_step: bool) -> list[Record]:
+def _read_records(path: Path, with_step: bool, chosen: Callable[[bytes], bool] = bool) -> list[Record]:
     records = []
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    if (record := _parse(line, with_step)) is not None:
+                    if chosen(line) and (record := _parse(line, with_step)) is not None:
                         records.append(record)
                 except ValueError as error:
                     raise _damaged(path, number, error) from error

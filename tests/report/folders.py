@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 
 import yaml
 
@@ -120,6 +121,20 @@ def episode(slot=0, **changes):
 def evaluated(slot=0, **changes):
     first = attempt(trained=False, advantage=None) | changes
     return episode(slot, kind="small", first=first, lesson=None, reflection=None, second=None, distilled=False)
+
+
+def uneven_evaluations(steps, tasks, samples):
+    """By step. Replies vary in length and grow. A task whose number ends in 0 is lost, and one in 1 to 6 is won."""
+    chance = random.Random(0)
+
+    def played(step, slot, sample):
+        late = step > steps[-1] * (0.2 + 0.15 * sample)
+        success = (not late if slot % 10 == 0 else late) if slot % 10 < 7 else slot % 10 == 7
+        text = "word " * min(int(chance.paretovariate(1.2) * (2 + step / 25)), 1000)
+        first = attempt(text, success, turns=chance.randint(1, 4), observation=f"Question {slot}?")
+        return evaluated(slot, **first) | {"member": sample}
+
+    return {step: [played(step, slot, sample) for slot in range(tasks) for sample in range(samples)] for step in steps}
 
 
 def reaching(goal_step):

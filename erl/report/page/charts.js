@@ -228,6 +228,44 @@ function drawLine(svg, { points, fill }, { x, y }) {
   }
 }
 
+// A chart as a file of its own, with its title and legend. It has no style sheet, so each shape gets its computed style.
+
+const SAVED = { width: 640, height: 320, padding: 14, line: 18, letter: 8 };
+const SAVED_STYLES = ["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin", "opacity", "font-size", "font-family"];
+
+function savedChart(chart, title, lines, axis, plot) {
+  const { width, height, padding, line, letter } = SAVED;
+  const top = padding + line * (lines.length + 1);
+  const longest = Math.max(...[title, ...lines.map(({ label }) => label)].map((text) => text.length));
+  const size = { width: Math.max(width, letter * longest + line) + 2 * padding, height: top + height + line + padding };
+  const svg = shape("svg", { ...size, viewBox: `0 0 ${size.width} ${size.height}` });
+  const drawing = shape("g", { transform: `translate(${padding} ${top})` });
+  const frame = drawFrame(drawing, chart, lines, axis, SAVED);
+  for (const each of [...lines].reverse()) drawLine(drawing, each, frame);
+  drawing.append(shape("text", { x: (width + MARGIN.left) / 2, y: height + line - 4, "text-anchor": "middle" }, axis));
+  const legend = lines.flatMap(({ label, fill }, index) => {
+    const y = padding + line * (index + 2) - 6;
+    return [shape("rect", { x: padding, y: y - 9, width: 10, height: 10, rx: 3, fill }), shape("text", { x: padding + 16, y }, label)];
+  });
+  const heading = shape("text", { class: "title", x: padding, y: padding + line - 6, "font-weight": "bold" }, title);
+  svg.append(shape("rect", { ...size, fill: "var(--card)" }), heading, ...legend, drawing);
+
+  plot.append(svg);
+  for (const node of svg.querySelectorAll(":not(g)")) {
+    const style = getComputedStyle(node);
+    for (const name of SAVED_STYLES) node.setAttribute(name, style.getPropertyValue(name));
+  }
+  svg.remove();
+  return new XMLSerializer().serializeToString(svg);
+}
+
+function download(title, text) {
+  const link = element("a");
+  link.download = `${title.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 80)}.svg`;
+  link.href = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(text)}`;
+  link.click();
+}
+
 function addChart(chart) {
   const plot = element("div.plot");
   const legend = element("div.legend");
@@ -243,7 +281,9 @@ function addChart(chart) {
   const interval = allRuns.length === 1 && chart.lines[0][0] === "eval/success";
   const note = element("span.muted", chart.note, interval && " The band is the 95% interval over tasks.");
   const caption = element("figcaption", element("h3", chart.title), note, choice);
-  document.querySelector(`#${chart.section} .charts`).append(element("figure.card", caption, legend, plot, tooltip));
+  const save = element("button.save", "SVG");
+  save.title = save.ariaLabel = `Save ${chart.title} as SVG`;
+  document.querySelector(`#${chart.section} .charts`).append(element("figure.card", caption, legend, plot, tooltip, save));
   const updateReadout = addReadout(plot, tooltip, FORMATS[chart.unit]);
 
   function draw() {
@@ -258,6 +298,8 @@ function addChart(chart) {
     for (const line of [...lines].reverse()) drawLine(svg, line, frame);
     plot.replaceChildren(svg);
     updateReadout(lines, frame);
+    const title = choice.hidden ? chart.title : `${chart.title}: ${choice.selectedOptions[0].label}`;
+    save.onclick = () => download(title, savedChart(chart, title, lines, axis, plot));
   }
   follow(["axis", "hide", metricName], draw);
   new ResizeObserver(draw).observe(plot);

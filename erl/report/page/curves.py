@@ -85,7 +85,7 @@ def _health(present: Sequence[str]) -> list[Chart]:
     loss_section = "health" if "success/first" in present else "learning"
     return [
         Chart("health", "Reward", rewards, note="Mean in an attempt."),
-        Chart(loss_section, "Loss", _terms(present, "loss") | {"loss": "total"}),
+        Chart(loss_section, "Loss", {"loss": "total"} | _terms(present, "loss")),
         Chart("health", "KL to the reference", {"kl": "KL"}, note="Nats a sampled token, by the k3 estimate."),
         Chart("health", "KL to the teacher", {"teacher/kl": "KL"}, note="Nats, at the tokens that it scored."),
         Chart("health", "Entropy", {"entropy": "entropy"}, note="Nats, at sampled tokens."),

@@ -107,6 +107,16 @@ function trainingStages({ first, rounds, teacher }) {
 
 const evaluationStages = ({ first }) => element("div.stages.two", attemptStage("Evaluation", first, [], false), feedbackStage(first));
 
+// Two evaluations of one task, with the same seed.
+function comparedStages(...episodes) {
+  const stages = episodes.map(({ step, first }) => {
+    const node = attemptStage(`At step ${step}`, first, [], false);
+    if (first.feedback && first.end !== "error") node.append(aside("Feedback"), element("div.text", first.feedback));
+    return node;
+  });
+  return element("div.stages.pair", stages);
+}
+
 // The episode viewer: filters, a pager, and an address for each episode.
 
 const retriesOf = ({ rounds }) => rounds.map(({ retry }) => retry).filter(Boolean);
@@ -114,6 +124,8 @@ const reflectionsOf = ({ rounds }) => rounds.map(({ reflection }) => reflection)
 const attemptsOf = (episode) => [episode.first, ...retriesOf(episode)];
 const repliesOf = (episode) => [...attemptsOf(episode).flatMap(({ turns }) => turns), ...reflectionsOf(episode)];
 const idOf = ({ step, slot, member }) => `${step}-${slot}-${member}`;
+const isSameTask = (one, other) => one.task === other.task && one.source === other.source;
+const scoreText = ([solved, attempts]) => `${solved}/${attempts}`;
 
 const OUTCOMES = {
   any: () => true,
@@ -142,12 +154,43 @@ function searchedText(episode) {
   return [episode.task, episode.kind, ...prompts, ...history, ...replies, ...lessons].join("\n").toLowerCase();
 }
 
-function episodeHeading(episode, part, address) {
+// Leads to an episode, with the viewer narrowed to its task. Its address is made when it is used, to keep other choices.
+function followLink(label, run, part, episode) {
+  const { task, source } = episode;
+  const place = { run, from: part, task, source, episode: idOf(episode), step: "", outcome: "", text: "" };
+  const link = element("a", label);
+  link.href = addressWith(place);
+  link.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    choose(place);
+    byId("episodes").scrollIntoView();
+  };
+  return link;
+}
+
+// A button for each evaluation of the episode's task, with how many of its attempts succeeded there.
+function trackButtons(episode, sameSeed, goTo) {
+  return sameSeed.map((other) => {
+    const [solved, attempts] = other.score;
+    const tone = solved === attempts ? ".good" : solved ? "" : ".bad";
+    const button = element(`button.tag${tone}`, `step ${other.step}: ${scoreText(other.score)}`);
+    button.ariaPressed = String(other === episode);
+    button.onclick = () => {
+      goTo(other);
+      byId("episode-track").querySelector("[aria-pressed=true]").focus({ preventScroll: true });
+    };
+    return button;
+  });
+}
+
+function episodeHeading(episode, run, part, address) {
   const { step, source, kind, task, member } = episode;
   const facts = [source, kind, `task ${task}`, `${PARTS[part].member} ${member}`].filter(Boolean);
   const link = element("a", "Link to this episode");
   link.href = address;
-  return element("div.heading", element("p", element("b", `Step ${step}`), element("span.muted", ` · ${facts.join(" · ")}`)), link);
+  const title = element("p", element("b", `Step ${step}`), element("span.muted", ` · ${facts.join(" · ")}`));
+  return element("div.heading", title, link, !chosen("task") && followLink("Follow this task", run, part, episode));
 }
 
 function absenceOf(id, runName, part) {
@@ -159,7 +202,7 @@ function absenceOf(id, runName, part) {
 if (byId("episodes")) {
   const partsOf = (run) => Object.keys(PARTS).filter((part) => run[part].steps);
   const runs = allRuns.filter((run) => partsOf(run).length);
-  const filters = ["run", "from", "step", "outcome", "source", "text"];
+  const filters = ["run", "from", "step", "outcome", "source", "task", "text"];
   const controls = Object.fromEntries(filters.map((name) => [name, bind(byId(`episode-${name}`), name, { episode: "" })]));
   const pick = (name, options) => offer(controls[name], options, chosen(name));
 
@@ -170,7 +213,10 @@ if (byId("episodes")) {
     const source = pick("source", values("source"));
     controls.source.parentNode.hidden = controls.source.length <= 2;
     const text = typed(controls.text, "text");
+    typed(controls.task, "task");
+    byId("episode-tasks").replaceChildren(...unique(shown.map(({ task }) => task)).map((task) => new Option(task)));
     const candidates = shown
+      .filter((episode) => !chosen("task") || episode.task === chosen("task"))
       .filter((episode) => !step || String(episode.step) === step)
       .filter((episode) => !source || episode.source === source)
       .filter((episode) => !text || searchedText(episode).includes(text));
@@ -180,7 +226,7 @@ if (byId("episodes")) {
 
   // Unasked, the page opens on an episode that has all four stages, if there is one.
   function opening(matches) {
-    if (["step", "outcome", "source", "text"].some(chosen)) return matches[0];
+    if (["step", "outcome", "source", "task", "text"].some(chosen)) return matches[0];
     return matches.find(OUTCOMES["retry succeeded"]) ?? matches.find((episode) => retriesOf(episode).length) ?? matches[0];
   }
 
@@ -208,8 +254,13 @@ if (byId("episodes")) {
     const episode = asked ? held.find((episode) => idOf(episode) === asked) : opening(matches);
     const placeOf = (episode) => ({ run: name, from: part, episode: idOf(episode) });
 
+    const followed = episode?.score && chosen("task") === episode.task;
+    const sameSeed = followed ? shown.filter((other) => isSameTask(other, episode) && other.member === episode.member) : [];
+    byId("episode-track").replaceChildren(...trackButtons(episode, sameSeed, (other) => choose({ ...placeOf(other), step: "", outcome: "", text: "" })));
+
     if (episode) {
-      byId("episode").replaceChildren(episodeHeading(episode, part, addressWith(placeOf(episode))), PARTS[part].stages(episode));
+      const stages = sameSeed.indexOf(episode) > 0 ? comparedStages(sameSeed[0], episode) : PARTS[part].stages(episode);
+      byId("episode").replaceChildren(episodeHeading(episode, name, part, addressWith(placeOf(episode))), stages);
     } else {
       const reason = asked ? absenceOf(asked, askedRun, askedPart) : "No episode in the sample fits these filters.";
       byId("episode").replaceChildren(element("p.card", reason));
@@ -217,6 +268,7 @@ if (byId("episodes")) {
     showPager(matches, matches.indexOf(episode), (neighbour) => choose(placeOf(neighbour)));
     byId("episode-sample").textContent =
       `This page holds a sample: ${plural(shown.length, "episode")} from ${controls.step.length - 1} of ` +
-      `${plural(steps, "recorded step")}, with very long texts shortened. The run's ${part}/ folder has them all.`;
+      `${plural(steps, "recorded step")}, with very long texts shortened. The run's ${part}/ folder has them all.` +
+      (part === "evaluations" ? " Each of these steps has the same tasks here." : "");
   });
 }

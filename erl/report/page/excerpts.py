@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,8 +14,9 @@ from erl.errors import InputError
 from erl.report.analysis.runs import Run
 from erl.report.analysis.wording import shortened
 from erl.report.page.curves import evenly
+from erl.runs.checkpoints import Checkpoints, Damaged, read_memory_state
 from erl.runs.episodes import Stored, answer_of, lesson_of, message_text, rounds_of, tool_call_text
-from erl.runs.history import Record, episode_steps, episodes_path, read_memory, sample_episodes
+from erl.runs.history import EPISODES, Record, episode_steps, episodes_path, read_memory, sample_episodes
 from erl.system.text import printable
 
 _EPISODES_A_STEP = 16
@@ -39,34 +41,39 @@ class _Rules:
     fixed_reflections: bool
 
 
-def episodes_of(run: Run, part: str, room: int) -> Record:
-    """A sample of the episodes in the run's folder `part`, within `room` bytes, and how many steps it has.
+def episodes_of(run: Run, room: int) -> Record:
+    """A sample of training's episodes, within `room` bytes, and how many steps have any.
 
     Each stored step earns a share of the room that depends only on how many steps came before it. So a page of the
     same run, written later, holds every episode that an earlier one held, and a link to one of them stays good.
     """
-    steps = episode_steps(run.folder, part)
+    steps = episode_steps(run.folder)
     shown: list[Record] = []
     spent = 0
     for count, step in enumerate(steps, 1):
         earned = room * min(math.log1p(count / _EARLY_STEPS) / math.log1p(_HORIZON / _EARLY_STEPS), 1)
         if spent >= earned:
             continue
-        for stored in sample_episodes(run.folder, step, _EPISODES_A_STEP, part):
-            episode = _excerpt(run, part, step, stored)
-            cost = max(_size_of(episode), room // _EPISODES)
+        for stored in sample_episodes(run.folder, step, _EPISODES_A_STEP):
+            episode = excerpt_at(run, EPISODES, step, stored)
+            cost = cost_of(episode, room)
             if spent + cost <= room:
                 shown.append(episode)
             spent += cost  # perhaps more than is earned, which the next steps repay
             if spent >= earned:
                 break
-    shown.sort(key=lambda episode: (episode["step"], episode["slot"], episode["member"]))
-    return {"shown": shown, "steps": len(steps)}
+    return {"shown": in_order(shown), "steps": len(steps)}
 
 
-def _excerpt(run: Run, part: str, step: int, stored: Record) -> Record:
-    try:
+def excerpt_at(run: Run, part: str, step: int, stored: Stored) -> Record:
+    with reading_episodes(run, part, step):
         return {"step": step, **excerpt_of(stored, run.settings)}
+
+
+@contextlib.contextmanager
+def reading_episodes(run: Run, part: str, step: int) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(
             f"{episodes_path(run.folder, step, part)}: a line is not an episode as erl writes them ({error!r}). "
@@ -74,22 +81,72 @@ def _excerpt(run: Run, part: str, step: int, stored: Record) -> Record:
         ) from error
 
 
+def cost_of(episode: Record, room: int) -> int:
+    """Its share of `room`: its bytes, or more for a small one, so that their number is bounded too."""
+    return max(_size_of(episode), room // _EPISODES)
+
+
+def in_order(episodes: Iterable[Record]) -> list[Record]:
+    return sorted(episodes, key=lambda episode: (episode["step"], episode["slot"], episode["member"]))
+
+
+def first_that_fit(records: Iterable[Record], room: int) -> list[Record]:
+    fitting = []
+    for record in records:
+        room -= _size_of(record)
+        if room < 0:
+            break
+        fitting.append(record)
+    return fitting
+
+
 def memory_of(run: Run, room: int) -> Record:
-    """Evenly spaced lessons within `room` bytes, and how many entered the memory."""
+    """Within `room` bytes: the bank as it was last saved, or else evenly spaced lessons that entered the memory."""
     admitted = read_memory(run.folder)
+    # Only in the paper's memory does a lesson replace the one before it, so that the two are worth comparing.
+    facts = {"admitted": len(admitted), "replaces": run.settings.get("algorithm.memory") is True}
+    if run.settings.get("algorithm.memory") == "bank" and (bank := _bank(run, admitted, room)):
+        return facts | bank
     count = _LESSONS
     while True:
         shown = [_lesson(admitted[index]) for index in evenly(len(admitted), count)]
         if not shown or _size_of(shown) <= room:
-            break
+            return facts | {"shown": shown}
         count = len(shown) // 2
-    # Only in the paper's memory does a lesson replace the one before it, so that the two are worth comparing.
-    return {"shown": shown, "admitted": len(admitted), "replaces": run.settings.get("algorithm.memory") is True}
+
+
+def _bank(run: Run, admitted: Sequence[Record], room: int) -> Record | None:
+    """What has gained most comes last, where a list of admitted lessons has its newest."""
+    for step, folder in reversed(Checkpoints(run.folder).folders().items()):
+        try:
+            state = read_memory_state(folder)
+        except Damaged:  # or the run has just removed it
+            continue
+        if not (state and state.get("lessons")):
+            return None
+        since = {(each.get("source"), each.get("lesson")): each["step"] for each in admitted if each["step"] <= step}
+        ranked = sorted(state["lessons"], key=lambda entry: (-entry["gain"], -entry["uses"]))
+        shown = first_that_fit(
+            (_banked(entry, since.get((entry["source"], entry["lesson"]))) for entry in ranked), room
+        )
+        return {"shown": shown[::-1], "bank": {"step": step, "lessons": len(ranked)}}
+    return None
+
+
+def _banked(entry: Record, since: int | None) -> Record:
+    gain = _figure(entry["gain"] / entry["uses"]) if entry["uses"] else None
+    return _lesson(entry | {"step": since}) | {"uses": entry["uses"], "gain": gain}
 
 
 def _lesson(record: Record) -> Record:
     source = _text(record.get("source"), _NAME_CHARACTERS)
     return {"step": record["step"], "source": source, "lesson": _text(record.get("lesson"))}
+
+
+def names_of(episode: Stored) -> Record:
+    """A task is followed by its id, which is therefore kept whole."""
+    names = {key: _text(episode.get(key), _NAME_CHARACTERS) for key in ("source", "kind")}
+    return {"task": printable(str(episode.get("task", "")))} | names
 
 
 def excerpt_of(episode: Stored, settings: Mapping[str, Any]) -> Record:
@@ -102,7 +159,7 @@ def excerpt_of(episode: Stored, settings: Mapping[str, Any]) -> Record:
         fixed_reflections=fixed,
     )
     return {
-        **{key: _text(episode.get(key), _NAME_CHARACTERS) for key in ("task", "source", "kind")},
+        **names_of(episode),
         "slot": int(episode.get("slot", 0)),
         "member": int(episode.get("member", 0)),
         "first": _attempt(episode["first"], rules),

@@ -1,4 +1,5 @@
-// The lessons that entered the memory, newest first. Where one replaces another, its new words are marked.
+// A bank as it was last saved, with what has gained most first. Or else the lessons that entered the memory, newest
+// first: where one replaces another, its new words are marked.
 
 const words = (text) => text.match(/\s+|\S+/g) ?? [];
 
@@ -22,6 +23,22 @@ function markNewWords(before, after) {
   });
 }
 
+function recordOf({ uses, gain }) {
+  if (uses === undefined) return null;
+  return uses ? element("b", `${plural(uses, "use")}, gain ${gain > 0 ? "+" : ""}${gain}`) : element("b", "not used yet");
+}
+
+function memoryNote({ shown, admitted, bank }) {
+  const entered = `${plural(admitted, "lesson")} entered the memory`;
+  if (!bank) return `${entered}${shown.length < admitted ? `; this page holds ${shown.length} of them, evenly spaced` : ""}.`;
+  const sample = shown.length < bank.lessons ? `, of which this page holds ${shown.length}` : "";
+  return (
+    `At its checkpoint of step ${bank.step} the bank had ${plural(bank.lessons, "lesson")}${sample}. In all, ${entered}. ` +
+    "Gain is the mean, over a lesson's uses, of the retry's reward less that of the task's first attempts. " +
+    "Those that gained most in all come first."
+  );
+}
+
 if (byId("memory")) {
   const FIRST_LESSONS = 5;
   const runs = allRuns.filter(({ memory }) => memory.admitted);
@@ -30,7 +47,8 @@ if (byId("memory")) {
 
   follow(["memory", "lesson", "lessons"], () => {
     const name = offer(choice, runs.map(({ name }) => [name, name]), chosen("memory"));
-    const { shown, admitted, replaces } = runs.find((run) => run.name === name).memory;
+    const { memory } = runs.find((run) => run.name === name);
+    const { shown, replaces, bank } = memory;
     const text = typed(search, "lesson");
     const matches = shown.filter(({ source, lesson }) => `${source}\n${lesson}`.toLowerCase().includes(text));
     const count = Math.max(Number(chosen("lessons")) || 0, FIRST_LESSONS);
@@ -38,7 +56,8 @@ if (byId("memory")) {
 
     const items = matches.slice(-count).map((entry) => {
       const before = shown.slice(0, shown.indexOf(entry)).findLast(({ source }) => source === entry.source);
-      const place = element("span.muted", `step ${entry.step}`, mixed && ` · ${entry.source}`);
+      const since = entry.step !== null && `${bank ? "since " : ""}step ${entry.step}`;
+      const place = element("span.muted", recordOf(entry), [since, mixed && entry.source].filter(Boolean).join(" · "));
       return element("li", place, element("div.text", replaces ? markNewWords(before?.lesson ?? "", entry.lesson) : entry.lesson));
     });
     byId("lessons").replaceChildren(...items.reverse());
@@ -46,8 +65,7 @@ if (byId("memory")) {
     byId("memory-more").hidden = matches.length <= count;
     byId("memory-more").onclick = () => choose({ lessons: count + 20 });
     byId("memory-marks").hidden = !replaces;
-    const sample = shown.length < admitted ? `; this page holds ${shown.length} of them, evenly spaced` : "";
     const found = text ? ` The search finds ${matches.length}.` : "";
-    byId("memory-sample").textContent = `${plural(admitted, "lesson")} entered the memory${sample}.${found}`;
+    byId("memory-sample").textContent = memoryNote(memory) + found;
   });
 }

@@ -32,6 +32,7 @@ from erl.report.analysis.figures import summary_across, summary_of
 from erl.report.analysis.findings import Finding, caveats, findings
 from erl.report.analysis.runs import Run, load_runs, mixed_sources, state_of
 from erl.report.page.curves import SECTIONS, Chart, charts_of, clock_of, drawn_keys, series_of
+from erl.report.page.evaluations import evaluations_of
 from erl.report.page.excerpts import embedded, episodes_of, memory_of
 from erl.runs.history import EPISODES, EVALUATIONS, Record
 from erl.system.files import write_atomically
@@ -39,7 +40,7 @@ from erl.system.secrets import redact
 from erl.system.text import printable
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("page", "charts", "memory", "episodes")
+_SCRIPTS = ("page", "charts", "memory", "episodes", "changes")
 
 # Shared among the runs, to keep the page under 20 MB.
 _EPISODE_BYTES = {EPISODES: 9_000_000, EVALUATIONS: 4_000_000}
@@ -78,12 +79,14 @@ def page_of(runs: Sequence[Run], goal: float | None = None) -> str:
         states={run.name: state_of(run) for run in runs},
         finished=[sum(state_of(run).finished for run in group.runs) for group in groups],
         summaries=[summary_of(runs[0])] if len(runs) == 1 else [summary_across(group.runs) for group in groups],
+        seed_summaries={run.name: summary_across([run]) for run in runs},
         goals=_goals(groups, runs, goal or default_goal(runs)) if compares_costs else [],
         evaluated="eval/success" in keys,
         findings=_gathered_findings(runs, groups),
         sections=[name for name in SECTIONS if any(chart.section == name for chart in charts)],
         thinned_to=points if any(len(run.steps) > points for run in runs) else None,
         has_memory=any(run["memory"]["admitted"] for run in recorded.values()),
+        has_changes=any(run[EVALUATIONS]["changes"] for run in recorded.values()),
         has_episodes=any(run[part]["steps"] for run in recorded.values() for part in _EPISODE_BYTES),
         differences={key: [setting_among(group.runs, key) for group in groups] for key in differing_keys(runs)},
         settings=shared_settings(runs),
@@ -101,7 +104,8 @@ def _recorded(run: Run, keys: Sequence[str], points: int, among: int) -> Record:
         "clock": clock_of(run, 4 * points),
         "series": {printable(key): series for key, series in series_of(run, keys, points).items()},
         "memory": memory_of(run, _MEMORY_BYTES // among),
-        **{part: episodes_of(run, part, room // among) for part, room in _EPISODE_BYTES.items()},
+        EPISODES: episodes_of(run, _EPISODE_BYTES[EPISODES] // among),
+        EVALUATIONS: evaluations_of(run, _EPISODE_BYTES[EVALUATIONS] // among),
     }
 
 
@@ -117,6 +121,7 @@ def _goals(groups: Sequence[Group], runs: Sequence[Run], chosen: float) -> list[
             "label": f"{100 * goal:g}%",
             "chosen": goal == chosen,
             "costs": [costs_of(group.runs, goal) for group in groups],
+            "seed_costs": {run.name: costs_of([run], goal) for run in runs},
             "csv": base64.b64encode(csv_of(groups, goal).encode()).decode(),
         }
         for goal in goals_on_offer(runs, chosen)

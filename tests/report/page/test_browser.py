@@ -1,7 +1,9 @@
 """The page in real Chromium. Every test also fails on a script error, and on a request for anything but the page."""
 
 import csv
+import json
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 
@@ -19,6 +21,7 @@ from tests.report.folders import (
     reaching,
     reflection,
     steps,
+    uneven_evaluations,
     wide_episode,
     write_lines,
     write_run,
@@ -376,7 +379,7 @@ def test_an_evaluations_episodes_are_shown_apart_from_trainings(show, tmp_path):
 def test_a_bank_of_lessons_is_listed_and_searched_with_no_words_marked(show, tmp_path):
     memory = [{"step": 1 + number // 10, "source": "lake", "lesson": f"lesson {number}."} for number in range(30)]
     page = show(write_run(tmp_path / "run", steps(3), memory=memory, settings={"algorithm.memory": "bank"}))
-    page.get_by_role("button", name="Show earlier").click()
+    page.get_by_role("button", name="Show more").click()
     assert (page.locator("#lessons li").count(), page.locator("#lessons ins").count()) == (25, 0)
     page.fill("#memory-text", "Lesson 2.")
     assert page.locator("#lessons .text").all_inner_texts() == ["lesson 2."]
@@ -400,11 +403,104 @@ def test_an_overlay_lists_differences_by_row_and_gives_the_cost_of_a_chosen_succ
     ]
     page.select_option("#goal", label="70%")
     assert " ".join(rows("#goals")[1]).startswith("erl-{0,1,2} 3 of 3 20 0 to 45 2k")
-    assert " ".join(rows("#goals")[2]).startswith("grpo 0 of 1 over 40 over 4k")
+    assert " ".join(rows("#goals")[4]).startswith("erl-2 seed 2 1 of 1 30 3k")
+    assert " ".join(rows("#goals")[5]).startswith("grpo 0 of 1 over 40 over 4k")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download the figures as CSV").click()
     first = next(csv.DictReader(download.value.path().read_text().splitlines()))
     assert (first["group"], first["goal"], first["steps_to_goal"]) == ("erl-{0,1,2}", "0.7", "20")
+
+
+def test_a_500_step_run_holds_the_same_tasks_at_its_first_and_last_evaluation(show, tmp_path):
+    evaluations = uneven_evaluations(range(0, 501, 10), tasks=100, samples=2)
+    metrics = [{"step": 0, "eval/success": 0.2}, *steps(500, {"eval/success": lambda step: None if step % 10 else 0.7})]
+    page = show(write_run(tmp_path / "run", metrics, {1: [episode()]}, evaluations=evaluations))
+    page.select_option("#episode-from", label="evaluation")
+    paged_through = """() => {
+      const [next, seen] = [document.getElementById("episode-next"), []];
+      do seen.push(document.querySelector("#episode p span").textContent);
+      while (!next.disabled && (next.click(), true));
+      return seen;
+    }"""
+    held = {}
+    for step in ("0", "250", "500"):
+        page.select_option("#episode-step", step)
+        held[step] = page.evaluate(paged_through)
+    assert held["0"] == held["250"] == held["500"]
+    assert 20 <= len(held["0"]) < 100
+
+    assert page.locator("#changes h3").all_inner_texts() == ["Won: 60", "Lost: 10"]
+    assert set(page.locator("#changes .lost a").all_inner_texts()) == {f"task-{slot}" for slot in range(0, 100, 10)}
+    page.get_by_role("link", name="task-10", exact=True).click()
+    assert heading(page) == "Step 500 · frozenlake · small · task task-10 · sample 0"
+    assert page.locator(".stage h3").all_inner_texts() == ["At step 0", "At step 500"]
+    assert page.locator(".stage .tag:first-child").all_inner_texts() == ["succeeded", "failed"]
+    assert page.locator("#episode-track button").count() == 51
+    page.get_by_role("button", name="step 150: 1/2").click()
+    assert heading(page).startswith("Step 150 · frozenlake · small · task task-10 ·")
+
+
+def test_a_task_is_followed_by_its_exact_id_and_its_source(show, open_page, tmp_path):
+    tasks = [("a", "1"), ("a", "10"), ("b", "1"), ("a", HOSTILE), ("a", "x" * 200 + "1&#" + "x" * 200)]
+    evaluations = {
+        step: [
+            evaluated(slot, success=step > 0) | {"source": source, "task": task}
+            for slot, (source, task) in enumerate(tasks)
+        ]
+        for step in (0, 1, 2)
+    }
+    page = show(write_run(tmp_path / "run", steps(2), evaluations=evaluations))
+    page.fill("#episode-task", "1")
+    assert page.inner_text("#episode-position") == "1 of 6"
+    assert page.locator("#episode-track button").all_inner_texts() == ["step 0: 0/1", "step 1: 1/1", "step 2: 1/1"]
+    followed = set()
+    for link in page.locator("#changes a").all():
+        link.click()
+        assert page.inner_text("#episode-position") == "3 of 3"
+        followed.add((page.input_value("#episode-source"), page.input_value("#episode-task")))
+    assert followed == {(source, task.replace(HOSTILE, HOSTILE_SHOWN)) for source, task in tasks}
+    assert heading(open_page(page.url)) == heading(page)
+
+
+def test_the_bank_is_shown_as_it_was_saved_with_each_lessons_uses_and_gain(show, tmp_path):
+    names = ["Gone.", "Harmful.", "New.", "Helpful."]
+    memory = [{"step": step, "source": "lake", "lesson": lesson} for step, lesson in enumerate(names, 1)]
+    run = write_run(tmp_path / "run", steps(4), memory=memory, settings={"algorithm.memory": "bank"})
+    entries = [("Harmful.", 1, -0.5), ("New.", 0, 0.0), ("Helpful.", 8, 2.0)]
+    lessons = [{"source": "lake", "lesson": lesson, "uses": uses, "gain": gain} for lesson, uses, gain in entries]
+    state = {"format": 2, "step": 4, "memory": {"format": 1, "lessons": lessons}, "files": {}}
+    for step, text in [(4, json.dumps(state)), (5, "{")]:
+        (run / f"checkpoints/step-{step:06d}").mkdir(parents=True)
+        (run / f"checkpoints/step-{step:06d}/state.json").write_text(text)
+    page = show(run)
+    assert [item.splitlines() for item in page.locator("#lessons li").all_inner_texts()] == [
+        ["8 uses, gain +0.25", "since step 4", "Helpful."],
+        ["not used yet", "since step 3", "New."],
+        ["1 use, gain -0.5", "since step 2", "Harmful."],
+    ]
+    assert "step 4 the bank had 3 lessons" in page.inner_text("#memory-sample")
+
+
+@pytest.mark.parametrize("device", ["desk", "phone"])
+def test_an_overlay_lists_its_seeds_keeps_its_legend_in_view_and_saves_a_chart(show, tmp_path, device):
+    def run(name, success, **settings):
+        return write_run(tmp_path / name, steps(5, {"loss/first": 0.3, "success/first": success}), settings=settings)
+
+    page = show(run("a", 0.2), run("b", 0.4, seed=1), run("<c&>", 0.9, **{"algorithm.name": "rl"}), device=device)
+    seeds = [row.split()[:6] for row in page.locator("#summary .seed").all_inner_texts()]
+    assert seeds == [["a", "seed", "0", "Not", "finished", "20%"], ["b", "seed", "1", "Not", "finished", "40%"]]
+    page.locator("#cost figure").last.scroll_into_view_if_needed()
+    assert 0 <= page.locator("#groups").bounding_box()["y"] < 100
+
+    with page.expect_download() as download:
+        page.get_by_label("Save Loss as SVG").click()
+    assert download.value.suggested_filename == "loss-total.svg"
+    text = download.value.path().read_text()
+    saved = ElementTree.fromstring(text)
+    assert [node.text for node in saved.findall("{*}text")] == ["Loss: total", "a, b", "<c&>"]
+    keys = [node.get("fill") for node in saved.findall("{*}rect")[1:]]
+    assert [node.get("stroke") for node in saved.findall(".//{*}polyline")] == keys[::-1]
+    assert "var(" not in text
 
 
 def test_a_run_of_the_first_release_has_a_page(show):

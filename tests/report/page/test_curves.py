@@ -35,7 +35,7 @@ def test_values_that_are_null_or_not_finite_are_not_drawn(tmp_path):
 def test_a_term_that_never_enters_the_loss_gets_no_line(tmp_path):
     run = loaded(tmp_path, steps(2, {"loss/distill": lambda step: step - 1, "loss/on_policy": 0.0}))
     (chart,) = [chart for chart in charts_of([run]) if chart.title == "Loss"]
-    assert list(chart.lines) == ["loss/distill", "loss"]
+    assert list(chart.lines) == ["loss", "loss/distill"]
 
 
 def test_each_evaluation_set_gets_a_line(tmp_path):
