@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from erl.errors import InputError
 from erl.planning.fingerprints import given_objects
 from erl.planning.object_digests import changes_overlooked
 from erl.planning.preflight import read_for_evaluation, read_for_training
-from erl.system.processes.launch import launched
+from erl.system.processes.launch import is_first_rank, launched
 from erl.system.progress import report_progress
 from erl.system.secrets import redacting
+from erl.terminal.messages import showing_log
+from erl.terminal.screen import open_screen
 
 
 def train(config: Config) -> Path:
@@ -45,7 +48,10 @@ def evaluate(config: Config, *, probe: bool = False) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _job(config: Config) -> Iterator[None]:
-    with redacting(), changes_overlooked(given.code for given in given_objects(config)):
+    """It shows what a command would, but leaves the log to a program that has set up logging."""
+    log = contextlib.nullcontext() if logging.getLogger("erl").hasHandlers() else showing_log()
+    objects = [given.code for given in given_objects(config)]
+    with redacting(), log, open_screen(status=is_first_rank()), changes_overlooked(objects):
         yield
 
 

@@ -4,15 +4,20 @@ import functools
 import json
 import logging
 import re
+import runpy
 import subprocess
 import sys
 import threading
 
 import pytest
+import torch
 
 import erl
 from erl.cli import evaluate, export, report
 from erl.planning.preflight import read_for_training
+from erl.report.analysis.comparison import group_runs
+from erl.report.analysis.runs import load_runs
+from erl.system.processes.ranks import Ranks
 from tests import needs, tiny
 from tests.echo import ANSWERS, Echo
 
@@ -245,3 +250,72 @@ def test_an_objects_digest_is_the_same_in_every_process():
     command = [sys.executable, "-c", f"{SCRIPT}\nprint(object_digest(Scorer(1.0)))"]
     printed = [subprocess.check_output(command, cwd=needs.ROOT, env={"PYTHONHASHSEED": seed}) for seed in "12"]
     assert printed[0] == printed[1]
+
+
+def test_a_trl_function_gets_a_steps_first_attempts_as_one_batch_with_their_ids(config_for):
+    batches = []
+
+    def reward(prompts, completion_ids, **others):
+        batches.append((prompts, completion_ids))
+        return [sum(ids) / 100 for ids in completion_ids]
+
+    options = {"reward": reward, "adapter": "trl"}
+    episodes = erl.Run(erl.train(config_for({"env.options": options, "sampler.deterministic": False}))).episodes(1)
+    firsts = [episode["first"] for episode in episodes]
+    ids = [first["turns"][0]["token_ids"] for first in firsts]
+    assert batches[0] == ([first["observation"] for first in firsts], ids)
+    assert [first["reward"] for first in firsts] == [sum(each) / 100 for each in ids]
+    assert sum(len(prompts) for prompts, _ in batches) == 24
+
+
+def test_runs_with_other_rows_or_functions_are_no_seeds_of_one_experiment(config_for):
+    changes = [{}, {"seed": 1}, {"env.train": ROWS[:2]}, {"env.options.reward": scaled_by(20)}]
+    folders = [
+        erl.train(config_for({"env.options.reward": scaled_by(10)} | change, f"run{number}"))
+        for number, change in enumerate(changes)
+    ]
+    assert [len(group.runs) for group in group_runs(load_runs(folders))] == [2, 1, 1]
+
+
+def test_ranks_that_made_different_rows_are_refused(config_for, monkeypatch):
+    class TwoRanks(Ranks):
+        def gather(self, value):
+            return [value, "the other's"]
+
+    monkeypatch.setattr("erl.system.processes.ranks.join_ranks", lambda: TwoRanks(0, 2, torch.device("cpu")))
+    with pytest.raises(erl.InputError, match=r"env\.train: the ranks were given different rows"):
+        erl.train(config_for({}))
+
+
+@needs.package("datasets")
+@needs.package("matplotlib")
+def test_the_manuals_script_trains_on_a_dataset_and_plots_the_metrics(model, tmp_path, monkeypatch):
+    """As it stands, but with a tiny model and two steps."""
+    section = (needs.ROOT / "docs" / "runs.md").read_text().partition("## From Python")[2]
+    script = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    assert len(script.splitlines()) <= 15
+    (tmp_path / "capitals.py").write_text(script)
+    load_config = erl.load_config
+    short = {"model.name": model, "train.steps": 2}
+    monkeypatch.setattr(erl, "load_config", lambda recipe, settings: load_config(recipe, settings | short))
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path("capitals.py", run_name="__main__")
+    (line,) = names["plt"].gca().lines
+    assert line.get_xydata().tolist() == [[each["step"], each["success/first"]] for each in names["run"].metrics]
+    assert len(names["run"].metrics) == 2
+    assert (tmp_path / "capitals.png").read_bytes().startswith(b"\x89PNG")
+    names["plt"].close()
+
+
+@pytest.mark.parametrize("release", ["e5a289d", "068ff73"])
+def test_a_run_of_an_earlier_release_is_read(release):
+    folders = [path.parent for path in (needs.ROOT / "tests" / "fixtures").glob(f"{release}*/**/metrics.jsonl")]
+    assert folders
+    for run in map(erl.Run, folders):
+        stored = (run.folder / "metrics.jsonl").read_text().splitlines()
+        assert run.metrics == list(map(json.loads, stored))
+        assert not (run.folder / "model").exists() or run.model == run.folder / "model"
+        for path in run.folder.glob("episodes/*"):
+            episodes = run.episodes(int(path.stem.removeprefix("step-")))
+            assert len(episodes) == len(path.read_text().splitlines())

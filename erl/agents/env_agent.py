@@ -80,7 +80,7 @@ async def _sample(actor: Actor, env: EnvHandle, key: Key, system: str, prompt: _
         completion = await actor.complete(prompt.ids, (*key, len(calls)))
         reply = actor.chat.read(prompt.ids, completion, start.tools)
         index = calls.add(prompt.ids, completion, reply, lessonless.ids, messages=prompt.messages, tools=start.tools)
-        answer = await env.answer(reply)
+        answer = await env.answer(reply, completion.ids)
         reward = answer.reward
         end = outcome.end
         if end is None:

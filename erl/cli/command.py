@@ -15,11 +15,12 @@ from erl import __version__
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
 from erl.planning.memory.job import rank_count
-from erl.system.processes.launch import hand_over, launch, launched
+from erl.system.processes.launch import hand_over, is_first_rank, launch, launched
 from erl.system.processes.signals import exit_despite_threads
 from erl.system.progress import progress_hidden
 from erl.system.secrets import redact, redacting
 from erl.system.text import printable
+from erl.terminal.messages import say, showing_log
 
 
 @redacting()
@@ -29,21 +30,17 @@ def run_command(command: Callable[[], int | None]) -> int:
     Progress shows there too, if it is a terminal. Ranks other than the first show errors only.
     """
     sys.excepthook = _show_traceback
-    logger = logging.getLogger("erl")
-    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
-    handler = _Messages()
-    logger.addHandler(handler)
     try:
         from erl.terminal.screen import open_screen
 
-        with open_screen(status=is_first_rank()) as screen:
+        with showing_log(), open_screen(status=is_first_rank()) as screen:
             status = command() or 0
         return 1 if screen.stdout.pipe_closed else status  # which interrupted nothing
     except (InputError, RunError) as error:
         _show_error(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        _say("Interrupted.")
+        say("Interrupted.")
         return 1
     except OSError as error:
         if error.strerror is None:
@@ -51,36 +48,17 @@ def run_command(command: Callable[[], int | None]) -> int:
         _show_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}.")
         return 1
     finally:
-        logger.removeHandler(handler)
         exit_despite_threads()
 
 
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        _say(prefix + printable(record.getMessage()))
-
-
 def _show_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-    _say(redact("".join(traceback.format_exception(kind, error, frames))).rstrip())
+    say(redact("".join(traceback.format_exception(kind, error, frames))).rstrip())
 
 
 def _show_error(message: str) -> None:
     message = printable(redact(message))
     if not hand_over(message):
-        _say(f"error: {message}")
-
-
-def _say(line: str) -> None:
-    """The terminal may have gone, and the exit status should still tell what happened."""
-    from erl.terminal.screen import open_screen
-
-    with open_screen():
-        print(f"{line}\n", end="", file=sys.stderr, flush=True)  # in one write
+        say(f"error: {message}")
 
 
 def start_ranks(config: Config, preflight: Callable[[], object], module: str, argv: Sequence[str] | None) -> int | None:

@@ -14,12 +14,12 @@ from typing import Any
 from erl.cli.command import (
     add_step_option,
     config_parser,
-    is_first_rank,
     parse_config_arguments,
     run_command,
     start_ranks,
 )
 from erl.errors import InputError
+from erl.system.processes.launch import is_first_rank
 from erl.system.progress import report_progress
 from erl.system.text import printable
 

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from erl.cli.command import config_parser, is_first_rank, parse_config_arguments, run_command, start_ranks
+from erl.cli.command import config_parser, parse_config_arguments, run_command, start_ranks
 from erl.config.schema import Config
 from erl.errors import InputError
+from erl.system.processes.launch import is_first_rank
 from erl.system.progress import report_progress
 from erl.system.text import printable
 

@@ -20,6 +20,7 @@ from erl.types import Task
 
 Split = Literal["train", "eval"]
 RunIn = Literal["inline", "thread", "process"]
+Grading = Literal["text", "whole", "batched"]
 OptionsT = TypeVar("OptionsT")
 
 _SPLIT_SEEDS = 1 << 20
@@ -52,6 +53,7 @@ class Suite(Generic[OptionsT]):
     options_type: ClassVar[type] = NoOptions  # a frozen dataclass of `setting`s, filled from `env.options`
     columns: ClassVar[tuple[str, ...]] = ()  # the header of a task file in CSV holds one of them
     run_in: RunIn = "inline"
+    grading: Grading = "text"  # otherwise it makes a `Grader`, which gets whole replies, singly or in batches
     shares_loads: ClassVar[bool] = False  # attempts at one task go to one worker process, which loads it once
     max_at_once: int | None = None  # attempts that may be open on a rank; others wait, and that time is not counted
 

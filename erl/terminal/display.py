@@ -1,4 +1,4 @@
-"""What training shows in a terminal: a live panel, or plain lines when the output goes elsewhere."""
+"""What training shows in a terminal or a notebook: a live panel, or plain lines when the output goes elsewhere."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ class Display:
     def __enter__(self) -> Display:
         screen = self._stack.enter_context(open_screen())
         self._stack.callback(self._leave_last_frame)
-        if screen.stdout.in_foreground():
+        if screen.in_notebook or screen.stdout.in_foreground():
             panel = screen.showing(screen.stdout, lambda width: self._draw(width, screen.status))
             self._live = self._stack.enter_context(panel)
         if not self._live:

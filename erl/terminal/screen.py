@@ -24,8 +24,12 @@ from rich.text import Text
 from erl.report.analysis.wording import duration, one_line
 from erl.system.processes.launch import launched
 from erl.system.progress import listening
+from erl.terminal import notebook
 
 Draw = Callable[[int], RenderableType]  # from the terminal's width
+
+QUIET_SECONDS = 30.0  # after which output that cannot move gets a line on the phase
+_NOTEBOOK_SECONDS = 0.5  # between two pictures
 
 # rich has no controls that keep the cursor's column.
 _DOWN = "\x1bD"  # scrolling if need be
@@ -35,7 +39,8 @@ _RETURN_TO_PLACE = "\x1b[?7h\x1b8"
 _ERASE_RIGHT = "\x1b[K"
 _ERASE_BELOW = "\x1b[J"
 
-_plain_console = functools.partial(Console, markup=False, emoji=False, highlight=False)  # takes text as text
+# It takes text as text.
+_plain_console = functools.partial(Console, markup=False, emoji=False, highlight=False, force_jupyter=False)
 
 _screens: list[Screen] = []  # the open one, if any
 _lock = threading.RLock()  # for every write; a signal handler may print too
@@ -58,6 +63,9 @@ class Screen:
         self.stderr = _Stream(sys.stderr)
         self.phase = _Phase("starting", 0, 0, time.monotonic())
         self.frame: _Frame | None = None
+        self.in_notebook = notebook.in_notebook()
+        self._in_cell: list[Draw] = []  # the last is shown
+        self._last_write = time.monotonic()
         self._spinner = Spinner("dots", style="cyan")
 
     def note(self, name: str, done: int = 0, total: int = 0) -> None:
@@ -84,6 +92,10 @@ class Screen:
     @contextlib.contextmanager
     def showing(self, stream: _Stream, draw: Draw) -> Iterator[bool]:
         """Keeps `draw` moving in place of the frame so far. Yields False if `stream` is no terminal to draw on."""
+        if self.in_notebook:
+            with self._showing_in_cell(draw):
+                yield True
+            return
         frame = _Frame(self, stream, draw)
         if not (stream.isatty() and frame.console.is_interactive):
             yield False
@@ -96,8 +108,36 @@ class Screen:
             frame.erase()
             self.frame = earlier
 
+    @contextlib.contextmanager
+    def _showing_in_cell(self, draw: Draw) -> Iterator[None]:
+        output = notebook.Output()
+
+        def refresh() -> None:
+            if self._in_cell[-1] is draw:
+                output.show(draw)
+            else:
+                output.erase()
+
+        with contextlib.ExitStack() as stack:
+            self._in_cell.append(draw)
+            stack.callback(self._in_cell.pop)
+            stack.callback(output.erase)
+            stack.enter_context(_repeating(refresh, _NOTEBOOK_SECONDS))
+            yield
+
+    def break_silence(self) -> None:
+        """Say what is going on, if nothing has been shown for long."""
+        with _lock:
+            phase = self.phase
+            now = time.monotonic()
+            if phase.name and self.frame is None and now - self._last_write >= QUIET_SECONDS:
+                count = f" {phase.done:,}/{phase.total:,}" if phase.total else ""
+                self.write(self.stderr, f"{one_line(phase.name, 60)}{count}  {duration(now - phase.since)}\n")
+                self.stderr.flush()
+
     def write(self, stream: _Stream, text: str) -> int:
         with _lock:
+            self._last_write = time.monotonic()
             if self.frame and stream.may_be_seen:
                 self.frame.erase()
             stream.write(text)
@@ -226,7 +266,7 @@ class _Stream:
 def open_screen(status: bool = False) -> Iterator[Screen]:
     """The screen that is open, or a new one. Within it, printing survives a closed pipe and a dropped terminal.
 
-    With `status`, the phase shows on standard error, if that is a terminal.
+    With `status`, the phase shows on standard error: all the time in a terminal or a notebook, else now and then.
     """
     if _screens:
         yield _screens[0]
@@ -240,9 +280,26 @@ def open_screen(status: bool = False) -> Iterator[Screen]:
         stack.enter_context(listening(screen.note))
         for stream in (screen.stdout, screen.stderr):
             stack.enter_context(stream.written_through(screen))
-        if status:
-            stack.enter_context(screen.showing(screen.stderr, screen.status))
+        if status and not stack.enter_context(screen.showing(screen.stderr, screen.status)):
+            stack.enter_context(_repeating(screen.break_silence, QUIET_SECONDS / 10))
         yield screen
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, name="erl-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def reader_gone() -> bool:

@@ -244,3 +244,14 @@ def test_a_secret_stays_hidden_in_a_terminal_that_cannot_encode_it():
     variables = {"DB_PASSWORD": "m0t-de-passé", "PYTHONIOENCODING": "ascii"}
     with started(body, variables=variables) as terminal:
         terminal.wait_for(r"^\\u2192 \(hidden\)\n\n\? starting")
+
+
+def test_a_pipe_gets_a_line_on_the_phase_when_nothing_else_is_said():
+    body = 'report_progress("collecting", 3, 8)\nwait()'
+    program = command(body)
+    program[-1] = f"import erl.terminal.screen\nerl.terminal.screen.QUIET_SECONDS = 0.2\n{program[-1]}"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(program, cwd=needs.ROOT, text=True, **pipes) as process:
+        lines = (line for line in process.stderr if not line.startswith("starting"))
+        assert re.fullmatch(r"collecting 3/8  0:\d\d\n", next(lines))
+        assert process.communicate("\n")[0] == ""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from erl.envs.protocol import Env, Step
+from erl.envs.runtime.batches import Grader
 from erl.envs.runtime.checks import (
     CheckedStart,
     EnvFault,
@@ -31,7 +32,7 @@ from erl.types import ToolCall
 if TYPE_CHECKING:
     from erl.envs.runtime.tools import Toolbox
 
-Method = Literal["reset", "step", "tools", "on_full_context", "expert", "close"]
+Method = Literal["reset", "step", "tools", "on_full_context", "expert", "close", "score_batch", "submit"]
 
 
 class CheckedEnv:
@@ -76,6 +77,10 @@ class CheckedEnv:
             return Answer((step.observation,), (step,))
         if method == "tools":
             return self._use_tools(argument)
+        if method == "score_batch" and isinstance(self._env, Grader):
+            return self._run(self._env.score_batch, argument)
+        if method == "submit" and isinstance(self._env, Grader):
+            return self._run(self._env.submit, *argument)
         if method == "on_full_context":
             last = self._run(self._env.on_full_context)
             return None if last is None else checked_step(last, self._max_characters)
@@ -139,7 +144,7 @@ class CheckedEnv:
 
 
 def timed_out(suite: Suite[Any], method: Method) -> EnvFault:
-    culprit = "A tool" if method == "tools" else method
+    culprit = {"tools": "A tool", "score_batch": "Scoring a batch"}.get(method, method)
     return EnvFault(f"{culprit} timed out after {suite.source.timeout:g} s ({suite.key}.timeout).")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -17,6 +18,7 @@ from typing import Any
 
 from erl.envs.protocol import Step
 from erl.envs.replies import text_of
+from erl.envs.runtime.batches import Batches, Submission
 from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, EnvFault
 from erl.envs.runtime.turns import Answer, Outcome
@@ -25,7 +27,7 @@ from erl.envs.suite import Suite
 from erl.errors import InputError
 from erl.system.loops import CallThread, Stopped, raise_if_stopped
 from erl.system.processes.signal_use import SignalUse
-from erl.types import Reply, Task, ToolCall
+from erl.types import Ids, Reply, Task, ToolCall
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class EnvPool:
         self.suites = suites
         self.serial = serial
         self._max_characters = None if context is None else context * LONGEST_TOKEN
+        self.batches = {name: Batches() for name in suites}
         self._numbers = itertools.count()
         self._using_signals: set[str] = set()  # sources that were moved to worker processes for that
         self._workers: dict[str, Workers] = {}
@@ -55,10 +58,12 @@ class EnvPool:
     @contextlib.asynccontextmanager
     async def open(self, task: Task) -> AsyncIterator[EnvHandle]:
         async with self.slot(task.source):
-            handle = EnvHandle(self, Record(next(self._numbers), task, self._max_characters))
+            record = Record(next(self._numbers), task, self._max_characters)
+            handle = EnvHandle(self, record)
             wait = True
             try:
-                yield handle
+                with self.batches[task.source].expecting(record.number):
+                    yield handle
             except BaseException as error:
                 wait = isinstance(error, Exception) and not isinstance(error, Stopped)
                 raise
@@ -125,11 +130,12 @@ class EnvHandle:
         self.outcome = Outcome(start, self._pool.suites[self._record.task.source].source.max_turns)
         return start
 
-    async def answer(self, reply: Reply) -> Answer:
+    async def answer(self, reply: Reply, ids: Ids = ()) -> Answer:
         """The results of the reply's tool calls, or, if it makes none, the environment's step."""
         if reply.tool_calls:
             answer = await self._call("tools", reply.tool_calls)
         else:
+            await self._submit(reply, ids)
             answer = await self._call("step", text_of(reply))
         self.outcome.turns.append((reply, answer))
         self.outcome.steps += answer.steps
@@ -154,6 +160,19 @@ class EnvHandle:
         """Never suspends unless `wait`."""
         await self._close(self._runner, wait)
 
+    async def _submit(self, reply: Reply, ids: Ids) -> None:
+        """The wait for the rest of a batch is no part of any call, and so does not count towards the time-out."""
+        task = self._record.task
+        grading = self._pool.suites[task.source].grading
+        if grading == "text":
+            return
+        submission = Submission(task.data, reply.decoded or reply.text, ids)
+        score = None
+        if grading == "batched":
+            score_batch = functools.partial(self._call, "score_batch")
+            score = await self._pool.batches[task.source].score(self._record.number, submission, score_batch)
+        await self._call("submit", (submission, score))
+
     async def _close(self, runner: _Runner, wait: bool) -> None:
         try:
             await runner.close(wait)
@@ -170,7 +189,7 @@ class EnvHandle:
             self._runner = self._pool.runner_for(self._record)
             await self._close(unfit, wait=True)
             return await self._call(method, argument)
-        if method != "expert":
+        if method not in ("expert", "score_batch"):  # which leave the attempt as it was
             self._record.calls.append((method, argument, answer))
         return answer
 

@@ -13,8 +13,10 @@ from typing import Any
 from erl.config.fields import Code, setting
 from erl.envs.answers import gold_answers, nested
 from erl.envs.protocol import Env, Start, Step, succeeded
-from erl.envs.runtime.checks import WrongType, checked_reward, checked_start
+from erl.envs.runtime.batches import Grader, Submission
+from erl.envs.runtime.checks import EnvFault, WrongType, checked_reward, checked_start
 from erl.envs.suite import RowSuite, Split
+from erl.envs.table.adapters import ADAPTERS, AS_GIVEN, Adapter, AdapterName, TrlReward, VerlReward, adapter_for
 from erl.envs.table.judge import Judge, JudgeOptions
 from erl.envs.table.numbers import gold_number
 from erl.envs.table.rewards import REWARDS, accepted_answers
@@ -34,6 +36,8 @@ _UNNAMED = ""  # stands for the one reward of `options.reward`
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "input")
 
+Scores = Mapping[str, Step | None]  # of one reply, by the name of each reward that takes batches
+
 
 @dataclass(frozen=True)
 class RewardOptions:
@@ -41,21 +45,32 @@ class RewardOptions:
     weight: float = setting(1.0, "Its factor in the sum.")
     required: bool | None = setting(None, "Whether success needs it. Null: if its weight is positive.")
     criteria: str | None = setting(None, "For `judge`: in place of `judge.criteria`.")
+    adapter: AdapterName | None = setting(None, "In place of `adapter`.")
 
     @property
     def decides_success(self) -> bool:
         return self.weight > 0 if self.required is None else self.required
 
+    def adapted_by(self, default: AdapterName | None) -> RewardOptions:
+        return self if self.function in BUILT_IN else dataclasses.replace(self, adapter=self.adapter or default)
+
 
 @dataclass(frozen=True)
 class Reward:
-    function: Callable[[str, Mapping[str, Any]], Any]
+    function: Callable[[str, Mapping[str, Any]], Any] | TrlReward | VerlReward
     options: RewardOptions
     key: str  # where the config names the function
 
-    def score(self, reply: str, task: Mapping[str, Any], timeout: float) -> Step:
-        """Called from plain code, so that a plain function may use signals and may block."""
-        step = checked_reward(resolve(self.function(reply, copy.deepcopy(task)), timeout), self.key)
+    def score(self, reply: str, submission: Submission, from_batch: Step | None, timeout: float) -> Step | None:
+        """None if it does not apply. Called from plain code, so that a plain function may use signals and may block."""
+        if isinstance(self.function, TrlReward):
+            step = from_batch
+        elif isinstance(self.function, VerlReward):
+            step = self.function.score(submission, timeout)
+        else:
+            step = checked_reward(resolve(self.function(reply, copy.deepcopy(submission.task)), timeout), self.key)
+        if step is None:
+            return None
         feedback = step.feedback or step.observation or f"The reply earned {step.reward:g}, where 1 is a success."
         return dataclasses.replace(step, observation=step.observation or feedback, done=True, feedback=feedback)
 
@@ -64,7 +79,7 @@ def combined(rewards: Mapping[str, Reward], steps: Mapping[str, Step]) -> Step:
     """The weighted sum. It is a success if each required reward, before its weight, is one."""
     total = math.fsum(rewards[name].options.weight * step.reward for name, step in steps.items())
     required = [step for name, step in steps.items() if rewards[name].options.decides_success]
-    success = all(succeeded(step, step.reward) for step in required)
+    success = bool(required) and all(succeeded(step, step.reward) for step in required)
     feedback = "\n".join(f"{name}: {step.feedback}" for name, step in steps.items())
     metrics = {metric: value for step in steps.values() for metric, value in step.metrics.items()}
     metrics |= {name: step.reward for name, step in steps.items()}
@@ -79,6 +94,8 @@ def check_rewards(rewards: Mapping[str, RewardOptions], key: str) -> None:
             raise InputError(f"Set {key}.{name}.function to {', '.join(BUILT_IN)} or file.py:function.")
         if options.criteria is not None and options.function != "judge":
             raise InputError(f"{key}.{name}.criteria is for `function: judge` only.")
+        if options.adapter is not None and options.function in BUILT_IN:
+            raise InputError(f"{key}.{name}.adapter is for a function of your own.")
     if not any(options.decides_success for options in rewards.values()):
         raise InputError(f"{key}: no reward decides success. Give one a positive weight, or `required: true`.")
 
@@ -89,13 +106,18 @@ def load_reward(options: RewardOptions, key: str, judge: JudgeOptions, judge_key
         return Reward(Judge(judge, options.criteria, judge_key), options, key)
     if name == "math":
         require_extra("math_verify", "math", f"{key}=math")
-    return Reward(REWARDS[name] if name in REWARDS else _users_function(name, key), options, key)
+    return Reward(REWARDS[name] if name in REWARDS else _users_function(name, options.adapter, key), options, key)
 
 
-def _users_function(name: str, key: str) -> Any:
+def _users_function(name: str, adapter: AdapterName | None, key: str) -> Any:
     if ":" not in name:
         raise InputError(f"{key}: no reward {name!r}. {suggest(name, BUILT_IN)} Name your own as file.py:function.")
-    return Extension(key, name).load_taking(2, "must be a function of two arguments, (reply, task)")
+    extension = Extension(key, name)
+    if adapter is not None:
+        return ADAPTERS[adapter](extension.load(), key)
+    if wanted := adapter_for(extension.load()):
+        raise extension.misuse(f"has the arguments that {wanted} gives. Set {key.rpartition('.')[0]}.adapter={wanted}")
+    return extension.load_taking(2, "must be a function of two arguments, (reply, task)")
 
 
 @dataclass(frozen=True)
@@ -103,26 +125,47 @@ class TableOptions:
     reward: str | Code | None = setting(
         "exact", "`exact`, `f1`, `number`, `math`, `judge`, or your function as `file.py:name` or `module:name`."
     )
+    adapter: AdapterName | None = setting(None, "The trainer for which your reward functions were written, if any.")
     system: str | None = setting(None, "The system prompt of rows that have none; null says how to mark the answer.")
     rewards: dict[str, RewardOptions] = setting(
-        {}, "Several by name, in place of `reward`: each has `function`, and may have `weight`, `required`, `criteria`."
+        {}, "Several by name, each with `function`, and any of `weight`, `required`, `criteria` and `adapter`."
     )
     judge: JudgeOptions = setting(JudgeOptions(), "The server behind the reward `judge`.")
 
 
-class TableEnv(Env):
+class TableEnv(Grader):
     def __init__(self, rewards: Mapping[str, Reward], system: str, timeout: float) -> None:
         self._rewards = rewards
         self._system = system
         self._timeout = timeout
+        self._submitted: tuple[Submission, Scores] | None = None
 
     def reset(self, task: Mapping[str, Any]) -> Start:
         self._task = as_row(task)
         system = task.get("system") or self._system
         return Start(system, task["prompt"], tuple(accepted_answers(task)), task.get("earlier_turns") or ())
 
+    def score_batch(self, submissions: Sequence[Submission]) -> list[Scores]:
+        columns = {
+            name: reward.function.score_batch(submissions, self._timeout)
+            for name, reward in self._rewards.items()
+            if isinstance(reward.function, TrlReward)
+        }
+        return [{name: column[place] for name, column in columns.items()} for place in range(len(submissions))]
+
+    def submit(self, submission: Submission, score: Scores | None) -> None:
+        self._submitted = submission, score or {}
+
     def step(self, text: str) -> Step:
-        steps = {name: reward.score(text, self._task, self._timeout) for name, reward in self._rewards.items()}
+        alone = Submission(self._task, text, ())
+        submission, from_batch = self._submitted or (alone, self.score_batch([alone])[0])
+        scores = {
+            name: reward.score(text, submission, from_batch.get(name), self._timeout)
+            for name, reward in self._rewards.items()
+        }
+        steps = {name: step for name, step in scores.items() if step is not None}
+        if not steps:
+            raise EnvFault("Every reward function returned None for this reply.")
         return steps[_UNNAMED] if _UNNAMED in steps else combined(self._rewards, steps)
 
     def expert(self) -> Sequence[str] | None:
@@ -151,7 +194,13 @@ class TableSuite(RowSuite[TableOptions]):
             if self.source.options.get("reward") is not None:
                 raise InputError(f"{key} has both reward and rewards. Drop one, or set {key}.reward=null.")
             check_rewards(options.rewards, f"{key}.rewards")
-        self._named = options.rewards or {_UNNAMED: RewardOptions(options.reward or "exact")}
+        named = options.rewards or {_UNNAMED: RewardOptions(options.reward or "exact")}
+        self._named = {name: reward.adapted_by(options.adapter) for name, reward in named.items()}
+        adapters = {reward.adapter for reward in self._named.values()} - {None}
+        if options.adapter is not None and not adapters:
+            raise InputError(f"{key}.adapter is for a function of your own. Name it in {key}.reward.")
+        if adapters:
+            self.grading = "batched" if "trl" in adapters else "whole"
         self._functions = {reward.function for reward in self._named.values()}
         if options.judge.url is not None and "judge" not in self._functions:
             raise InputError(f"{key}.judge is set, but no reward uses it. Set {key}.reward=judge.")
@@ -159,8 +208,12 @@ class TableSuite(RowSuite[TableOptions]):
             self.run_in = "process"  # its time limits are alarms
 
     def tasks(self, split: Split) -> list[Task]:
-        self._rewards()  # so that a wrong name is refused before a model loads
-        return super().tasks(split)
+        rewards = self._rewards()  # so that a wrong name is refused before a model loads
+        tasks = super().tasks(split)
+        for reward in rewards.values():
+            if tasks and isinstance(reward.function, Adapter):
+                reward.function.check(tasks[0].data)
+        return tasks
 
     def identity(self, data: Mapping[str, Any]) -> Any:
         if not self._functions.issubset(BUILT_IN):
@@ -189,7 +242,11 @@ class TableSuite(RowSuite[TableOptions]):
             numbers = [gold_number(answer, row.where) for answer in answers]
             if self._functions == {"number"}:  # any other reward gets the answers as they are written
                 answers = numbers
-        return as_row(row.values | _prompt_columns(row) | {"answers": answers}, row.where)
+        rewritten = _prompt_columns(row) | {"answers": answers}
+        if self.grading != "text":
+            given = {name: row.values[name] for name in rewritten if name in row.values}
+            rewritten[AS_GIVEN] = given | {"prompt": _given_prompt(row)}
+        return as_row(row.values | rewritten, row.where)
 
     def _rewards(self) -> dict[str, Reward]:
         key = f"{self.key}.options"
@@ -200,17 +257,26 @@ class TableSuite(RowSuite[TableOptions]):
         return rewards
 
 
+def _given_prompt(row: Row) -> Any:
+    """A chat as its list of messages, also where a CSV cell spells it."""
+    prompt = row.need(*_PROMPT_COLUMNS)
+    return nested(prompt) if _is_chat(nested(prompt)) else prompt
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt)
+
+
 def _prompt_columns(row: Row) -> dict[str, Any]:
     """`prompt` and `system`, and `earlier_turns` if there are any."""
     row.refuse_media()
-    prompt = row.need(*_PROMPT_COLUMNS)
+    prompt = _given_prompt(row)
     system = row.find("system", "system_prompt") or ""
     earlier = []
-    chat = nested(prompt)
-    if isinstance(chat, list) and all(isinstance(message, dict) and "role" in message for message in chat):
-        for message in chat:
+    if _is_chat(prompt):
+        for message in prompt:
             Row(message, row.where, row.number).refuse_media()
-        earlier = [{**message, "content": _joined(message.get("content"))} for message in chat]
+        earlier = [{**message, "content": _joined(message.get("content"))} for message in prompt]
         if earlier and earlier[0]["role"] in ("system", "developer"):
             system = earlier.pop(0)["content"]
         if not earlier or earlier[-1]["role"] != "user":

@@ -20,6 +20,7 @@ from erl.errors import InputError
 from erl.report.analysis.wording import one_line, percent
 from erl.runs.history import check_run, read_metrics, shareable_settings
 from erl.runs.scores import success_by_step
+from erl.system.given import is_unnamed
 from erl.system.secrets import without_secrets
 
 # The reason that run.json gives: a word for it, and what follows that word.
@@ -124,7 +125,15 @@ def load_runs(folders: Sequence[Path]) -> list[Run]:
 
 def _load(folder: Path, name: str) -> Run:
     run = History(read_metrics(folder)).as_run(folder, name, _settings(folder / "config.yaml"))
-    return dataclasses.replace(run, facts=check_run(folder))
+    run = dataclasses.replace(run, facts=check_run(folder))
+    return dataclasses.replace(run, settings=run.settings | _object_digests(run))
+
+
+def _object_digests(run: Run) -> dict[str, str]:
+    """A program's rows and functions have no path to tell them apart, and others must not pass for further seeds."""
+    rows = {key: digest for key, digest in run.section("fingerprints").items() if is_unnamed(run.settings.get(key))}
+    code = {name.partition(" of ")[2]: digest for name, digest in run.section("code").items() if is_unnamed(name)}
+    return {f"{key}.digest": str(digest)[:8] for key, digest in (rows | code).items()}
 
 
 def _settings(path: Path) -> dict[str, Any]:

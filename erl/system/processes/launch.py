@@ -28,6 +28,10 @@ def launched() -> bool:
     return "RANK" in os.environ
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def launch(module: str, arguments: Sequence[str], ranks: int) -> int:
     """Run `python -m module` as `ranks` processes. Returns 0, or the exit status of one that failed."""
     if 0 < len(gpu_memory()) < ranks:
