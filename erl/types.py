@@ -66,9 +66,10 @@ class Constraint:
 @dataclass(frozen=True, slots=True)
 class Completion:
     ids: Ids  # with the end-of-turn token, if one was sampled
-    logprobs: tuple[float, ...]  # under softmax(logits / temperature)
+    logprobs: tuple[float, ...]  # under softmax(logits / temperature), over the tokens that `constraint` allows
     stop: Stop
     version: int  # of the weights that drew it
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,6 +231,15 @@ class Remembered:
     lesson: str
 
 
+@dataclass(frozen=True, slots=True)
+class ConstrainedReply:
+    """A reply among a row's targets. They are counted, and not placed, so that this holds after any prompt."""
+
+    constraint: Constraint
+    start: int  # how many of the row's distinct positions come before it
+    length: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Sample:
     """One row for the learner. Every array has one entry for each of `positions`."""
@@ -249,6 +259,7 @@ class Sample:
     kl: float = 0.0  # weight of the k3 penalty in the loss
     round: int = 0  # index in the episode's rounds; 0 for its first attempt too
     token_numbers: np.ndarray | None = None  # each target's place among all that its attempt sampled, in any row
+    constrained: tuple[ConstrainedReply, ...] = ()  # every network scores these over the allowed tokens alone
 
     @property
     def targets(self) -> list[int]:

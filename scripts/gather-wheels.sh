@@ -8,7 +8,7 @@ python=${PYTHON:-python3}
 version=${1:?usage: scripts/gather-wheels.sh PYTHON_VERSION [NAME==VERSION ...]}
 shift
 
-locked=(omegaconf chardet cloudpickle bm25s docstring-parser filelock hjson pydantic pydantic-core annotated-types typing-inspection setuptools tenacity)
+locked=(omegaconf chardet cloudpickle bm25s docstring-parser filelock hjson llguidance pydantic pydantic-core annotated-types typing-inspection setuptools tenacity)
 for_tests=(hypothesis sortedcontainers trl==1.20.0 datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19)
 wheels=$(mktemp -d)
 trap 'rm -rf "$wheels"' EXIT

@@ -12,7 +12,7 @@ from erl.config.schema import EvalConfig, RolloutConfig
 from erl.envs.runtime.checks import shortened
 from erl.sampling.protocol import Completer, Request
 from erl.system.seeds import stable_seed
-from erl.types import Attempt, Call, Completion, Ids, Message, Reply, Task
+from erl.types import Attempt, Call, Completion, Constraint, Ids, Message, Reply, Task
 
 Key = tuple[int | str, ...]  # names a place in a run; its hash seeds the request made there
 
@@ -44,18 +44,19 @@ class Actor:
         temperature = config.reflection_temperature or config.temperature
         return replace(self, max_tokens=config.max_reflection_tokens, temperature=temperature)
 
-    async def complete(self, prompt_ids: Ids, key: Key) -> Completion:
+    async def complete(self, prompt_ids: Ids, key: Key, constraint: Constraint | None = None) -> Completion:
         """One reply, cut short if the context has less room than `max_tokens`."""
         request = Request(
             prompt_ids,
             max_tokens=min(self.max_tokens, self.context - len(prompt_ids)),
             temperature=self.temperature,
             seed=stable_seed(*key),
-            stop_ids=frozenset() if self.ignore_eos else self.chat.stop_ids,
+            stop_ids=frozenset() if self.ignore_eos and constraint is None else self.chat.stop_ids,
             top_p=self.top_p,
             top_k=self.top_k,
+            constraint=constraint,
         )
-        return await self.sampler.sample(request)
+        return replace(await self.sampler.sample(request), constraint=constraint)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from erl.chat.arguments import Schema
 from erl.chat.call_formats import Tools
+from erl.chat.grammars import Constraints
 from erl.chat.messages import reply_message, with_reasoning_apart, without_reasoning
 from erl.chat.template import ANSWER, QUESTION, REPLY, USER, probe, trial_chat, uses_tools
 from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.errors import InputError, warn_once
-from erl.types import Completion, Ids, Message, Reply, Stop, ToolCall
+from erl.types import Completion, Constraint, Ids, Message, Reply, Stop, ToolCall
 
 TOOLS_TEMPLATE = "tools_template.jinja"
 _SLACK = 16  # ids by which a prompt's opening of a reply may be longer than that of a plain chat
@@ -65,6 +67,7 @@ class Chat:
         self._ends = self._template.ends
         self._codec = self._template.codec
         self.stop_ids = frozenset(known_stops | {self._codec.added[end] for end in self._ends.spellings})
+        self._constraints = Constraints(self._template, self.stop_ids)
         self._opening_length = len(self._codec.encode(self._template.after(USER, [QUESTION]))) + _SLACK
         between = self._template.after(REPLY, [QUESTION, ANSWER, QUESTION]).partition(USER)[0]
         self._marks_turns = bool(self._ends.earlier or self._codec.any_special.search(between))
@@ -135,14 +138,23 @@ class Chat:
         """`continuation`, for a chat without tools and one message of the user's."""
         return self._after_end(reply_ids, self._after_reply(observation, limit))
 
+    def constraint(
+        self, prompt_ids: Ids, schema: Schema | None, tools: Tools = (), must_call: Sequence[str] = ()
+    ) -> Constraint | None:
+        """For the reply to this prompt. Under a schema it may still call the tools. BadSchema if that cannot be had."""
+        if must_call:
+            return self._constraints.after(
+                self._opening(prompt_ids), None, [tool for tool in tools if tool["function"]["name"] in must_call]
+            )
+        return None if schema is None else self._constraints.after(self._opening(prompt_ids), schema, tools)
+
     def read(self, prompt_ids: Ids, completion: Completion, tools: Tools = ()) -> Reply:
         """What the model said after this prompt. It calls tools only if it was offered some."""
         ids = completion.ids
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        opening = self._codec.decode(prompt_ids[-self._opening_length :]) if self._template.may_think else ""
         marked = self._codec.decode(ids)
-        reply = self._template.read(opening, marked, tools, cut=completion.stop is Stop.LENGTH)
+        reply = self._template.read(self._opening(prompt_ids), marked, tools, cut=completion.stop is Stop.LENGTH)
         if reply.text == self._codec.plain(marked).strip() and not reply.reasoning:
             return replace(reply, text=self._codec.text(ids))  # all of it is text, and keeps its spaces
         return replace(reply, decoded=self._codec.text(ids))
@@ -181,6 +193,10 @@ class Chat:
         if self._as_served and self._template.may_think and self._template.reasons_inline:
             messages = [without_reasoning(message) for message in messages]
         return self._template.write(messages, tools)
+
+    def _opening(self, prompt_ids: Ids) -> str:
+        """As much of a prompt's end as may hold the start of a thought."""
+        return self._codec.decode(prompt_ids[-self._opening_length :]) if self._template.may_think else ""
 
     def _within(self, limit: int | None, marked: str) -> str:
         """The text, or TooLong, which is found by encoding little more of it than would fit."""

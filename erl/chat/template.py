@@ -176,7 +176,7 @@ class Template:
         if not reasoning or self.channel.split(with_thought_opened(turn)).reasoning:
             return turn
         opening, closing = self.channel.written
-        return f"{opening}{reasoning}{closing}{self._without_empty_thought(turn)}"
+        return f"{opening}{reasoning}{closing}{self.without_empty_thought(turn)}"
 
     def after_prompt(self, prompt: str, turn: str) -> tuple[str, str]:
         """The prompt and what the model adds to it, where the prompt may already hold the start of a thought."""
@@ -190,7 +190,7 @@ class Template:
             return prompt, channel.written[1] + turn
         if channel.split(turn).reasoning:  # the prompt turns thinking off, but this reply is for when it is on
             return prompt.removesuffix(start), turn
-        return prompt, self._without_empty_thought(turn)
+        return prompt, self.without_empty_thought(turn)
 
     def thought_start(self, prompt: str) -> str:
         """What the end of a prompt holds of the reply's thought: its opening, an empty one, or nothing."""
@@ -218,7 +218,7 @@ class Template:
         before_calls = re.split(self.call_format.opening, marked, maxsplit=1)[0]
         return with_thought_opened(before_calls) + marked.removeprefix(before_calls)
 
-    def _without_empty_thought(self, turn: str) -> str:
+    def without_empty_thought(self, turn: str) -> str:
         return re.sub(rf"\A\s*{self.channel.empty_thought}", "", turn)
 
     def _plain(self, marked: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from erl.types import Attempt, Call, End, Episode, Ids, Sample
+from erl.types import Attempt, Call, ConstrainedReply, End, Episode, Ids, Sample
 
 Group = tuple[str, str]
 
@@ -42,6 +42,7 @@ class _Growing:
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     token_numbers: list[int] = field(default_factory=list)
+    constrained: list[ConstrainedReply] = field(default_factory=list)
 
 
 def attempt_rows(
@@ -57,6 +58,8 @@ def attempt_rows(
         row = rows[call.row]
         row.ids += added_ids(call)
         fitting = min(len(call.completion.ids), context - len(row.ids))
+        if call.completion.constraint is not None and fitting > 0:
+            row.constrained.append(ConstrainedReply(call.completion.constraint, len(row.positions), fitting))
         row.positions += range(len(row.ids), len(row.ids) + fitting)
         row.token_numbers += range(sampled, sampled + fitting)
         row.ids += call.completion.ids
@@ -67,6 +70,7 @@ def attempt_rows(
             positions=np.array(row.positions, np.int64),
             temperature=temperature,
             token_numbers=np.array(row.token_numbers, np.int64),
+            constrained=tuple(row.constrained),
         )
         for row in rows.values() or [_Growing()]  # an attempt with no call still stands in its group
     ]

@@ -45,4 +45,13 @@ class TeacherKl(Term):
 
 def _with_candidates(row: Sample, ids: np.ndarray, logprobs: np.ndarray | None = None) -> SoftSample:
     positions = row.positions.repeat(ids.shape[1])
-    return SoftSample(row.ids, positions, row.temperature, row.term, row.episode, candidates=ids, goal=logprobs)
+    return SoftSample(
+        row.ids,
+        positions,
+        row.temperature,
+        row.term,
+        row.episode,
+        constrained=row.constrained,
+        candidates=ids,
+        goal=logprobs,
+    )

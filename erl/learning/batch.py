@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from erl.learning.packing import Packing, Row, sorted_rows
+from erl.models.masks import ruled_out, stacked
+from erl.models.matchers import Grammars, Mask
 from erl.models.tree.attention import TreeLayout
 from erl.models.tree.chains import Chain
 from erl.types import Sample
@@ -24,12 +26,20 @@ class Batch:
     ids: Tensor  # [tokens], or [rows, length] when padded
     layout: TreeLayout | None
     padding_mask: Tensor | None
-    # Targets that follow the same tokens at the same temperature share one prediction.
+    # Targets that follow the same tokens at the same temperature, and under the same mask, share one prediction.
     predictors: Tensor  # [predictions] index into the flattened ids, ascending
     temperatures: Tensor  # [predictions]
     prediction: np.ndarray  # [targets] index into the predictions
     tokens: Tensor  # [targets]
     long: Tensor | None = None  # as the ids: which of them are read with LongRoPE's long frequencies
+    masks: Tensor | None = None  # the distinct ones, as `stacked` gives them; None if no target is constrained
+    mask_numbers: Tensor | None = None  # [predictions] index into the masks
+
+    def ruled_out(self, predictions: slice, vocabulary: int) -> Tensor | None:
+        """[predictions, vocabulary]: the tokens that a constraint kept from being drawn."""
+        if self.masks is None or self.mask_numbers is None:
+            return None
+        return ruled_out(self.masks[self.mask_numbers[predictions]], vocabulary)
 
     def column(self, name: str) -> Tensor:
         """A per-token array of the samples, as [targets]. It is 0 for a sample that has none."""
@@ -55,6 +65,7 @@ def make_batch(
     device: torch.device,
     long_after: int | None = None,
     varlen_width: int | None = None,
+    grammars: Grammars | None = None,
 ) -> Batch:
     members = [samples[row.index] for row in rows] or [_FILLER]
     pieces = _pieces(members, long_after)
@@ -79,19 +90,41 @@ def make_batch(
     before = np.concatenate([found[piece] for piece in sorted(found, key=lambda piece: (piece % len(members), piece))])
     counts = [len(sample.positions) for sample in members]
     levels, level = np.unique([sample.temperature for sample in members], return_inverse=True)
-    distinct, prediction = np.unique(before * len(levels) + np.repeat(level, counts), return_inverse=True)
+    masks, mask_number = _masks(members, grammars)
+    kinds = (ids.size, len(levels), len(masks))
+    kind = np.ravel_multi_index((before, np.repeat(level, counts), mask_number), kinds)
+    distinct, prediction = np.unique(kind, return_inverse=True)
+    predictors, level, mask_number = (np.array(each) for each in np.unravel_index(distinct, kinds))
     tokens = [token for sample in members for token in sample.targets]
     return Batch(
         members,
         torch.from_numpy(ids).to(device),
         layout,
         mask,
-        predictors=torch.from_numpy(distinct // len(levels)).to(device),
-        temperatures=torch.from_numpy(levels[distinct % len(levels)].astype(np.float32)).to(device),
+        predictors=torch.from_numpy(predictors).to(device),
+        temperatures=torch.from_numpy(levels[level].astype(np.float32)).to(device),
         prediction=prediction,
         tokens=torch.tensor(tokens, device=device),
         long=long,
+        masks=stacked(masks, device) if any(masks) else None,
+        mask_numbers=torch.from_numpy(mask_number).to(device) if any(masks) else None,
     )
+
+
+def _masks(samples: list[Sample], grammars: Grammars | None) -> tuple[list[Mask | None], np.ndarray]:
+    """The distinct masks under which the targets were drawn, made again from their ids, and each target's number."""
+    numbers: dict[Mask | None, int] = {None: 0}
+    found = []
+    for sample in samples:
+        positions, place = np.unique(sample.positions, return_inverse=True)
+        own = np.zeros(len(positions), np.int64)
+        for reply in sample.constrained:
+            assert grammars is not None
+            span = slice(reply.start, reply.start + reply.length)
+            masks = grammars.along(reply.constraint, [sample.ids[position] for position in positions[span]])
+            own[span] = [numbers.setdefault(mask, len(numbers)) for mask in masks]
+        found.append(own[place])
+    return list(numbers), np.concatenate(found)
 
 
 def _pieces(samples: list[Sample], long_after: int | None) -> list[Sample]:

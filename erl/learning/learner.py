@@ -28,8 +28,9 @@ from erl.learning.zero import ZeroOptimizer
 from erl.models.fast_path import checked_varlen_width, enable_fast_path
 from erl.models.kernels.casts import cast_once
 from erl.models.kernels.fusion import fusing
-from erl.models.loading import arithmetic_dtype, freeze_towers
+from erl.models.loading import arithmetic_dtype, freeze_towers, load_tokenizer
 from erl.models.locate import check_trainable
+from erl.models.matchers import Grammars
 from erl.models.shape import Sizes
 from erl.models.weights.export import Exporter, ServedChat, distinct_state
 from erl.models.weights.shards import LowRank, Shard, StoredTensors, write_together
@@ -208,6 +209,7 @@ class Learner:
             context=min(wanted, getattr(architecture, "max_position_embeddings", None) or wanted),
             varlen_width=checked_varlen_width(Sizes(architecture.to_dict()), device, self._dtype) if varlen else None,
             fused=device.type == "cuda" if train.compile == "auto" else bool(train.compile),
+            grammars=Grammars(functools.partial(load_tokenizer, self._path, self._config.model)),
         )
 
     def _frozen_kind(self) -> type[Frozen]:

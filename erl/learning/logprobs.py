@@ -14,6 +14,7 @@ from erl.learning.batch import Batch
 from erl.models.fast_path import LogitRule
 from erl.models.kernels.casts import cast
 from erl.models.kernels.fusion import Fusable
+from erl.models.masks import masked
 
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
 _KEPT_CHUNKS = 4  # whose logits the backward pass need not compute again
@@ -33,7 +34,8 @@ def likeliest_tokens(
     hidden, weight, bias = _cast(dtype, hidden, weight, bias)
     ids = batch.tokens.new_empty(len(batch.tokens), count)
     for span, targets, rows in _chunks(batch, len(weight)):
-        ids[targets] = rule(linear(hidden[span], weight, bias)).topk(count).indices[rows]
+        logits = masked(rule(linear(hidden[span], weight, bias)), batch.ruled_out(span, len(weight)))
+        ids[targets] = logits.topk(count).indices[rows]
     return ids
 
 
@@ -63,10 +65,10 @@ def _cast(
 
 @Fusable
 def logprobs_and_entropy(
-    output: Tensor, rule: LogitRule, temperatures: Tensor, rows: Tensor, tokens: Tensor
+    output: Tensor, rule: LogitRule, temperatures: Tensor, ruled_out: Tensor | None, rows: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For each target, from the output layer's result. `rows` are the targets' in that."""
-    logprobs = (rule(output) / temperatures[:, None]).log_softmax(-1)
+    logprobs = masked(rule(output) / temperatures[:, None], ruled_out).log_softmax(-1)
     return logprobs[rows, tokens], -logprobs.exp().mul_(logprobs).sum(-1)[rows]
 
 
@@ -75,6 +77,7 @@ def output_gradient(
     output: Tensor,
     rule: LogitRule,
     temperatures: Tensor,
+    ruled_out: Tensor | None,
     rows: Tensor,
     tokens: Tensor,
     upstream: Tensor,
@@ -82,7 +85,7 @@ def output_gradient(
 ) -> Tensor:
     """The backward pass of `logprobs_and_entropy`."""
     logits = rule(output)
-    tempered = logits / temperatures[:, None]
+    tempered = masked(logits / temperatures[:, None], ruled_out)
     slopes = rule.scale / temperatures[rows]
     pull = upstream * slopes
     gradient = tempered.softmax(-1)
@@ -108,7 +111,10 @@ class _ChunkedHead(torch.autograd.Function):
         picked, entropy = (torch.empty(len(batch.tokens), device=hidden.device) for _ in range(2))
         for span, targets, rows in _chunks(batch, len(weight)):
             output = linear(hidden[span], weight, bias)
-            scores = logprobs_and_entropy(output, rule, batch.temperatures[span], rows, batch.tokens[targets])
+            ruled_out = batch.ruled_out(span, len(weight))
+            scores = logprobs_and_entropy(
+                output, rule, batch.temperatures[span], ruled_out, rows, batch.tokens[targets]
+            )
             picked[targets], entropy[targets] = scores
             if len(ctx.kept) < _KEPT_CHUNKS and any(ctx.needs_input_grad):
                 ctx.kept.append(output)
@@ -128,7 +134,10 @@ class _ChunkedHead(torch.autograd.Function):
         for span, targets, rows in _chunks(batch, len(weight)):
             output = ctx.kept.pop(0) if ctx.kept else linear(hidden[span], weight, bias)
             upstreams = (upstream[targets], None if entropy_upstream is None else entropy_upstream[targets])
-            gradient = output_gradient(output, rule, batch.temperatures[span], rows, batch.tokens[targets], *upstreams)
+            ruled_out = batch.ruled_out(span, len(weight))
+            gradient = output_gradient(
+                output, rule, batch.temperatures[span], ruled_out, rows, batch.tokens[targets], *upstreams
+            )
             hidden_gradient[span] = gradient @ weight
             if weight_gradient is not None and weight_gradient.dtype == dtype:
                 weight_gradient.addmm_(gradient.T, hidden[span])

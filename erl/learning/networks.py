@@ -12,6 +12,7 @@ from erl.learning.batch import Batch
 from erl.learning.logprobs import likeliest_tokens, target_logprobs
 from erl.models.fast_path import FastPath, LogitRule
 from erl.models.loading import autocast, language_modules
+from erl.models.masks import masked
 from erl.models.tree.attention import run_tree
 from erl.models.tree.rotary import mark_long
 
@@ -33,7 +34,8 @@ class Policy(nn.Module):
             if not self._own_logits:
                 return self.model.get_output_embeddings()(_hidden(self.model, batch), batch, likeliest)
             logits = self.model(**_padded_inputs(batch)).logits
-        logprobs = (logits.flatten(0, 1)[batch.predictors].float() / batch.temperatures[:, None]).log_softmax(-1)
+        tempered = logits.flatten(0, 1)[batch.predictors].float() / batch.temperatures[:, None]
+        logprobs = masked(tempered, batch.ruled_out(slice(None), logits.shape[-1])).log_softmax(-1)
         prediction = torch.from_numpy(batch.prediction).to(logits.device)
         if likeliest:
             return (logprobs.topk(likeliest).indices[prediction],)

@@ -12,6 +12,7 @@ import torch
 from erl.learning.batch import Batch, make_batch
 from erl.learning.packing import Assignment, Packing, Row, assign_passes
 from erl.models.kernels.fusion import fusing
+from erl.models.matchers import Grammars
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.types import Sample
@@ -28,6 +29,7 @@ class Passes:
     context: int = 0  # the longest row that there is memory for
     varlen_width: int | None = None  # see `TreeLayout`
     fused: bool = False  # element-wise work
+    grammars: Grammars | None = None  # for samples with constrained replies
 
     @torch.no_grad()
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
@@ -55,7 +57,9 @@ class Passes:
         own = assignment.passes[self.ranks.rank :: self.ranks.size]
         for number, rows in enumerate(own, 1):
             report_progress(phase, number - 1, len(own))
-            batch = make_batch(rows, samples, self.packing, self.ranks.device, self.long_after, self.varlen_width)
+            batch = make_batch(
+                rows, samples, self.packing, self.ranks.device, self.long_after, self.varlen_width, self.grammars
+            )
             yield rows, batch, number == len(own)
 
 

@@ -86,12 +86,17 @@ def load_architecture(path: str, config: ModelConfig) -> Any:
         return transformers.AutoConfig.from_pretrained(base, trust_remote_code=config.trust_remote_code)
 
 
-def load_tokenizer(path: str, config: ModelConfig) -> Any:
-    """An adapter's own tokenizer, if it was saved with one."""
+def tokenizer_source(path: str) -> str:
+    """An adapter has its own tokenizer, if it was saved with one."""
     source, *adapters = lineage(path)
     for adapter in adapters:
         if model_file(adapter, "tokenizer_config.json"):
             source = adapter
+    return source
+
+
+def load_tokenizer(path: str, config: ModelConfig) -> Any:
+    source = tokenizer_source(path)
     with _loading(source):
         return transformers.AutoTokenizer.from_pretrained(
             source,

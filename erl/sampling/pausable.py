@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from erl.sampling.protocol import Request, Sampler
-from erl.types import Completion, Sample
+from erl.types import Completion, ConstrainedReply, Sample
 
 _KEPT = 4  # replies; the learner scores each in every step
 _PROBE_TOKENS = 32
@@ -67,9 +67,11 @@ def _learner_can_score(request: Request) -> bool:
 
 
 def _as_row(request: Request, completion: Completion) -> Sample:
+    constraint = request.constraint
     return Sample(
         ids=(*request.prompt_ids, *completion.ids),
         positions=len(request.prompt_ids) + np.arange(len(completion.ids)),
         temperature=request.temperature,
         sampler_logprobs=np.array(completion.logprobs),
+        constrained=() if constraint is None else (ConstrainedReply(constraint, 0, len(completion.ids)),),
     )

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from erl.types import Completion, Ids
+from erl.types import Completion, Constraint, Ids
 
 if TYPE_CHECKING:
     from erl.models.weights.shards import LowRank, Tensors
@@ -21,6 +21,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     top_p: float = 1.0
     top_k: int = 0
+    constraint: Constraint | None = None
 
 
 class Completer(Protocol):

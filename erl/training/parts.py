@@ -30,8 +30,9 @@ from erl.experience.episode import Experience
 from erl.experience.lessons import ModelReflector, Reflector, ServedReflector
 from erl.experience.memory import open_memory
 from erl.learning.learner import Learner, Setup
-from erl.models.loading import arithmetic_dtype, load_model
+from erl.models.loading import arithmetic_dtype, load_model, load_tokenizer
 from erl.models.locate import check_trainable, lineage, read_model_config
+from erl.models.matchers import Grammars
 from erl.models.weights.export import Exporter
 from erl.models.weights.starting_weights import starting_weights
 from erl.planning.from_checkpoints import Lessons
@@ -226,7 +227,8 @@ def _transformers(path: str, config: Config, ranks: Ranks, cache_tokens: int) ->
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     model = load_model(path, config.model)
-    return TransformersSampler(model, ranks.device, dtype, cache_tokens, config.sampler.fused)
+    grammars = Grammars(lambda: load_tokenizer(path, config.model))
+    return TransformersSampler(model, ranks.device, dtype, cache_tokens, config.sampler.fused, grammars)
 
 
 def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks) -> Sampler:

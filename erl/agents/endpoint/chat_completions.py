@@ -32,6 +32,7 @@ from erl.types import Message, Reply, ToolCall
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _FOLLOWED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
+_FOLLOWED |= {"tool_choice", "response_format"}
 NO_EFFECT = {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
 NO_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 _AS_WE_SAMPLE: dict[str, tuple[Any, ...]] = {  # values that ask for what happens anyway
@@ -41,8 +42,6 @@ _AS_WE_SAMPLE: dict[str, tuple[Any, ...]] = {  # values that ask for what happen
     "presence_penalty": (0,),
     "logprobs": (False,),
     "parallel_tool_calls": (True,),
-    "tool_choice": ("auto", "none"),
-    "response_format": ({"type": "text"},),
 }
 
 

@@ -13,7 +13,8 @@ from erl.chat.call_formats import Tools
 from erl.chat.chat import Chat, Sampled, TooLong
 from erl.chat.messages import arguments_text, reply_message, with_calls_as_text
 from erl.envs.protocol import Step, succeeded
-from erl.types import Attempt, Completion, End, Ids, Message, Reply, Stop, ToolCall
+from erl.system.schemas import BadSchema
+from erl.types import Attempt, Completion, Constraint, End, Ids, Message, Reply, Stop, ToolCall
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Prompt:
     lessonless_added_ids: Ids
     continues: bool  # those follow the ids of `before`; otherwise they are the whole prompt
     news: str  # what it shows the model that no earlier request did
+    constraint: Constraint | None = None  # on its reply
 
     def ids(self) -> tuple[Ids, Ids]:
         """From the start of the history: as the model sees them, and with no lesson."""
@@ -80,8 +82,10 @@ class Recording:
             raise self._too_long() from None
         except Exception as error:  # a template is a program, and fails in its own ways on a history that it dislikes
             raise Refusal(f"The chat template cannot render this request: {error}", "messages") from error
-        if len(prompt.ids()[0]) >= self._actor.context:
+        prompt_ids, _ = prompt.ids()
+        if len(prompt_ids) >= self._actor.context:
             raise self._too_long()
+        prompt = replace(prompt, constraint=_constraint(self._actor.chat, prompt_ids, request))
         self.end = End.DONE
         self._seen.update(map(_as_text, new_messages))
         self._unread = ""
@@ -93,7 +97,7 @@ class Recording:
         if request.max_tokens is not None and request.max_tokens < actor.max_tokens:
             actor = replace(actor, max_tokens=request.max_tokens)
         prompt_ids, lessonless_ids = prompt.ids()
-        completion = await actor.complete(prompt_ids, (*self._key, prompt.number))
+        completion = await actor.complete(prompt_ids, (*self._key, prompt.number), prompt.constraint)
         completion, unseen = _cut_at_stop(actor.chat, completion, request.stop)
         reply = actor.chat.read(prompt_ids, completion, request.tools if request.may_call else ())
         if unseen:
@@ -185,6 +189,13 @@ class Recording:
         self.end = End.CONTEXT
         message = f"This model's maximum context length is {self._actor.context} tokens, and the messages fill it."
         return Refusal(message, "messages", code="context_length_exceeded")
+
+
+def _constraint(chat: Chat, prompt_ids: Ids, request: ChatRequest) -> Constraint | None:
+    try:
+        return chat.constraint(prompt_ids, request.schema, request.tools if request.may_call else (), request.must_call)
+    except BadSchema as error:
+        raise Refusal(f"A schema of this request cannot be enforced: {error}.", code="invalid_schema") from error
 
 
 def _split_system(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:

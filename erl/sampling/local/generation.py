@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from erl.models.matchers import Matcher
 from erl.sampling.protocol import Request
 from erl.types import Ids
 
@@ -20,6 +21,7 @@ MAX_RUNNING = 256  # bounds the [requests, vocabulary] logits
 class Generation:
     number: int
     request: Request
+    matcher: Matcher | None = None  # of the request's constraint
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     state: Any = None  # the decoder's own

@@ -11,6 +11,8 @@ import torch
 
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import autocast, freeze
+from erl.models.masks import masked, ruled_out, stacked
+from erl.models.matchers import Grammars
 from erl.models.weights.shards import Tensors
 from erl.sampling.local.draw import draw
 from erl.sampling.local.generation import Decoder, Generation, forced_logits
@@ -26,12 +28,19 @@ class TransformersSampler(PumpedSampler):
     """Takes over `model`, a float32 copy of its own. Weights that arrive in its type may be shared with it."""
 
     def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, cache_tokens: int, fused: bool = True
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        cache_tokens: int,
+        fused: bool = True,
+        grammars: Grammars | None = None,
     ) -> None:
         super().__init__()
         self._model = model
         self._device = device
         self._dtype = dtype
+        self._grammars = grammars
         self._fast = enable_fast_path(model, "sampler")
         self._batching = None if self._fast.tree else best_batching(model)
         first_name: dict[int, str] = {}
@@ -104,7 +113,11 @@ class TransformersSampler(PumpedSampler):
             return forced_logits(self._decoder(rows.numel()), rows, (8, 8, 8), steps=2)
 
     def _add(self, number: int, request: Request) -> None:
-        self._queue.append(Generation(number, request))
+        generation = Generation(number, request)
+        if request.constraint is not None:
+            assert self._grammars is not None
+            generation.matcher = self._grammars.start(request.constraint)
+        self._queue.append(generation)
 
     def _clear(self, unfinished: list[int]) -> None:
         self._queue.clear()
@@ -117,6 +130,7 @@ class TransformersSampler(PumpedSampler):
                 logits = self.decoder.advance(self._running, self._queue)
             batch = self._running
             self._running = []
+            logits = _constrained(logits, batch)
             tokens, logprobs = draw(logits, [each.request for each in batch], [len(each.ids) for each in batch])
         for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
             generation.ids.append(token)
@@ -129,7 +143,14 @@ class TransformersSampler(PumpedSampler):
                     Completion(tuple(generation.ids), tuple(generation.logprobs), stop, self._version),
                 )
             else:
+                if generation.matcher is not None:
+                    generation.matcher.advance(token)
                 self._running.append(generation)
+
+
+def _constrained(logits: torch.Tensor, batch: list[Generation]) -> torch.Tensor:
+    masks = [each.matcher and each.matcher.mask() for each in batch]
+    return masked(logits.float(), ruled_out(stacked(masks, logits.device), logits.shape[1])) if any(masks) else logits
 
 
 def _share(parameter: torch.nn.Parameter, tensor: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from erl.config.schema import Config
 from erl.errors import InputError, RunError
+from erl.models.loading import tokenizer_source
 from erl.models.locate import base_model
 from erl.models.weights.shards import Tensors
 from erl.sampling.protocol import Request, Trained
@@ -39,6 +40,7 @@ def start_engine(
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # calls that vLLM makes
     from vllm import EngineArgs, LLMEngine
+    from vllm.config import StructuredOutputsConfig
 
     arguments = EngineArgs(
         model=base_model(path),
@@ -49,7 +51,9 @@ def start_engine(
         max_model_len=context,
         logprobs_mode="processed_logprobs",  # at the request's temperature
         generation_config="vllm",  # and not the makers' top-p or penalties
-        skip_tokenizer_init=True,
+        tokenizer=tokenizer_source(path),  # for grammars alone
+        tokenizer_mode="hf",
+        structured_outputs_config=StructuredOutputsConfig(backend="guidance"),  # whose masks the learner makes again
         enable_prefix_caching=True,
         distributed_executor_backend="external_launcher",
         disable_log_stats=True,
@@ -164,7 +168,7 @@ class VllmSampler(PumpedSampler):
 
     def _add(self, number: int, request: Request) -> None:
         from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
         parameters = SamplingParams(
             max_tokens=request.max_tokens,
@@ -174,6 +178,7 @@ class VllmSampler(PumpedSampler):
             seed=request.seed,
             ignore_eos=True,
             stop_token_ids=sorted(request.stop_ids),
+            structured_outputs=request.constraint and StructuredOutputsParams(grammar=request.constraint.grammar),
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,

@@ -79,6 +79,8 @@ class ServerSampler:
             "logprobs": 0,
             "return_token_ids": True,
         }
+        if request.constraint is not None:
+            body["structured_outputs"] = {"grammar": request.constraint.grammar}
         choice = await self._session.complete(body)
         stop = Stop.EOS if choice["finish_reason"] == "stop" else Stop.LENGTH
         return Completion(tuple(choice["token_ids"]), tuple(choice["logprobs"]["token_logprobs"]), stop, self._version)

@@ -178,7 +178,7 @@ def test_the_runs_sampling_replaces_the_agents_which_is_said_once(caplog):
         observe(agent, sampler)
     assert [(request.temperature, request.top_p) for request in sampler.requests] == [(0.7, 1.0)] * 2
     asked = [message.split("'")[1] for message in caplog.messages if "is ignored" in message]
-    assert sorted(asked) == ["temperature", "tool_choice", "top_p"]
+    assert sorted(asked) == ["temperature", "top_p"]
 
 
 def test_max_tokens_can_lower_the_limit_and_not_raise_it():
