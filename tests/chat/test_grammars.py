@@ -38,9 +38,30 @@ ARGUMENTS = {"days": 3, "note": "ab", "port": "Cóbh, (a)\n x", "zones": [{"k": 
 CALL = ToolCall("tide", ARGUMENTS)
 QUESTION = [{"role": "user", "content": "High tide?"}]
 # One for each way to think, to frame a text and to write a call.
-NAMES = """cohere2 deepseekv4_1_flash diffusion_gemma gemma4_v10 glm4_7 glm4moe gptoss idefics2 inkling laguna
-lfm2_2_5_vl_v2 llama3_1 mistral_large_4 muse_glimmer nemotron_3_nano olmo3_instruct olmo3_think phi3 qwen3
-qwen3_5_nothink qwen3_5_think qwen3_coder""".split()
+NAMES = [
+    "cohere2",
+    "deepseekv4_1_flash",
+    "diffusion_gemma",
+    "gemma4_v10",
+    "glm4_7",
+    "glm4moe",
+    "gptoss",
+    "idefics2",
+    "inkling",
+    "laguna",
+    "lfm2_2_5_vl_v2",
+    "llama3_1",
+    "mistral_large_4",
+    "muse_glimmer",
+    "nemotron_3_nano",
+    "olmo3_instruct",
+    "olmo3_think",
+    "phi3",
+    "qwen3",
+    "qwen3_5_nothink",
+    "qwen3_5_think",
+    "qwen3_coder",
+]
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from erl.runs.history import read_metrics
 from erl.sampling.vllm.server import ServerSampler, check_reloads
 from erl.system.loops import run_to_end
 from erl.training.step import trainer
-from tests import made, needs, tiny
+from tests import made, needs, structured, tiny
 from tests.processes import free_port, wait_until
 from tests.sampling.local.test_sampler import assert_drawn_from, converse, prompts
 from tests.training.held import assert_every_task_once, held_run
@@ -37,10 +37,11 @@ SMALL = "--block-size 32 --kv-cache-memory-bytes 50000000 --gpu-memory-utilizati
 
 
 @contextlib.contextmanager
-def serving(model, port, log):
+def serving(model, port, log, *flags):
     command = tiny.command(
         "vllm", "serve", model, "--port", port, *FLAGS.split(), *SMALL.split(), "--distributed-executor-backend", "uni"
     )
+    command += flags
     with log.open("w") as output:
         server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, process_group=0)
 
@@ -69,7 +70,8 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
             settings_for(server, "env.options.dense=true", "train.learning_rate=0.01", "run.checkpoint_every=1", *more),
         )
 
-    with serving(model, port, tmp_path / "server.log") as kill:
+    writer = structured.save(tmp_path / "structured")  # a server is sent ids, and needs its tokenizer only for grammars
+    with serving(model, port, tmp_path / "server.log", "--tokenizer", writer) as kill:
         with pytest.raises(erl.InputError, match="--max-model-len"):
             erl.train(config("rollout.max_context_tokens=300"))
         erl.train(config("train.steps=3", "eval={every: 3, samples: 2}"))
@@ -78,6 +80,7 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
         assert untrained["eval/reward"] == read_metrics(run)[0]["eval/reward"]
         assert_what_it_would_sample_wrongly_is_refused(config, model, tmp_path)
         assert_a_restart_while_idle_is_seen(model, f"http://127.0.0.1:{port}", tmp_path)
+        assert_it_enforces_a_schema(writer, f"http://127.0.0.1:{port}", tmp_path)
         assert_sampling_goes_on_during_the_update(config, tmp_path / "carrying", monkeypatch)
         assert_it_learns_at_a_lag(config, tmp_path / "lagging")
 
@@ -114,6 +117,12 @@ def assert_a_restart_while_idle_is_seen(model, url, folder):
         httpx.post(f"{url}/collective_rpc", json=reload, timeout=200).raise_for_status()
         httpx.post(f"{url}/update_weight_version", json={"new_version": "default"}, timeout=200).raise_for_status()
         assert_drawn_from(other, converse(sampler, prompts(3), turns=1))
+
+
+def assert_it_enforces_a_schema(model, url, folder):
+    with contextlib.closing(ServerSampler(SamplerConfig(url=url), folder, made.ALONE, torch.float32, 99)) as sampler:
+        sampler.load_weights(tiny.tensors(model).items(), 1)
+        structured.assert_enforced_and_scored_alike(sampler, made.learner(model))
 
 
 def assert_sampling_goes_on_during_the_update(config, run, monkeypatch):

@@ -11,11 +11,11 @@ from erl.chat.chat import Chat
 from erl.errors import RunError
 from erl.sampling.vllm.engine import VllmSampler, start_engine
 from erl.system.processes.ranks import join_ranks
-from tests import made, tiny
+from tests import made, structured, tiny
 from tests.sampling.local.test_sampler import assert_drawn_from, converse, prompts
 
 with tempfile.TemporaryDirectory() as scratch:
-    path = tiny.save(Path(scratch) / "base", sys.argv[1])
+    path = structured.save(Path(scratch) / "base", sys.argv[1])
     config = made.config("sampler.cache_gb=0.05")
     sampler = VllmSampler(start_engine(path, config, join_ranks(), torch.float32, 256, training=True))
     long_prompts = [[5] * 70 + prompt for prompt in prompts()]  # whole blocks, so that the prefix cache holds them
@@ -30,6 +30,7 @@ with tempfile.TemporaryDirectory() as scratch:
         seen.append(converse(sampler, long_prompts))
         assert_drawn_from(folder, seen[-1])
         assert converse(sampler, long_prompts) == seen[-1]
+        structured.assert_enforced_and_scored_alike(sampler, learner)
         assert [each.ids for _, each in seen[-1]] != [each.ids for _, each in seen[-2]]
     lacking = ((name, each) for name, each in learner.weights(checkpoint_format=True) if "1.mlp.down" not in name)
     with pytest.raises(RunError, match=r"nothing for model\.layers\.1\.mlp\.down_proj\.weight,"):
