@@ -45,7 +45,7 @@ def _on_config(action: str, words: list[str]) -> None:
     if action == "generate":
         parser.add_argument("--out", type=Path, metavar="FOLDER", help="where to write train.jsonl and eval.jsonl")
     if action == "check":
-        parser.add_argument("--play", type=int, default=0, metavar="N", help="have the expert play N tasks of each set")
+        parser.add_argument("--play", type=int, default=0, metavar="N", help="the expert or agent plays N of each set")
     arguments = parse_config_arguments(parser, words)
     if action == "check" and arguments.play < 0:
         raise InputError("--play must be at least 0.")

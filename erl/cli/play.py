@@ -14,14 +14,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from erl.agents.agent import Replay
+from erl.agents.endpoint.requests import ChatRequest
+from erl.chat.call_formats import Tools
 from erl.chat.messages import reply_message
 from erl.cli.command import config_parser, parse_config_arguments, run_command
 from erl.config.load import load_config
 from erl.config.schema import Config
 from erl.envs.catalog import load_sources
+from erl.envs.programs.suite import AgentSuite
 from erl.envs.runtime.checks import CheckedStart, EnvFault
 from erl.envs.runtime.pool import EnvPool
 from erl.envs.runtime.turns import Answer, Outcome, opening
+from erl.envs.suite import Suite
 from erl.errors import InputError, RunError
 from erl.experience.lessons import is_one_chat
 from erl.experience.mistakes import resumption
@@ -38,6 +42,7 @@ _WAITING = "waiting for the environment"
 _CALL = re.compile(r"\s*(?P<name>\w+)\s*(?P<arguments>\{.*)?")
 _HOW_TO_CALL = 'Tools. To call one, type its name and a JSON object: name {"argument": "value"}'
 _CHARACTERS_PER_TOKEN = 4  # no tokenizer is loaded, so a long attempt is shortened only about as training would
+_FAILURES = {End.DONE: "Failure", End.TURNS: "Out of turns", End.CONTEXT: "Out of context"}
 _WRITTEN = "(the lesson that the reflector writes)"
 
 
@@ -66,22 +71,57 @@ def _play_task(arguments: argparse.Namespace) -> None:
             raise InputError(f"--task must be from 0 to {len(tasks) - 1}, not {number}.")
         task = tasks[number]
         suite = sources[task.source].suite
-        pool = EnvPool({task.source: suite}, serial=True, context=config.rollout.max_context_tokens)
-        with contextlib.closing(pool):
-            suite.prepare([task])
-            try:
-                attempt = run_to_end(_play(pool, task, dialogue))
-            except EnvFault as fault:
-                raise RunError(f"The environment failed: {fault}") from fault
+        if isinstance(suite, AgentSuite):
+            attempt = _play_agent(config, suite, task, dialogue)
+        else:
+            attempt = _play_env(config, suite, task, dialogue)
     if prompts is not None:
         dialogue.show_prompts(what_follows(attempt, prompts, config))
 
 
-async def _play(pool: EnvPool, task: Task, dialogue: _Dialogue) -> Attempt | None:
+def _play_agent(config: Config, suite: AgentSuite, task: Task, dialogue: _Dialogue) -> Attempt | None:
     """None if the input ends first."""
+    from erl.agents.endpoint.rehearsal import Rehearsal  # transformers and the HTTP server are slow to import
+
+    def reply_to(request: ChatRequest, text: str) -> Reply:
+        _let_ctrl_c_through()
+        dialogue.show_call(request, text)
+        reply = dialogue.ask(request.tools)
+        if reply is None:
+            raise EOFError
+        report_progress("waiting for the agent")
+        return reply
+
+    rehearsal = Rehearsal(config, suite)
+    try:
+        attempt = rehearsal.play(task, reply_to)
+    except EOFError:
+        return None
+    if attempt.end is End.ERROR:
+        raise RunError(f"The agent failed: {attempt.feedback}")
+    dialogue.show_ending(attempt)
+    return attempt
+
+
+def _play_env(config: Config, suite: Suite[Any], task: Task, dialogue: _Dialogue) -> Attempt | None:
+    """None if the input ends first."""
+    pool = EnvPool({task.source: suite}, serial=True, context=config.rollout.max_context_tokens)
+    with contextlib.closing(pool):
+        suite.prepare([task])
+        try:
+            return run_to_end(_play(pool, task, dialogue))
+        except EnvFault as fault:
+            raise RunError(f"The environment failed: {fault}") from fault
+
+
+def _let_ctrl_c_through() -> None:
+    """asyncio's own handler waits for an `await`, and so would sit out a Ctrl-C at the prompt."""
     with contextlib.suppress(ValueError):  # raised off the main thread, which no signal reaches
-        # asyncio's own handler waits for an `await`, and so would sit out a Ctrl-C at the prompt.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+async def _play(pool: EnvPool, task: Task, dialogue: _Dialogue) -> Attempt | None:
+    _let_ctrl_c_through()
     async with pool.open(task) as env:
         report_progress(_WAITING)
         start = await env.reset()
@@ -89,7 +129,7 @@ async def _play(pool: EnvPool, task: Task, dialogue: _Dialogue) -> Attempt | Non
         calls: list[Call] = []
         end = None
         while end is None:
-            reply = dialogue.ask(start)
+            reply = dialogue.ask(start.tools)
             if reply is None:
                 return None
             report_progress(_WAITING)
@@ -106,6 +146,8 @@ class _Dialogue:
     def __init__(self, output: TextIO, as_json: bool) -> None:
         self._output = output
         self._as_json = as_json
+        self._calls = 0  # of an agent
+        self._last_input = ""
 
     def show_start(self, start: CheckedStart) -> None:
         record = {"turn": 0, "system": start.system, "observation": start.observation, "reward": 0.0, "done": False}
@@ -124,22 +166,39 @@ class _Dialogue:
         text = answer.observation
         if answer.reward:
             text += f"\n[reward {answer.reward:g}]"
-        if done:
-            record |= {"success": outcome.success, "feedback": outcome.feedback}
-            text += f"\n\n{_verdict(outcome, end)} at turn {len(outcome.turns)}, with reward {outcome.reward:g}."
-        if done and outcome.feedback:
-            text += f"\nFeedback: {outcome.feedback}"
-        if done and outcome.metrics:
-            record["metrics"] = outcome.metrics
-            text += "\nMetrics: " + ", ".join(f"{name} {value:g}" for name, value in outcome.metrics.items())
+        if end is not None:
+            record |= _ending_record(outcome)
+            text += f"\n\n{_ending_text(outcome, end)}"
         self._show(record, text)
+
+    def show_call(self, request: ChatRequest, text: str) -> None:
+        """An agent's request, as the model reads it. On the screen, what the last one showed is not repeated."""
+        record = {"turn": self._calls, "messages": request.messages, "tools": request.tools, "input": text}
+        self._calls += 1
+        if self._last_input and text.startswith(self._last_input):
+            shown = f"\n=== Call {self._calls}: all of the above, and then ===\n{text.removeprefix(self._last_input)}"
+        else:
+            shown = f"\n=== Call {self._calls}: the model's whole input ===\n{text}"
+        if request.tools and not self._last_input:
+            shown = f"{_HOW_TO_CALL}\n{shown}"
+        self._last_input = text
+        self._show(record | {"reward": 0.0, "done": False}, shown)
+
+    def show_ending(self, attempt: Attempt) -> None:
+        """Of an agent's attempt."""
+        observation = attempt.calls[-1].observation if attempt.calls else ""
+        record = {"turn": len(attempt.turns), "observation": observation, "reward": attempt.reward, "done": True}
+        text = _ending_text(attempt, attempt.end)
+        if attempt.crash is not None:
+            text = f"{attempt.crash.traceback.rstrip()}\n\n{text}"
+        self._show(record | _ending_record(attempt), f"\n{text}")
 
     def show_prompts(self, chats: Mapping[str, list[Message]]) -> None:
         for reader, messages in chats.items():
             text = "\n\n".join(map(_message_text, messages))
             self._show({"prompt": reader, "messages": messages}, f"\n=== What the {reader} is shown ===\n{text}")
 
-    def ask(self, start: CheckedStart) -> Reply | None:
+    def ask(self, tools: Tools) -> Reply | None:
         """The next line, or None at the end of input."""
         prompting = not self._as_json
         typed = sys.stdin.isatty()
@@ -152,7 +211,7 @@ class _Dialogue:
         text = line.rstrip("\r\n").removeprefix("\ufeff")
         if prompting and not typed:
             print(f"\n> {printable(text)}", file=self._output)
-        return _reply(text, [tool["function"]["name"] for tool in start.tools])
+        return _reply(text, [tool["function"]["name"] for tool in tools])
 
     def _show(self, record: dict[str, Any], text: str) -> None:
         print(json.dumps(record) if self._as_json else printable(text), file=self._output, flush=True)
@@ -175,10 +234,19 @@ def _message_text(message: Message) -> str:
     return "\n".join(filter(None, [f"[{message['role']}]", message["content"], *calls]))
 
 
-def _verdict(outcome: Outcome, end: End | None) -> str:
-    if outcome.success:
-        return "Success"
-    return "Failure" if end is End.DONE else "Out of turns"
+def _ending_record(outcome: Outcome | Attempt) -> dict[str, Any]:
+    record = {"success": outcome.success, "feedback": outcome.feedback}
+    return record | {"metrics": outcome.metrics} if outcome.metrics else record
+
+
+def _ending_text(outcome: Outcome | Attempt, end: End) -> str:
+    verdict = "Success" if outcome.success else _FAILURES[end]
+    text = f"{verdict} at turn {len(outcome.turns)}, with reward {outcome.reward:g}."
+    if outcome.feedback:
+        text += f"\nFeedback: {outcome.feedback}"
+    if outcome.metrics:
+        text += "\nMetrics: " + ", ".join(f"{name} {value:g}" for name, value in outcome.metrics.items())
+    return text
 
 
 def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> dict[str, list[Message]]:

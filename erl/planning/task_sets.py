@@ -10,27 +10,33 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from erl.agents.endpoint.requests import ChatRequest
 from erl.config.schema import Config
 from erl.envs.catalog import Source, load_sources, open_suites
 from erl.envs.hotpotqa import HotpotSuite
+from erl.envs.programs.suite import AgentSuite
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.pool import EnvPool, play_expert
 from erl.envs.suite import Split
 from erl.errors import InputError
 from erl.system.files import write_atomically
 from erl.system.progress import report_progress
-from erl.types import Task
+from erl.types import End, Reply, Task
+
+_STAND_IN = "I do not know."
 
 
 def check(config: Config, play: int = 0) -> Iterator[str]:
-    """A line on each split. The first `play` tasks of each are also played by the environment's expert."""
+    """A line on each split. The first `play` tasks of each are also played, by its expert or its agent."""
     sources = load_sources(config.env, config.seed)
     with contextlib.closing(EnvPool({name: source.suite for name, source in sources.items()})) as pool:
         for source, split, tasks in _splits(sources):
             kinds = sorted(Counter(task.kind for task in tasks if task.kind).items())
             by_kind = f" ({', '.join(f'{kind} {count:,}' for kind, count in kinds[:20])})" if kinds else ""
             yield f"{source.suite.key}.{split}: {len(tasks):,} tasks{by_kind}"
-            if tasks[:play]:
+            if tasks[:play] and isinstance(source.suite, AgentSuite):
+                yield from _rehearsed(config, source.suite, tasks[:play])
+            elif tasks[:play]:
                 source.suite.prepare(tasks[:play])
                 yield _played(pool, tasks[:play])
 
@@ -81,6 +87,35 @@ def _splits(sources: Mapping[str, Source]) -> Iterator[tuple[Source, Split, list
     for source in sources.values():
         yield source, "train", source.train
         yield source, "eval", source.eval
+
+
+def _rehearsed(config: Config, suite: AgentSuite, tasks: list[Task]) -> Iterator[str]:
+    """An agent has no expert, so every call gets one fixed reply. The first call's input is shown."""
+    from erl.agents.endpoint.rehearsal import Rehearsal  # transformers and the HTTP server are slow to import
+
+    inputs = []
+
+    def reply_to(request: ChatRequest, text: str) -> Reply:
+        inputs.append(text)
+        return Reply(_STAND_IN)
+
+    rehearsal = Rehearsal(config, suite)
+    attempts = []
+    for number, task in enumerate(tasks):
+        report_progress("the agent is playing", number, len(tasks))
+        attempt = rehearsal.play(task, reply_to)
+        if attempt.end is End.ERROR:
+            raise InputError(f"{getattr(task.data, 'where', task.id)}: the agent failed: {attempt.feedback}")
+        attempts.append(attempt)
+    won = sum(attempt.success for attempt in attempts)
+    full = sum(attempt.end is End.CONTEXT for attempt in attempts)
+    crashes = [attempt.crash.reason for attempt in attempts if attempt.crash is not None]
+    yield (
+        f"  {len(tasks)} started; with {_STAND_IN!r} as the reply to every call ({len(inputs)} in all), the agent won "
+        f"{won}, filled the context in {full} and crashed in {len(crashes)}{f': {crashes[0]}' if crashes else ''}"
+    )
+    if inputs:
+        yield f"  The model's whole input in the first call:\n{inputs[0]}"
 
 
 def _played(pool: EnvPool, tasks: list[Task]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -25,7 +26,9 @@ _COUNTED_CONTEXTS = 4  # a harness counts a history to learn that it no longer f
 class EndpointAgent:
     """With a `serial` pool, an attempt waits for its program without yielding, so the sampler's batches repeat."""
 
-    def __init__(self, suite: AgentSuite, pool: EnvPool) -> None:
+    def __init__(self, suite: AgentSuite, pool: EnvPool, watch: Callable[[ChatRequest], None] | None = None) -> None:
+        """`watch` is told of each request just before its reply is sampled."""
+        self._watch = watch
         self._suite = suite
         self._pool = pool
         self._server = Server()
@@ -64,6 +67,8 @@ class EndpointAgent:
 
         async def answer(request: ChatRequest, prompt: Prompt, pending: Pending) -> None:
             nonlocal deadline
+            if self._watch is not None:
+                self._watch(request)
             pending.answer.set_result(await recording.answer(request, prompt))
             deadline = time.monotonic() + timeout
 

@@ -61,8 +61,7 @@ class AgentSuite(RowSuite[AgentOptions]):
 
     def make(self) -> Env:
         raise InputError(
-            f"{self.key}.name: an agent runs its own loop, so it has no turns to play by hand and no expert. "
-            "Try it with erl-eval, and give SFT its chats in sft.data."
+            f"{self.key}.name: an agent runs its own loop, so it has no expert. Give SFT its chats in sft.data."
         )
 
     @contextlib.contextmanager
