@@ -14,12 +14,13 @@ from erl.chat.arguments import Schema
 from erl.chat.call_formats import Tools
 from erl.chat.grammars import Constraints
 from erl.chat.messages import reply_message, with_reasoning_apart, without_reasoning
+from erl.chat.parsers import needs_reasoning_parser, reasoning_parser, tool_call_parser
+from erl.chat.serving import TOOLS_TEMPLATE, Serving
 from erl.chat.template import ANSWER, QUESTION, REPLY, USER, probe, trial_chat, uses_tools
 from erl.envs.runtime.checks import LONGEST_TOKEN
 from erl.errors import InputError, warn_once
 from erl.types import Completion, Constraint, Ids, Message, Reply, Stop, ToolCall
 
-TOOLS_TEMPLATE = "tools_template.jinja"
 _SLACK = 16  # ids by which a prompt's opening of a reply may be longer than that of a plain chat
 _PIECE = 8192  # characters that are counted at a time; a tokenizer needs some 250 bytes for each token
 _SLACK_OF_A_PIECE = 64  # ids by which it may encode longer than it does within the whole
@@ -182,9 +183,20 @@ class Chat:
             text = prompt + whole
             ids = prompt_ids + reply_ids
 
+    def serving(self) -> Serving:
+        template = self._template
+        return Serving(
+            tool_call_parser(template),
+            reasoning_parser(template),
+            needs_reasoning_parser(template),
+            plain_tools=not template.has_tools,
+            template_options=template.options,
+        )
+
     def save(self, folder: Path) -> None:
         """What a server needs to write the prompts that training did."""
         self.tokenizer.save_pretrained(folder)
+        self.serving().save(folder)
         if not self._template.has_tools:
             (folder / TOOLS_TEMPLATE).write_text(self._template.with_plain_tools, encoding="utf-8")
 

@@ -164,6 +164,10 @@ class Template:
             header = opened.removesuffix(self.thought_start(opened))
         return written.removeprefix(header)
 
+    def example_call(self) -> str:
+        """A reply that calls a tool, with its header."""
+        return self.after(USER, [QUESTION, _CALLING], _TOOLS, open_reply=False)
+
     def demonstrated_turn(self, reply: Message, tools: Tools) -> str:
         """The reply between its header and its end, with its reasoning even if the template keeps none."""
         spelled = any_of(self.ends.spellings).search(repr(self.codec.escaped(reply)))  # an end that is no special token

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from erl.chat.serving import Serving
 from erl.cli.command import add_step_option, command_parser, run_command
 from erl.errors import InputError
 from erl.migrations import model_is_outdated
@@ -59,6 +60,22 @@ def _export(arguments: argparse.Namespace) -> None:
 
             export_checkpoint(export, folder)
     print(printable(f"Wrote the model of step {weights.step} to {shlex.quote(str(out))}"))
+    for line in _serving(out, run).advice(out):
+        print(printable(line))
+
+
+def _serving(out: Path, run: Path) -> Serving:
+    """An earlier release's model folder does not say how it is served, so its template is asked."""
+    serving = Serving.read(out)
+    if serving is not None:
+        return serving
+    from erl.chat.loading import load_chat
+    from erl.config.load import read_stored_config
+    from erl.config.schema import ModelConfig
+    from erl.runs.history import CONFIG
+
+    options = read_stored_config(run / CONFIG).model.template_options
+    return load_chat(str(out), ModelConfig(template_options=options)).serving()
 
 
 def _check_arguments(out: Path, overrides: Sequence[str]) -> None:

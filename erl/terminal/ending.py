@@ -9,13 +9,15 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from erl.chat.serving import Adapter, Serving
 from erl.config.schema import DEMO_MODEL, Config
+from erl.models.locate import read_adapter_config
 from erl.report.analysis.wording import one_line, plural
 from erl.report.page.excerpts import excerpt_of
 from erl.runs.episodes import Stored
 from erl.runs.history import check_run, episode_steps, read_episodes, read_memory, read_metrics
 from erl.runs.scores import TRAINED_ON, best_is_comparable, comparable
-from erl.runs.weights import BEST
+from erl.runs.weights import ADAPTER, BEST, MODEL
 from erl.system.text import printable
 from erl.terminal.screen import grid, print_plainly
 
@@ -47,6 +49,23 @@ def show_ending(folder: Path, config: Config) -> None:
         print(printable(f"Best:   {shlex.quote(f'{shown}/{BEST}')} ({best['success']:.1%} {_when(best['step'])})"))
     if demo:
         print(_NEXT)
+    elif not config.algorithm.lessons_only:
+        _show_serving(Path(shown))
+
+
+def _show_serving(run: Path) -> None:
+    serving = Serving.read(run / MODEL)
+    if serving is None:
+        return
+    adapter = None
+    if ADAPTER in check_run(run).get("exports", {}) and (run / ADAPTER).is_dir():
+        stored = read_adapter_config(str(run / ADAPTER))
+        base = stored["base_model_name_or_path"]
+        if not (Path(base) / "adapter_config.json").exists():  # vLLM puts no adapter on another
+            adapter = Adapter(run / ADAPTER, base, stored["r"])
+    print()
+    for line in serving.advice(run / MODEL, adapter):
+        print(printable(line))
 
 
 def _show_story(folder: Path) -> None:
