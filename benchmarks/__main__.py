@@ -19,6 +19,7 @@ NAMES = [
     "endpoint",
     "alfworld_start",
     "task_loading",
+    "log_loading",
     "report",
     "stillness",
     "experts",
