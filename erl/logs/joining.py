@@ -100,14 +100,13 @@ class Joiner:
         self._calls: list[_Call] = []
         self._histories: dict[tuple[_History, bytes], _History] = {}
         self._shared: dict[str, Any] = {}
-        self._last: tuple[Sequence[Written], _History] = ((), _EMPTY)  # the next call often begins with its messages
 
-    def add(self, call: LoggedCall) -> None:
-        known, prompt = self._last if call.messages[: len(self._last[0])] == self._last[0] else ((), _EMPTY)
-        for message in call.messages[len(known) :]:
+    def add(self, call: LoggedCall, goes_on: bool = False) -> None:
+        """If it `goes_on`, its messages follow those of the call that was added before it."""
+        prompt = self._calls[-1].prompt if goes_on else _EMPTY
+        for message in call.messages:
             key = (prompt, _digest(b"", message))
             prompt = self._histories.get(key) or self._histories.setdefault(key, prompt.then(message))
-        self._last = (call.messages, prompt)
         lean = replace(call, messages=(), instructions=self._once(call.instructions), tools=self._once(call.tools))
         self._calls.append(_Call(lean, prompt))
 

@@ -34,6 +34,7 @@ _MODEL_CALLS = ("chat", "generate_content", "text_completion")  # an agent's spa
 _MARKS = ("reward", "label", "feedback")
 _OTLP_LEVELS = ("resourceSpans", "resourceLogs", "scopeSpans", "scopeLogs")
 _NESTED = {"context", "attributes", "events"}  # a table keeps these as JSON in a string
+_TEMPLATE_TOKENS = 200  # more than a template adds to a prompt, whose own tokens are a byte or more each
 _METRICS = ("resourceMetrics", "resource_metrics")
 
 SpanId = tuple[str, str]  # the trace's id and the span's
@@ -147,17 +148,19 @@ class Spans:
             instructions = _message(_attribute(attributes, "gen_ai.system_instructions"), "system")["content"]
             call = replace(call, messages=messages, instructions=instructions, tools=_tools(attributes))
             if attributes.get("openai.api.type") == "responses":
-                self._check_history(call)
+                self._check_history(call, attributes.get("gen_ai.usage.input_tokens"))
             return replace(call, reply=_reply(attributes))
         except _Unusable as reason:
             return replace(call, messages=(), reply=unusable_reply(str(reason)))
 
-    def _check_history(self, call: LoggedCall) -> None:
+    def _check_history(self, call: LoggedCall, input_tokens: Any) -> None:
         """The Responses API can keep the history, and OpenTelemetry's own instrumentation does not say when it did."""
         roles = {message["role"] for message in call.messages}
+        most_tokens = len(json.dumps([call.instructions, call.messages, call.tools])) + _TEMPLATE_TOKENS
+        read_more = isinstance(input_tokens, int) and input_tokens > most_tokens
         if call.previous_id or "assistant" in roles:
             self._shows_history = True
-        elif "tool" in roles or (call.conversation and call.conversation in self._conversations):
+        elif read_more or "tool" in roles or (call.conversation and call.conversation in self._conversations):
             raise _Unusable("the server kept its history, which the span does not hold")
         else:
             self._first_without_history = self._first_without_history or call.where

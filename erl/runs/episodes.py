@@ -78,7 +78,7 @@ def _add_prompts(record: Record, attempt: Attempt) -> None:
     prompts: list[list[Message]] = []
     last_read_in: dict[tuple[str, str], int] = {}  # by a message's role and content: a turn
     for number, (turn, call) in enumerate(zip(record["turns"], attempt.turns, strict=True)):
-        messages = _usual_prompt(record, prompts)
+        messages = [*(prompts[-1] if prompts else ()), *_usual_news(record, number)]
         if call.messages and not turn.get("replayed"):
             if list(call.messages) != messages:
                 messages = list(call.messages)
@@ -200,36 +200,45 @@ def _if_any(**values: Any) -> Record:
 class StoredCall:
     """One turn of a stored attempt, as a request and its response."""
 
-    messages: tuple[Message, ...]  # with the lesson, in a retry
+    history: list[Message]  # later turns that go on from this one share it, so a long attempt is read in linear time
+    length: int  # of this turn's part of it
     tools: tuple[dict[str, Any], ...]
     reply: Message
     is_whole: bool  # False where an earlier release did not store all that the model read
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """With the lesson, in a retry."""
+        return tuple(self.history[: self.length])
 
 
 def calls_of(attempt: Stored) -> list[StoredCall]:
     """What the model read and wrote in each of the attempt's `turns`."""
     is_whole = not migrations.lacks_prompts(attempt)
-    prompts: list[list[Message]] = []
-    calls = []
-    for turn in attempt["turns"]:
-        messages = [] if "prompt" in turn else _usual_prompt(attempt, prompts)
-        for piece in turn.get("prompt", ()):
-            messages += [piece] if "role" in piece else prompts[piece["turn"]][piece["start"] : piece["end"]]
-        prompts.append(messages)
+    calls: list[StoredCall] = []
+    for number, turn in enumerate(attempt["turns"]):
+        all_before = [{"turn": number - 1, "start": 0, "end": calls[-1].length}] if calls else []
+        pieces = turn["prompt"] if "prompt" in turn else [*all_before, *_usual_news(attempt, number)]
+        history: list[Message] = []
+        if calls and pieces[:1] == all_before:
+            history = calls[-1].history
+            pieces = pieces[1:]
+        for piece in pieces:
+            history += [piece] if "role" in piece else calls[piece["turn"]].history[piece["start"] : piece["end"]]
         tools = turn.get("tools", attempt.get("tools", ()))
-        calls.append(StoredCall(tuple(messages), tuple(tools), _reply_message(turn), is_whole))
+        calls.append(StoredCall(history, len(history), tuple(tools), _reply_message(turn), is_whole))
     return calls
 
 
-def _usual_prompt(attempt: Stored, prompts: Sequence[list[Message]]) -> list[Message]:
-    """That of the turn after `prompts`, if it stores none: the one before, with its reply and what came back."""
-    if not prompts:
+def _usual_news(attempt: Stored, number: int) -> list[Message]:
+    """What a turn that stores no prompt adds to the one before: that turn's reply, and what came back."""
+    if not number:
         return opening(attempt["system"], attempt.get("history", ()), attempt["observation"])
-    turn = attempt["turns"][len(prompts) - 1]
+    turn = attempt["turns"][number - 1]
     answer = Message(role="user", content=turn["observation"])
     if turn.get("tool_calls"):
         answer = Message(role="tool", name=turn["tool_calls"][0]["name"], content=turn["observation"])
-    return [*prompts[-1], _reply_message(turn), answer]
+    return [_reply_message(turn), answer]
 
 
 def _reply_message(turn: Stored) -> Message:

@@ -125,7 +125,8 @@ def test_a_reflection_in_the_attempt_follows_the_served_history():
     attempt = as_env(actor)
     reflection = asyncio.run(ModelReflector(actor).reflect_in(attempt, lambda keep: "Why?", (0,)))
     last = stored_calls(attempt)[-1]
-    asked = replace(last, messages=(*last.messages, last.reply, {"role": "user", "content": "Why?"}))
+    history = [*last.messages, last.reply, {"role": "user", "content": "Why?"}]
+    asked = replace(last, history=history, length=len(history))
     assert reflection.prompt_ids == served(actor, asked)
 
 

@@ -302,6 +302,12 @@ def test_spans_without_their_messages_are_unusable_and_if_all_are_the_way_out_is
     assert marks(read([bare, span("2", whole), cut])) == ["unmarked", "unusable", "unusable"]
 
 
+def test_a_span_whose_model_read_more_tokens_than_it_holds_lacks_its_history(read):
+    asked = model_call([user("And then?")], reply("b")) | {"openai.api.type": "responses"}
+    rows = [span(str(tokens), asked | {"gen_ai.usage.input_tokens": tokens}) for tokens in (80, 900)]
+    assert marks(read(rows)) == ["unmarked", "unusable"]
+
+
 def stored(*turns, success=False, feedback="", tools=()):
     """An episode whose turns are (the prompt, the reply, what came back)."""
     calls = [
