@@ -25,12 +25,13 @@ from erl.errors import InputError, warn_once
 from erl.logs.joining import CUT_OFF, NOT_TEXT, SEVERAL_REPLIES, Joiner, LoggedCall, unusable_reply
 from erl.logs.marks import is_word
 from erl.tasks.chats import decoded
-from erl.tasks.files import Row
+from erl.tasks.files import Row, column_name
 from erl.types import Message
 
 _INPUT = "gen_ai.input.messages"
 _OUTPUT = "gen_ai.output.messages"
-_MODEL_CALLS = ("chat", "generate_content", "text_completion")  # an agent's span repeats the messages of its calls
+_MODEL_CALLS = ("chat", "generate_content", "text_completion")
+_REPEATS = ("invoke_agent", "invoke_workflow", "execute_tool", "fetch_response")  # operations that repeat a call
 _MARKS = ("reward", "label", "feedback")
 _OTLP_LEVELS = ("resourceSpans", "resourceLogs", "scopeSpans", "scopeLogs")
 _NESTED = {"context", "attributes", "events"}  # a table keeps these as JSON in a string
@@ -121,7 +122,11 @@ class Spans:
             self._verdicts.append(_Verdict(where, marks, record.id, _text(attributes, "gen_ai.response.id")))
         if "gen_ai.evaluation.name" in attributes:
             self._verdicts.append(_evaluation(record, where))
-        operation = attributes.get("gen_ai.operation.name", "chat" if _INPUT in attributes else None)
+        has_messages = bool(attributes.get(_INPUT))
+        operation = column_name(_text(attributes, "gen_ai.operation.name")) or ("chat" if has_messages else "")
+        if has_messages and operation not in (*_MODEL_CALLS, *_REPEATS):
+            problem = f"spans of the operation {operation!r:.60} are left out, as it is none of {_MODEL_CALLS}"
+            warn_once(f"{where}: {problem}.", topic=problem)
         span = record.id if record.id[1].strip("0") else (where, str(len(self._replies)))  # events need no span
         if operation not in _MODEL_CALLS or span in self._replies:  # as an event too, or exported twice
             return
@@ -132,7 +137,7 @@ class Spans:
             previous_id=_text(attributes, "gen_ai.request.previous_response.id"),
             time=record.time,
         )
-        if _INPUT in attributes:
+        if has_messages:
             self._add_call(span, self._with_messages(call, attributes))
         elif record.parent is not None and "error.type" not in attributes:
             self._without_messages[span] = call

@@ -282,6 +282,14 @@ def test_an_agents_span_repeats_no_reply_and_its_mark_goes_to_its_last_call(read
     assert turns(read(rows)) == [("b", "unmarked", "c"), ("d", "bad", "")]
 
 
+def test_spans_of_an_unknown_operation_are_not_left_out_in_silence(read, caplog):
+    rows = [
+        span(name, model_call([user("a")], reply(name)) | {"gen_ai.operation.name": name}) for name in ("Chat", "plan")
+    ]
+    assert turns(read(rows)) == [("Chat", "unmarked", "")]
+    assert "line 2: spans of the operation 'plan' are left out" in caplog.text
+
+
 def test_of_several_evaluations_the_user_names_the_one_that_counts(read):
     answered = span("1", model_call([user("a")], reply("b")))
     scores = [evaluation("toxicity", value=0), evaluation("relevance", value=1, label="relevant")]
