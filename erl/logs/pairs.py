@@ -25,7 +25,7 @@ from erl.tasks.files import Row, column_name
 REQUEST_COLUMNS = ("request", "request_body")
 
 _RESPONSE_COLUMNS = ("response", "response_body")
-_OF_THE_REPLY = {*MARK_COLUMNS, *SWITCHES, "masked", "feedback"}
+_OF_THE_REPLY = {*MARK_COLUMNS, *SWITCHES, "masked", "feedback"} - {"success"}  # a proxy's says only that it answered
 _BODIES = {*REQUEST_COLUMNS, *_RESPONSE_COLUMNS, "messages", "tools", "system"}
 _APIS = {"choices": chat_completions, "output": responses, "content": anthropic_messages}  # by where the reply stands
 

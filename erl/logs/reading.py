@@ -79,14 +79,14 @@ def _chats(rows: Iterable[Row], key: str, evaluation: str | None) -> Iterator[Ro
     pairs = Pairs(joiner)
     spans = Spans(joiner, key, evaluation)
     for row in rows:
-        if is_telemetry(row):
-            spans.add(row)
-        elif is_episode(row):
-            yield from episode_chats(row)
-        elif is_pair(row):
+        if is_pair(row):
             pairs.add(row)
         elif row.find(*CHAT_COLUMNS) is not None:
             yield row
+        elif is_telemetry(row):
+            spans.add(row)
+        elif is_episode(row):
+            yield from episode_chats(row)
         else:
             raise InputError(
                 f"{row.where}: expected a chat in `messages`, a `request` with its `response`, OpenTelemetry's spans "

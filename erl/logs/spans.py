@@ -183,14 +183,14 @@ class Spans:
         lost = []
         for verdict in self._chosen_verdicts():
             named = by_response[verdict.response_id] if verdict.response_id else []
-            call = named[0] if len(named) == 1 else last_within.get(verdict.span)
-            if call is None or call.reply is None or (verdict.response_id and not named):
+            judged = named[0] if len(named) == 1 else last_within.get(verdict.span)
+            if judged is None or judged.reply is None or (verdict.response_id and not named):
                 lost.append(verdict.where)
                 continue
             if verdict.marks.keys() - {"feedback"}:  # a later vote takes the place of an earlier one
-                call.reply.pop("reward", None)
-                call.reply.pop("label", None)
-            call.reply.update(verdict.marks, where=verdict.where)
+                judged.reply.pop("reward", None)
+                judged.reply.pop("label", None)
+            judged.reply.update(verdict.marks, where=verdict.where)
         if lost:
             warn_once(f"{len(lost):,} evaluations are of no one reply in the logs (the first is {lost[0]}).")
 
@@ -338,11 +338,14 @@ def _call(part: Body, where: str) -> Body:
 
 def _result(part: Body) -> Message:
     result = part.get("response", part.get("result"))
-    is_listed = isinstance(result, list) and result and all(isinstance(each, dict) for each in result)
-    if is_listed and all(each.get("type") in ("text", "input_text") and "text" in each for each in result):
+    if result and isinstance(result, list) and all(map(_is_text_part, result)):
         result = "\n".join(str(each["text"]) for each in result)  # the API's own parts
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     return Message(role="tool", content=text, tool_call_id=_text(part, "id"))
+
+
+def _is_text_part(given: Any) -> bool:
+    return isinstance(given, dict) and given.get("type") in ("text", "input_text") and "text" in given
 
 
 def _tools(attributes: Body) -> list[Body]:

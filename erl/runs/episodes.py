@@ -218,7 +218,7 @@ def calls_of(attempt: Stored) -> list[StoredCall]:
     calls: list[StoredCall] = []
     for number, turn in enumerate(attempt["turns"]):
         all_before = [{"turn": number - 1, "start": 0, "end": calls[-1].length}] if calls else []
-        pieces = turn["prompt"] if "prompt" in turn else [*all_before, *_usual_news(attempt, number)]
+        pieces: list[Any] = turn["prompt"] if "prompt" in turn else [*all_before, *_usual_news(attempt, number)]
         history: list[Message] = []
         if calls and pieces[:1] == all_before:
             history = calls[-1].history

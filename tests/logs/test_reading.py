@@ -210,6 +210,10 @@ def test_a_bad_row_is_named_by_file_and_line(read, row, problem):
         read([CHATS[0], row])
 
 
+def test_that_a_request_succeeded_does_not_make_its_reply_good(read):
+    assert marks(read([pair([user("a")], "b", success=True)])) == ["unmarked"]
+
+
 def test_examples_in_a_prompt_are_no_turns_and_columns_stay_with_their_call(read):
     examples = [user("1?"), reply("one"), user("2?")]
     (found,) = read([pair(examples, "two", answer=2), pair([*examples, reply("two"), user("3?")], "tree", answer=3)])
