@@ -8,12 +8,14 @@ import runpy
 import subprocess
 import sys
 import threading
+from urllib.request import Request, urlopen
 
 import pytest
 import torch
 
 import erl
 from erl.cli import evaluate, export, report
+from erl.config.load import to_yaml
 from erl.planning.preflight import read_for_training
 from erl.report.analysis.comparison import group_runs
 from erl.report.analysis.runs import load_runs
@@ -128,8 +130,27 @@ def test_every_key_that_takes_code_takes_an_object_and_a_worker_gets_it(config_f
         assert episode["first"]["reward"] == len(episode["first"]["turns"][0]["text"]) / 50
 
 
-def test_what_a_module_holds_is_stored_under_its_name(config_for):
-    assert config_for({"env.name": Echo}).env.name == "tests.echo:Echo"
+def test_what_a_module_holds_is_stored_under_its_name_unless_a_class_takes_it_as_an_option(config_for, tmp_path):
+    config = config_for({"env.name": Echo, "env.options.fail_on": json.loads})
+    assert config.env.name == "tests.echo:Echo"
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    with pytest.raises(erl.InputError, match=r"^env.options.fail_on: .* for erl.train or erl.evaluate"):
+        erl.evaluate(erl.load_config(tmp_path / "config.yaml"))
+
+
+@pytest.mark.parametrize("run_in", ["thread", "process"])
+def test_an_agent_may_be_a_closure(config_for, run_in):
+    def agent_earning(reward):
+        def solve(task, llm):
+            body = json.dumps({"model": llm.model, "messages": [{"role": "user", "content": task["prompt"]}]})
+            headers = {"authorization": f"Bearer {llm.api_key}", "content-type": "application/json"}
+            urlopen(Request(f"{llm.base_url}/chat/completions", body.encode(), headers)).close()
+            return reward
+
+        return solve
+
+    env = {"name": "agent", "eval": ROWS[:1], "run_in": run_in, "options": {"function": agent_earning(0.25)}}
+    assert erl.evaluate(config_for({"env": env, "eval.samples": 1}))["eval/reward"] == 0.25
 
 
 @pytest.mark.parametrize(

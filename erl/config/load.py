@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 from erl.config.changes import Tree, changed_keys, with_stored
 from erl.config.checks import check_config
 from erl.config.fields import UnknownKey, build, leaves
-from erl.config.objects import as_setting, map_given, with_given
+from erl.config.objects import as_setting, map_given, with_given, with_objects_for_classes
 from erl.config.paths import with_absolute_paths
 from erl.config.schema import DEMO_MODEL, Command, Config
 from erl.errors import InputError, suggest
@@ -69,6 +69,7 @@ def load_config(
 
     def configured(folder: str) -> Config:
         tree = functools.reduce(_merge, [{"run": {"dir": f"runs/{folder}{suffix}"}}, base, changes])
+        tree["env"] = with_objects_for_classes(tree.get("env"))
         config = with_absolute_paths(_build(_resolve(tree)))
         unsaid = _without(dataclasses.asdict(config), said)
         return dataclasses.replace(config, command=Command(named[-1] if named else None, unsaid, lacks_env))

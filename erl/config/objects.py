@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
+from erl.config.schema import Config
 from erl.errors import InputError
-from erl.system.given import Given, GivenCode, GivenRows, is_lost
+from erl.system.given import ROWS, Given, GivenCode, GivenRows, is_lost
 
 _ROWS_KEY = re.compile(r"env(\.mix\.[^.]+)?\.(train|eval)|sft\.data")
 
@@ -58,7 +60,7 @@ def with_given(resolved: Any, tree: Any) -> Any:
     return tree if isinstance(tree, Given) else resolved
 
 
-def settings_in(tree: Any, key: str) -> Iterator[tuple[str, Any]]:
+def settings_in(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Each single value, with its dotted key."""
     if isinstance(tree, dict):
         for name, item in tree.items():
@@ -70,15 +72,41 @@ def settings_in(tree: Any, key: str) -> Iterator[tuple[str, Any]]:
         yield key, tree
 
 
-def refuse_lost(settings: Iterator[tuple[str, Any]]) -> None:
-    """All at once, with the words that a command can give in their place."""
-    lost = {key: value.partition(":")[2] for key, value in settings if is_lost(value)}
-    words = [
-        f"{key}=FILE" if _ROWS_KEY.fullmatch(key) else f"{key}=FILE.py:{name if name.isidentifier() else 'NAME'}"
-        for key, name in lost.items()
-    ]
-    if lost:
-        raise InputError(
-            f"This run was given Python objects, which its folder does not hold. Give them again to erl.load_config, "
-            f"or put them in files and add this to the command: {' '.join(words)}"
-        )
+def with_objects_for_classes(tree: Any) -> Any:
+    """A user's class gets an option as the object itself, so no name may be stored that would reach it as a text."""
+    if not isinstance(tree, dict):
+        return tree
+    if ":" in str(tree.get("name")) and "options" in tree:
+        tree = tree | {"options": map_given(_never_by_name, tree["options"])}
+    if isinstance(tree.get("mix"), dict):
+        tree = tree | {"mix": {name: with_objects_for_classes(source) for name, source in tree["mix"].items()}}
+    return tree
+
+
+def _never_by_name(given: Any) -> GivenCode:
+    return GivenCode.of(given.code, given.key, by_name=False)
+
+
+def refuse_lost(config: Config, *, training: bool) -> None:
+    """All that the job needs at once, with the words that a command can give in their place."""
+    settings = {
+        key: value
+        for key, value in settings_in(dataclasses.asdict(config))
+        if is_lost(value) and (training or (key.startswith("env.") and not key.endswith(".train")))
+    }
+    if not settings:
+        return
+    problem = f"{', '.join(settings)}: the run was given Python objects, which its folder does not hold"
+    sources = {f"env.mix.{name}": source for name, source in config.env.mix.items()} or {"env": config.env}
+    of_classes = tuple(f"{key}.options." for key, source in sources.items() if ":" in source.name)
+    if any(key.startswith(of_classes) for key in settings):  # which no command can give
+        raise InputError(f"{problem}. Give them again to erl.load_config, for erl.train or erl.evaluate.")
+    words = " ".join(_word_for(key, value) for key, value in settings.items())
+    raise InputError(
+        f"{problem}. Give them again to erl.load_config, or put them in files and add this to the command: {words}"
+    )
+
+
+def _word_for(key: str, lost: str) -> str:
+    name = lost.partition(":")[2]
+    return f"{key}=FILE" if lost == ROWS else f"{key}=FILE.py:{name if name.isidentifier() else 'NAME'}"

@@ -77,7 +77,7 @@ def code_digests(config: Config) -> dict[str, str]:
 
 def given_objects(settings: Config | EnvConfig) -> list[GivenCode]:
     """The functions and classes that no file holds."""
-    values = (value for _, value in settings_in(dataclasses.asdict(settings), ""))
+    values = (value for _, value in settings_in(dataclasses.asdict(settings)))
     return [value for value in values if isinstance(value, GivenCode) and is_unnamed(value)]
 
 

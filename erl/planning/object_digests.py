@@ -102,7 +102,7 @@ def _of_function(function: FunctionType) -> list[Any]:
             held.append(cell.cell_contents)
     if not _is_users_namespace(function.__globals__):
         return [function.__qualname__, *held]
-    parts = [function.__code__, *held]
+    parts: list[Any] = [function.__code__, *held]
     for instruction in _instructions(function.__code__):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             parts.append(function.__globals__.get(instruction.argval))

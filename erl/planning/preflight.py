@@ -12,7 +12,7 @@ from typing import TypeVar
 from erl.collection.schedule import shuffled
 from erl.config.checks import check_config, config_warnings
 from erl.config.deepspeed import user_settings
-from erl.config.objects import refuse_lost, settings_in
+from erl.config.objects import refuse_lost
 from erl.config.schema import DEMO_MODEL, AlgorithmConfig, Config, command_of
 from erl.envs.catalog import Source, load_sources, prompt_of
 from erl.errors import InputError, forget_warnings, require_extra
@@ -91,7 +91,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     report_progress("reading the tasks")
     if resuming:
         config = _with_its_runs_settings(config)
-    refuse_lost(settings_in(dataclasses.asdict(config), ""))
+    refuse_lost(config, training=True)
     if config.env.train or config.env.eval:
         _require_env(config)
     check_config(config)
@@ -158,8 +158,7 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     forget_warnings()
     report_progress("reading the tasks")
     require_utf8("model.name", config.model.name)
-    environment = settings_in(dataclasses.asdict(config.env), "env")
-    refuse_lost((key, value) for key, value in environment if not key.endswith(".train"))
+    refuse_lost(config, training=False)
     _require_env(config)
     check_config(config)
     refuse_hidden(config.model.template_options, "model.template_options")

@@ -50,15 +50,14 @@ class GivenRows(Given):
 
 
 class GivenCode(Given):
-    """What a module holds under its own name is known by that, as if the user had written it, and is not carried."""
+    """What a module holds under its own name is known by that, as if the user had written it."""
 
     _pickled: bytes
 
     @classmethod
-    def of(cls, code: Callable[..., Any], key: str) -> Self:
-        if reference := _reference_to(code):
-            return cls(reference, key)
-        given = cls(f"{PLACE}:{_name_of(code)}", key)
+    def of(cls, code: Callable[..., Any], key: str, *, by_name: bool = True) -> Self:
+        reference = _reference_to(code) if by_name else None
+        given = cls(reference or f"{PLACE}:{_name_of(code)}", key)
         given.code = code
         return given
 
@@ -98,7 +97,7 @@ def is_lost(value: object) -> bool:
 def is_installed(file: str) -> bool:
     """Python's own library, packages and erl are not the user's code."""
     path = Path(file)
-    homes = (sysconfig.get_path("stdlib"), Path(__file__).parent.parent)
+    homes = (Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent)
     return not INSTALLED.isdisjoint(path.parts) or any(map(path.is_relative_to, homes))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from erl.errors import InputError
-from erl.system.given import GivenRows
+from erl.system.given import GivenRows, is_lost
 from erl.system.progress import report_progress
 from erl.tasks.listed import Listed
 
@@ -24,6 +24,8 @@ def local_path(given: str) -> Path:
     """The file or pattern on this machine. What lies on the Hub is first fetched into the Hub's own cache."""
     if isinstance(given, GivenRows):
         return Listed.of(given)
+    if is_lost(given):
+        raise InputError(f"{given} stands for a program's rows, which a run folder does not hold. Name a file.")
     return _fetched(given) if given.startswith("hf://") else Path(given).expanduser()
 
 

@@ -62,7 +62,7 @@ def working(inputs: AnyInputs) -> Iterator[tuple[AnyInputs, Ranks]]:
 
 def _require_same_rows(inputs: Inputs, ranks: Ranks) -> None:
     """Each rank has run the script that made them."""
-    settings = settings_in(dataclasses.asdict(inputs.config), "")
+    settings = settings_in(dataclasses.asdict(inputs.config))
     for given in (value for _, value in settings if isinstance(value, GivenRows)):
         if len(set(ranks.gather(digest(list(Listed.of(given).rows(keep_nulls=True)))))) > 1:
             raise InputError(
