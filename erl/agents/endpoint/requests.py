@@ -59,6 +59,7 @@ def read_arguments(text: str) -> dict[str, Any] | str:
     """A tool call's arguments. Text that is no JSON object stays text: the model may have written it."""
     try:
         arguments = json.loads(text or "{}")
+        json.dumps(arguments, allow_nan=False)  # only Python reads NaN and Infinity
     except (ValueError, RecursionError):
         return text
     return arguments if isinstance(arguments, dict) else text

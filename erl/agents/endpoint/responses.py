@@ -89,7 +89,7 @@ def read_request(body: Body) -> ChatRequest:
         messages=messages,
         tools=tools,
         may_call=choice != "none",
-        must_call=_must_call(choice, tools),
+        must_call=_must_call(body, tools),
         schema=_schema(optional(optional(body, "text", dict) or {}, "format", dict, "text")),
         max_tokens=read_limit(body, "max_output_tokens"),
         stream=bool(optional(body, "stream", bool)),
@@ -202,19 +202,24 @@ def _tool(name: str, tool: Body, where: str) -> dict[str, Any]:
     return function_tool(name, optional(tool, "parameters", dict, where), tool, where)
 
 
-def _must_call(choice: Any, tools: tuple[dict[str, Any], ...]) -> tuple[str, ...]:
+def _must_call(body: Body, tools: tuple[dict[str, Any], ...]) -> tuple[str, ...]:
+    choice: Any = body.get("tool_choice")
     if choice in (None, "auto", "none"):
         return ()
     if choice == "required":
         return required_tools(tools)
     kind = choice.get("type") if isinstance(choice, dict) else None
     if kind in ("function", "custom"):
-        return required_tools(tools, required(choice, "name", str, "tool_choice"))
-    if kind != "allowed_tools":
+        chosen = [(choice, "tool_choice")]
+    elif kind == "allowed_tools":
+        chosen = objects(required(choice, "tools", list, "tool_choice"), "tool_choice.tools")
+    else:
         raise Refusal("tool_choice must be auto, none, required, a function or allowed_tools.", "tool_choice")
-    allowed = objects(required(choice, "tools", list, "tool_choice"), "tool_choice.tools")
-    names = tuple(name for tool, where in allowed for name in required_tools(tools, required(tool, "name", str, where)))
-    return names if choice.get("mode") == "required" else ()
+    # A tool in a namespace may be chosen by its own name, unless another is known by just that.
+    known_as = {tool["name"]: name for name, _, tool, _ in _offered(body)} | {name: name for name, *_ in _offered(body)}
+    given = [required(tool, "name", str, where) for tool, where in chosen]
+    names = tuple(name for each in given for name in required_tools(tools, known_as.get(each, each)))
+    return () if kind == "allowed_tools" and choice.get("mode") != "required" else names
 
 
 def _schema(given: Body | None) -> dict[str, Any] | None:

@@ -89,6 +89,23 @@ def test_with_a_summary_every_estimator_trains_each_reply_once(caller, tmp_path,
         assert len(own) == 2
 
 
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_a_tiny_model_learns_through_each_api(caller, tmp_path, api):
+    tasks = tmp_path / "tasks.jsonl"
+    tasks.write_text("".join(json.dumps({"words": word, "api": api}) + "\n" for word in WORDS))
+    more = [
+        f"env={{train: {tasks}, eval: {tasks}}}",
+        "rollout={temperature: 1, max_turn_tokens: 1}",
+        "train={steps: 60, learning_rate: 3e-3}",
+        "eval={every: 4, samples: 12, stop_at: 0.85}",
+    ]
+    looking = {"function": f"{HERE}/users_agents.py:looking"}
+    run = erl.train(erl.load_config(None, settings(caller, tmp_path / "run", looking, *more)))
+    assert_sound(run)
+    first, *_, last = read_metrics(run)
+    assert first["eval/success"] < 0.2 < 0.8 < last["eval/success"]
+
+
 def test_a_deterministic_run_repeats(caller, tmp_path):
     more = ["sampler.deterministic=true", "rollout.group_size=4"]
     runs = [erl.train(erl.load_config(None, settings(caller, tmp_path / name, SUMMARISING, *more))) for name in "ab"]

@@ -2,6 +2,8 @@
 
 import openai
 
+from tests.agents.endpoint.clients import APIS
+
 HTTP = openai.DefaultHttpxClient(trust_env=False)
 ASYNC_HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
 
@@ -40,3 +42,11 @@ def summarising(task, llm):
 
     summary = reply(task["words"], reply(task["words"]), "over")
     return float(task["words"] in reply(f"wrong {summary}")), "wrong"
+
+
+def looking(task, llm):
+    """It is right if it looks at the task's word, and at nothing else. The row says which API it speaks."""
+    conversation = APIS[task["api"]](llm, "echo", {"name": "look", "parameters": {"type": "object"}})
+    _, calls = conversation.say(task["words"])
+    conversation.say("over")
+    return float(calls == [{"at": task["words"]}]), "wrong"
