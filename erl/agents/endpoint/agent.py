@@ -39,8 +39,9 @@ class EndpointAgent:
     async def attempt(self, actor: Actor, task: Task, key: Key, lesson: Lesson | None = None) -> Attempt:
         recording = Recording(actor, key, lesson, self._suite.source.max_turns)
         inbox = Inbox(blocking=self._pool.serial)
+        template = actor.chat.tokenizer.get_chat_template()
         async with self._pool.slot(self._suite.name):
-            with self._server.admitting(inbox) as llm, self._suite.running(task, llm) as outcome:
+            with self._server.admitting(inbox, template) as llm, self._suite.running(task, llm) as outcome:
                 outcome.add_done_callback(lambda _: inbox.wake())
                 ended = await self._answer_until(outcome, inbox, recording, actor)
                 waited = await inbox.given_up_after()

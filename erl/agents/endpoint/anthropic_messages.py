@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
+from dataclasses import replace
 from typing import Any
+
+import jinja2.sandbox
 
 from erl.agents.endpoint.requests import (
     Body,
@@ -19,15 +23,17 @@ from erl.agents.endpoint.requests import (
     read_arguments,
     read_limit,
     read_stops,
-    read_text,
     required,
     required_tools,
 )
 from erl.chat.messages import arguments_text, numbered_call_id
 from erl.types import Message, ToolCall
 
-_BLOCKS = {  # that each role may hold
-    "system": ("text",),
+_ROLES = ("user", "assistant", "system")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+_BLOCKS = {  # that each may hold
+    "system": ("text", *_TOOL_CHANGES),
+    "tool_result": ("text", "tool_reference"),
     "user": ("text", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
@@ -71,8 +77,8 @@ def read_messages(body: Body) -> tuple[Message, ...]:
     messages = [] if body.get("system") is None else _system(_blocks(body["system"], "system", "system"))
     for given, where in objects(required(body, "messages", list), "messages"):
         role = required(given, "role", str, where)
-        if role not in _BLOCKS:
-            raise Refusal(f"{where}.role must be one of {', '.join(_BLOCKS)}.", f"{where}.role")
+        if role not in _ROLES:
+            raise Refusal(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
         blocks = _blocks(given.get("content"), role, f"{where}.content")
         if role == "assistant":
             messages.append(_assistant(blocks))
@@ -82,7 +88,20 @@ def read_messages(body: Body) -> tuple[Message, ...]:
 
 
 def read_tools(body: Body) -> tuple[dict[str, Any], ...]:
-    return tuple(_tool(*each) for each in objects(optional(body, "tools", list) or [], "tools"))
+    """Those in effect at the conversation's end, since a system message may add and remove them."""
+    tools = {required(tool, "name", str, where): (tool, where) for tool, where in _listed(body, "tools")}
+    removed: set[str] = set()
+    for kind, change, where in _tool_changes(body):
+        if change.get("type") == "tool_definition":
+            tool = required(change, "definition", dict, where)
+            name = required(tool, "name", str, f"{where}.definition")
+            tools[name] = tool, f"{where}.definition"
+        elif (name := required(change, "name", str, where)) in tools:
+            tools[name] = tools[name][0] | {"defer_loading": None}, tools[name][1]
+        else:
+            raise Refusal(f"{where}.name is {name[:60]!r}, which is not among the tools.", f"{where}.name")
+        removed = removed | {name} if kind == "tool_removal" else removed - {name}
+    return tuple(_tool(name, *given) for name, given in tools.items() if name not in removed)
 
 
 def read_reply(response: Body) -> Message:
@@ -90,14 +109,49 @@ def read_reply(response: Body) -> Message:
     return _assistant(_blocks(response.get("content"), "assistant", "content"))
 
 
-def _blocks(content: Any, role: str, name: str) -> list[tuple[Body, str]]:
+def for_template(request: ChatRequest, template: str) -> ChatRequest:
+    """Claude Code sends system messages in mid-chat. vLLM joins them to the first if the template would refuse them."""
+    if all(message["role"] != "system" for message in request.messages[1:]) or _takes_later_system(template):
+        return request
+    system = "".join(message["content"] for message in request.messages if message["role"] == "system")
+    turns = (message for message in request.messages if message["role"] != "system")
+    return replace(request, messages=(Message(role="system", content=system), *turns))
+
+
+@functools.cache
+def _takes_later_system(template: str) -> bool:
+    """vLLM's own trial, which has none of transformers' helpers, so that a template which needs one fails it too."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+    messages = [Message(role=role, content="t") for role in ("system", "user") * 2]
+    try:
+        environment.from_string(template).render(messages=messages, add_generation_prompt=False)
+    except (jinja2.TemplateError, TypeError):
+        return False
+    return True
+
+
+def _listed(body: Body, name: str) -> list[tuple[Body, str]]:
+    return objects(optional(body, name, list) or [], name)
+
+
+def _tool_changes(body: Body) -> list[tuple[str, Body, str]]:
+    return [
+        (block["type"], required(block, "tool", dict, where), f"{where}.tool")
+        for message, place in _listed(body, "messages")
+        if message.get("role") == "system"
+        for block, where in _blocks(message.get("content"), "system", f"{place}.content")
+        if block["type"] in _TOOL_CHANGES
+    ]
+
+
+def _blocks(content: Any, holder: str, name: str) -> list[tuple[Body, str]]:
     """Each with its place in the body."""
     if isinstance(content, str):
         return [({"type": "text", "text": content}, name)]
     blocks = objects(content, name)
     for block, where in blocks:
-        if block.get("type") not in _BLOCKS[role]:
-            kinds = " or ".join(_BLOCKS[role])
+        if block.get("type") not in _BLOCKS[holder]:
+            kinds = " or ".join(_BLOCKS[holder])
             raise Refusal(f"{where}.type must be {kinds}: the policy reads nothing else.", f"{where}.type")
     return blocks
 
@@ -114,16 +168,21 @@ def _system(blocks: list[tuple[Body, str]]) -> list[Message]:
 
 def _user(blocks: list[tuple[Body, str]], even_if_empty: bool) -> list[Message]:
     """The tools' results, and then what the user says."""
-    messages = [_result(block, where) for block, where in blocks if block["type"] == "tool_result"]
+    messages = [each for block, where in blocks if block["type"] == "tool_result" for each in _result(block, where)]
     text = "\n".join(_texts(blocks, "text"))
     if text or even_if_empty:
         messages.append(Message(role="user", content=text))
     return messages
 
 
-def _result(block: Body, where: str) -> Message:
+def _result(block: Body, where: str) -> list[Message]:
+    """The names that a search for tools found are a second result, as in vLLM."""
     call_id = required(block, "tool_use_id", str, where)
-    return Message(role="tool", content=read_text(block, "content", where), tool_call_id=call_id)
+    parts = _blocks(block.get("content") or [], "tool_result", f"{where}.content")
+    texts = [required(part, "text", str, place) for part, place in parts if part["type"] == "text"]
+    names = [required(part, "tool_name", str, place) for part, place in parts if part["type"] == "tool_reference"]
+    contents = [texts, names] if names else [texts]
+    return [Message(role="tool", content="\n".join(lines), tool_call_id=call_id) for lines in contents]
 
 
 def _assistant(blocks: list[tuple[Body, str]]) -> Message:
@@ -142,13 +201,13 @@ def _read_call(block: Body, where: str) -> dict[str, Any]:
     return function_call(required(block, "id", str, where), required(block, "name", str, where), arguments)
 
 
-def _tool(tool: Body, where: str) -> dict[str, Any]:
+def _tool(name: str, tool: Body, where: str) -> dict[str, Any]:
     if tool.get("type") not in (None, "custom"):
         message = f"{where}.type must be custom. The policy knows none of Anthropic's tools, so give an input_schema."
         raise Refusal(message, f"{where}.type")
     schema = required(tool, "input_schema", dict, where)
     parameters = schema | {"type": schema.get("type", "object")}
-    return function_tool(required(tool, "name", str, where), parameters, tool, where)
+    return function_tool(name, parameters, tool, where)
 
 
 def _must_call(choice: Body, tools: tuple[dict[str, Any], ...]) -> tuple[str, ...]:

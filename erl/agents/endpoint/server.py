@@ -48,6 +48,7 @@ class _Admitted:
 
     inbox: Inbox
     model: str
+    template: str  # the model's, as Jinja source
     store: responses.Store = field(default_factory=responses.Store)
 
 
@@ -74,13 +75,13 @@ class Server:
         self._loop.run(web.SockSite(self._runner, listening, backlog=_BACKLOG).start())
 
     @contextlib.contextmanager
-    def admitting(self, inbox: Inbox) -> Iterator[Llm]:
+    def admitting(self, inbox: Inbox, template: str) -> Iterator[Llm]:
         """A new key, whose requests go to `inbox` until this ends.
 
         The model's name is new too, and follows no seed: clients cache replies by it, some on disk and across runs.
         """
         llm = Llm(self._base_url, f"erl-{secrets.token_hex(24)}", f"{MODEL}-{secrets.token_hex(8)}")
-        self._admitted[llm.api_key] = _Admitted(inbox, llm.model)
+        self._admitted[llm.api_key] = _Admitted(inbox, llm.model, template)
         try:
             yield llm
         finally:
@@ -144,8 +145,10 @@ async def _complete(api: ModuleType, request: web.Request, admitted: _Admitted) 
     if api is responses:
         body = admitted.store.with_history(body)
     chat_request = replace(api.read_request(body), counts_only=request.path in _COUNTS)
-    if api is anthropic_messages and not chat_request.counts_only:
-        required(body, "max_tokens", int)
+    if api is anthropic_messages:
+        chat_request = anthropic_messages.for_template(chat_request, admitted.template)
+        if not chat_request.counts_only:
+            required(body, "max_tokens", int)
     _warn_of_another_model(body.get("model"))
     answer = await _answer(request, raw, chat_request, admitted.inbox)
     if isinstance(answer, Refusal):

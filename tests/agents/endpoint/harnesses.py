@@ -2,6 +2,7 @@
 
 PARAMETERS = {"type": "object", "properties": {"at": {"type": "string"}}}
 CACHED = {"cache_control": {"type": "ephemeral"}}
+WAIT = {"name": "wait", "input_schema": {"properties": {}}}
 
 
 def parts(kind, *texts, **more):
@@ -42,6 +43,15 @@ CLAUDE_CODE = {
     "messages": [
         {"role": "user", "content": parts("text", "In /src.", "", "Mend it.")},
         {
+            "role": "system",
+            "content": [
+                *parts("text", "Linux."),
+                {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "look"}},
+                {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": WAIT}},
+                {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
+            ],
+        },
+        {
             "role": "assistant",
             "content": [
                 {"type": "thinking", "thinking": "Hm.", "signature": "s"},
@@ -55,14 +65,19 @@ CLAUDE_CODE = {
             "role": "user",
             "content": [
                 {"type": "tool_result", "tool_use_id": "a", "content": parts("text", "one", "two")},
-                {"type": "tool_result", "tool_use_id": "b", "is_error": True},
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "b",
+                    "content": [{"type": "tool_reference", "tool_name": "late"}],
+                },
                 *parts("text", "Go on.", **CACHED),
             ],
         },
     ],
     "tools": [
-        {"name": "look", "description": "Look.", "input_schema": PARAMETERS, "strict": False},
-        {"name": "wait", "input_schema": {"properties": {}}, **CACHED},
+        {"name": "look", "description": "Look.", "input_schema": PARAMETERS, "strict": False, "defer_loading": True},
+        {"name": "old", "input_schema": PARAMETERS},
+        {"name": "late", "input_schema": PARAMETERS, "defer_loading": True, **CACHED},
     ],
     "metadata": {"user_id": "someone"},
     "max_tokens": 32000,

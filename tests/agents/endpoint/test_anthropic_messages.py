@@ -12,7 +12,7 @@ from erl.agents.endpoint import anthropic_messages
 from erl.types import End
 from tests.agents.endpoint import harnesses
 from tests.agents.endpoint.clients import anthropic_client
-from tests.agents.endpoint.playing import Scripted, call, observe
+from tests.agents.endpoint.playing import TEMPLATE, Scripted, call, observe
 from tests.agents.endpoint.test_responses import THOUGHTFUL
 from tests.agents.endpoint.test_server import HI, post
 
@@ -95,6 +95,15 @@ def test_its_client_lists_the_model_and_raises_its_own_errors():
     assert observe(agent)[1].end is End.CONTEXT
 
 
+def test_a_later_system_message_joins_the_first_only_if_the_template_refuses_it():
+    request = anthropic_messages.read_request(harnesses.CLAUDE_CODE)
+    assert anthropic_messages.for_template(request, TEMPLATE) == request
+    strict = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('First.') }}{% endfor %}"
+    system, *turns = anthropic_messages.for_template(request, strict).messages
+    assert system == {"role": "system", "content": "Code.\nAsk.Linux."}
+    assert turns == [message for message in request.messages if message["role"] != "system"]
+
+
 IMAGE = {"type": "image", "source": {}}
 REFUSED = [
     ({"max_tokens": None}, "max_tokens"),
@@ -131,7 +140,10 @@ FORMAT = {"type": "json_schema", "schema": {"enum": [1]}}
     ("given", "expected"),
     [
         ({"tool_choice": {"type": "none"}}, (False, (), None, ())),
-        ({"tool_choice": {"type": "any", "disable_parallel_tool_use": False}}, (True, ("look", "wait"), None, ())),
+        (
+            {"tool_choice": {"type": "any", "disable_parallel_tool_use": False}},
+            (True, ("look", "late", "wait"), None, ()),
+        ),
         ({"tool_choice": {"type": "tool", "name": "wait"}}, (True, ("wait",), None, ())),
         ({"output_format": FORMAT}, (True, (), {"enum": [1]}, ())),
         ({"output_config": {"format": FORMAT, "effort": "low"}}, (True, (), {"enum": [1]}, ("output_config.effort",))),

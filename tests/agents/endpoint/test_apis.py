@@ -63,10 +63,10 @@ def test_a_history_stays_one_row_a_sub_agent_is_a_branch_and_both_read_the_lesso
         (
             "/messages?beta=true",
             harnesses.CLAUDE_CODE,
-            "<s>system:Code.\nAsk.<e><s>user:In /src.\nMend it.<e><s>assistant:Looking."
+            "<s>system:Code.\nAsk.<e><s>user:In /src.\nMend it.<e><s>system:Linux.<e><s>assistant:Looking."
             '<tool_call>\n{"name": "look", "arguments": {"at": "lün"}}\n</tool_call>'
             '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call><e>'
-            "<s>tool:one\ntwo<e><s>tool:<e><s>user:Go on.<e><s>assistant:",
+            "<s>tool:one\ntwo<e><s>tool:<e><s>tool:late<e><s>user:Go on.<e><s>assistant:",
         ),
     ],
     ids=["codex", "claude-code"],
@@ -83,7 +83,8 @@ def test_a_coding_harness_is_answered_with_no_warning(path, body, expected, capl
 
 @pytest.mark.parametrize(("api", "body"), READERS[1:], ids=["responses", "messages"])
 def test_a_thought_that_is_sent_back_belongs_to_its_reply(api, body):
-    assert [message.get("reasoning_content") for message in api.read_messages(body)[:4]] == [None, None, "Hm.", None]
+    thoughtful = [message for message in api.read_messages(body) if "reasoning_content" in message]
+    assert [(each["reasoning_content"], each["content"]) for each in thoughtful] == [("Hm.", "Looking.")]
 
 
 def test_a_wrong_key_and_a_huge_body_get_each_makers_error():

@@ -6,16 +6,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
 import erl
+from erl.envs.programs.program import Llm
 from erl.planning.preflight import read_for_evaluation
 from erl.runs.history import read_metrics
 from erl.system.processes.ranks import join_ranks
 from erl.system.user_code import load_object
 from erl.training.parts import open_parts
 from tests import needs
+from tests.agents.endpoint import clients, harnesses, playing
 from tests.processes import free_port
 from tests.sampling.vllm import test_server
 
@@ -85,13 +88,65 @@ def test_both_forms_learn_through_vllm(trained):
     assert_learned("runs/vllm-env")
 
 
+def prompts_in_training(agent, monkeypatch):
+    """For the first held-out task: it, and the prompt ids of each call that `agent(task, llm)` makes."""
+    monkeypatch.setattr(playing, "functions", [agent])
+    function = f"env.options.function={playing.__name__}:latest_function"
+    ((task, attempt),) = played(
+        *TRAINED, function, "env.max_turns=6", "eval.tasks=1", "rollout.max_context_tokens=1024"
+    )
+    assert attempt.crash is None
+    rows = {}
+    prompts = []
+    for call in attempt.calls:
+        prompts.append(rows.get(call.row, ()) + call.added_ids)
+        rows[call.row] = prompts[-1] + call.completion.ids
+    return task, prompts
+
+
+def assert_each_api_is_served_as_it_is_trained(server, monkeypatch):
+    """Only chat completions can return their prompt's ids. For each API, /render gives those of a request."""
+    sent = []
+
+    def converse(task, llm):
+        for api in (clients.Chat, clients.Responses, clients.Messages):
+            query = example("agent.py:QUERY")["function"]
+            conversation = api(llm, example("shop.py:SYSTEM"), query, extra_body={"temperature": 0})
+            _, (arguments,) = conversation.say(task["question"])
+            conversation.say(example("shop.py:run_sql")(task["database"], arguments["sql"]))
+        return 1.0
+
+    def post(llm, path, body):
+        headers = {"Authorization": f"Bearer {llm.api_key}"}
+        response = httpx.post(llm.anthropic_base_url + path, json=body, headers=headers, timeout=600, trust_env=False)
+        assert response.is_success, response.text
+        return response.json()
+
+    def rendered(path, body):
+        return tuple(post(server, f"{path}/render", body | {"model": server.model})["token_ids"])
+
+    task, trained = prompts_in_training(converse, monkeypatch)
+    for http in (clients.OPENAI_HTTP, clients.ANTHROPIC_HTTP):
+        monkeypatch.setitem(http.event_hooks, "request", [sent.append])
+    converse(task.data, server)
+    assert len(trained) == 6
+    assert [rendered(request.url.path, json.loads(request.content)) for request in sent] == trained
+
+    bodies = {
+        "/v1/chat/completions": harnesses.CHAT | {"max_tokens": 1},
+        "/v1/responses": harnesses.CODEX | {"max_output_tokens": 1},
+        "/v1/messages": harnesses.CLAUDE_CODE | {"max_tokens": 1},
+    }
+    _, trained = prompts_in_training(lambda _, llm: len([post(llm, *each) for each in bodies.items()]), monkeypatch)
+    assert [rendered(*each) for each in bodies.items()] == trained
+
+
 @needs.package("vllm")
 def test_vllm_serve_gets_the_prompt_ids_of_training_and_can_be_the_sampler(trained, checkout, monkeypatch):
     key = test_server.ENVIRONMENT["VLLM_API_KEY"]
     monkeypatch.setenv("VLLM_API_KEY", key)
-    monkeypatch.setattr(
-        test_server, "SMALL", f"{test_server.SMALL} --enable-auto-tool-choice --tool-call-parser hermes"
-    )
+    flags = "--enable-auto-tool-choice --tool-call-parser hermes --enable-scale-out --max-model-len 1024"
+    monkeypatch.setattr(test_server, "SMALL", f"{test_server.SMALL} {flags}")
     port = free_port()
     address = f"http://127.0.0.1:{port}"
     client = openai.OpenAI(
@@ -114,6 +169,7 @@ def test_vllm_serve_gets_the_prompt_ids_of_training_and_can_be_the_sampler(train
             query, answer = attempt.calls
             assert served == [query.added_ids, query.added_ids + query.completion.ids + answer.added_ids]
             assert reply == answer.reply.text
+        assert_each_api_is_served_as_it_is_trained(Llm(f"{address}/v1", key, model), monkeypatch)
 
         short = ["train={steps: 2, tasks_per_step: 2}", "eval={every: 0, stop_at: null}", "run.dir=runs/server"]
         reflecting = ["algorithm={name: erl, prompts: bare}", "rollout.max_reflection_tokens=2"]
