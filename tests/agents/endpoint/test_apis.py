@@ -87,6 +87,25 @@ def test_a_thought_that_is_sent_back_belongs_to_its_reply(api, body):
     assert [(each["reasoning_content"], each["content"]) for each in thoughtful] == [("Hm.", "Looking.")]
 
 
+def test_a_schema_and_a_forced_call_constrain_the_sampler_alike_through_each_api():
+    schema = {"type": "object", "properties": {"at": {"type": "string"}}}
+    form = {"type": "json_schema", "schema": schema}
+    asked = [
+        ("chat", {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}),
+        ("responses", {"text": {"format": {"name": "x", **form}}}),
+        ("messages", {"output_config": {"format": form}}),
+        ("chat", {"tool_choice": "required"}),
+        ("responses", {"tool_choice": {"type": "function", "name": "look"}}),
+        ("messages", {"tool_choice": {"type": "any"}}),
+    ]
+    sampler = Scripted(*["{}"] * 3, call("{}"))
+    observe(lambda llm: [APIS[api](llm, "", LOOK["function"], **more).say("hi") for api, more in asked], sampler)
+    constraints = [request.constraint for request in sampler.requests]
+    assert constraints == [constraints[0]] * 3 + [constraints[3]] * 3
+    assert None not in constraints
+    assert constraints[0] != constraints[3]
+
+
 def test_a_wrong_key_and_a_huge_body_get_each_makers_error():
     def agent(llm):
         huge = b" " * (MAX_BODY_BYTES + 1)

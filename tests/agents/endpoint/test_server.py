@@ -162,10 +162,10 @@ def test_it_lists_its_model_and_points_other_routes_to_those_that_it_serves():
         assert [model.id for model in client(llm).models.list()] == [llm.model]
         assert client(llm).models.retrieve(llm.model).id == llm.model
         with pytest.raises(openai.NotFoundError, match="/v1/chat/completions, /v1/responses, /v1/messages"):
-            client(llm).completions.create(model=llm.model, prompt="hi")
+            client(llm).embeddings.create(model=llm.model, input="hi")
 
     _, attempt = observe(agent)
-    assert "POST /v1/completions is not served" in attempt.feedback
+    assert "POST /v1/embeddings is not served" in attempt.feedback
 
 
 def test_the_runs_sampling_replaces_the_agents_which_is_said_once(caplog):

@@ -137,6 +137,8 @@ def assert_each_api_is_served_as_it_is_trained(server, monkeypatch):
         "/v1/responses": harnesses.CODEX | {"max_output_tokens": 1},
         "/v1/messages": harnesses.CLAUDE_CODE | {"max_tokens": 1},
     }
+    # This template has no field for a thought, so its server has no parser that would give the client one.
+    bodies = json.loads(json.dumps(bodies).replace('"Hm."', '""'))
     _, trained = prompts_in_training(lambda _, llm: len([post(llm, *each) for each in bodies.items()]), monkeypatch)
     assert [rendered(*each) for each in bodies.items()] == trained
 
