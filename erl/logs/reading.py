@@ -14,7 +14,7 @@ from typing import Any
 from erl.agents.endpoint import chat_completions
 from erl.agents.endpoint.requests import Refusal
 from erl.chat.messages import numbered_call_id
-from erl.config.fields import setting
+from erl.config.fields import Code, setting
 from erl.errors import InputError, warn_once
 from erl.logs.conversations import Conversation, LoggedTurn, Mark
 from erl.logs.joining import CONVERSATION_COLUMNS, NOT_TEXT, Joiner
@@ -38,7 +38,7 @@ class ReadingOptions:
     good_from: float | None = setting(None, "A `reward` or `label` of at least this is good, such as 4 of five stars.")
     bad_up_to: float | None = setting(None, "One of at most this is bad. Those between the two are unmarked.")
     evaluation: str | None = setting(None, "In OpenTelemetry's logs, the name of the evaluation that marks replies.")
-    rewrite: str | None = setting(None, "`file.py:function` that gets each chat first, and returns it or None.")
+    rewrite: str | Code | None = setting(None, "`file.py:function` that gets each chat first, and returns it or None.")
 
 
 def read_logs(

@@ -12,6 +12,7 @@ from erl.envs.suite import OptionsT, Suite
 from erl.errors import InputError
 from erl.system.progress import report_progress
 from erl.tasks.files import Row
+from erl.tasks.listed import Listed
 
 NO_COMMAND = "Your reply held no command."
 
@@ -66,7 +67,7 @@ def find_games(path: Path, suffix: str) -> dict[str, Path]:
 
 
 def is_task_file(path: Path, suffix: str) -> bool:
-    return path.is_file() and path.suffix != suffix
+    return isinstance(path, Listed) or (path.is_file() and path.suffix != suffix)
 
 
 def listed_game(row: Row, task_file: Path) -> Path:
