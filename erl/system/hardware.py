@@ -53,6 +53,10 @@ def cpu_has_bfloat16() -> bool:
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info())
 
 
+def cpu_has_amx() -> bool:
+    return "amx_bf16" in _cpu_info()
+
+
 @functools.cache
 def _cpu_info() -> frozenset[str]:
     """The words in which Linux describes the processor."""

@@ -19,6 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from erl.models.tree import cpu_attention
 from erl.models.tree.chains import Chain, merge_chains
 from erl.models.tree.rotary import mark_long
 from erl.models.tree.segments import Segments, Snapshots
@@ -68,6 +69,7 @@ class TreeLayout:
         self._size = size
         self._blocks = merge_chains(chains, size, "cuda" if device.type == "cuda" else "cpu")
         self._masks: dict[tuple[int, int | None, int, bool], Tensor] = {}
+        self._mask_strips: dict[tuple[int, int | None, bool], cpu_attention.Strips] = {}
         self.windows: set[int | None] = set()  # that the model's layers asked for
         counts = np.array([chain.queries for chain in chains])
         positions = _counting(counts) + np.repeat([len(path) - count for path, count in chains], counts)
@@ -134,6 +136,8 @@ class TreeLayout:
         _, heads, height, _ = query.shape
         group = heads // key.shape[1]
         width = key.shape[2]
+        if cap is None and cpu_attention.suits(query, width):
+            return cpu_attention.attend_by_products(query, key, value, self._strips(index, scoring, query.dtype), scale)
         if height <= _FEW_QUERIES or cap is not None:
             stacked = query.reshape(1, heads // group, group * height, -1)
             mask = self._mask(index, scoring, group, query.dtype)
@@ -164,6 +168,12 @@ class TreeLayout:
             mask = self._mask(index, scoring, 1, query.dtype)
             output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         return output.reshape(1, heads, height, -1)
+
+    def _strips(self, index: int, scoring: Scoring, dtype: torch.dtype) -> cpu_attention.Strips:
+        name = (index, scoring.window, scoring.sinks is None)
+        if name not in self._mask_strips:
+            self._mask_strips[name] = cpu_attention.in_strips(self._mask(index, scoring, 1, dtype))
+        return self._mask_strips[name]
 
     def _mask(self, index: int, scoring: Scoring, repeats: int, dtype: torch.dtype) -> Tensor:
         """The block's additive mask, [repeats x queries, keys], built once for all layers."""
