@@ -239,6 +239,8 @@ class Learner:
         adapter = None
         if self._config.model.lora_rank:
             adapter = lora.add_adapter(model, self._config.model, self._config.seed, announce=model is self.model)
+            if self._setup.zero_stage != 3:  # which shards all weights in one type
+                lora.narrow_base(model, self._dtype)
         recompute_layers(model, self._setup.recomputed_layers)
         return adapter
 

@@ -7,6 +7,7 @@ to the base weights and to `requires_grad`, and its way to collect one does not 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -53,9 +54,30 @@ def add_adapter(model: Any, config: ModelConfig, seed: int, *, announce: bool) -
         torch.default_generator.manual_seed(seed)
         settings = peft.get_peft_model(model, settings, adapter_name=_ADAPTER).peft_config[_ADAPTER]
     model.eval()
+    for layer in filter(_is_on_linear, adapted_weights(model).values()):
+        layer.forward = functools.partial(_adapted_linear, layer)
     if announce and not config.lora_targets:
         _say_what_is_left_out(model, experts_adapted=adapted_weights(model).keys() >= set(experts))
     return settings
+
+
+def _adapted_linear(layer: Any, rows: Tensor) -> Tensor:
+    """peft's own widens the rows to float32, which autocast narrows again, and scales the wide output."""
+    low = layer.lora_A[_ADAPTER](rows) * layer.scaling[_ADAPTER]
+    return layer.base_layer(rows) + layer.lora_B[_ADAPTER](low)
+
+
+def _is_on_linear(layer: Any) -> bool:
+    return type(layer.base_layer) is nn.Linear
+
+
+def narrow_base(model: Any, dtype: torch.dtype) -> None:
+    """Store the adapted matrices in the type of the arithmetic, if that holds them exactly, as it does most models'."""
+    for layer in filter(_is_on_linear, adapted_weights(model).values()):
+        weight = layer.base_layer.weight
+        narrow = weight.data.to(dtype)
+        if torch.equal(narrow.float(), weight):
+            weight.data = narrow
 
 
 def adapted_weights(model: Any) -> dict[str, Any]:
@@ -107,7 +129,7 @@ def _change(layer: Any, holder: Holder) -> Tensor:
 def low_rank_changes(model: Any, holder: Holder) -> dict[str, LowRank] | None:
     """None if there is no adapter, or if it is also on stacked experts or another kind of layer."""
     layers = adapted_weights(model)
-    if not layers or any(type(layer.base_layer) is not nn.Linear for layer in layers.values()):
+    if not layers or not all(map(_is_on_linear, layers.values())):
         return None
     return {
         name: LowRank(

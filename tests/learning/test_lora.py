@@ -6,6 +6,7 @@ from pytest import approx
 from erl.chat.chat import Chat
 from erl.errors import InputError
 from erl.learning import lora
+from erl.models.weights.shards import write_tensors
 from tests import made, naive, tiny
 
 
@@ -42,6 +43,19 @@ def test_a_hundred_syncs_leave_the_base_bit_for_bit(model):
     original = tiny.tensors(model)
     assert all(torch.equal(base[name], tensor) for name, tensor in original.items())
     assert not torch.equal(merged["model.layers.0.mlp.up_proj.weight"], original["model.layers.0.mlp.up_proj.weight"])
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_the_base_is_held_in_bfloat16_only_where_that_loses_nothing(stored, tmp_path):
+    path = tiny.save(tmp_path)
+    original = {name: tensor.to(stored) for name, tensor in tiny.tensors(path).items()}
+    write_tensors(tmp_path, "model", original.items())
+    learner = made.learner(path, "model={lora_rank: 4, dtype: bfloat16}")
+    assert {layer.base_layer.weight.dtype for layer in lora.adapted_weights(learner.model).values()} == {stored}
+    for name, tensor in learner.weights(checkpoint_format=True):
+        assert tensor.dtype == torch.float32
+        assert torch.equal(tensor, original[name].float())
+    assert learner.update(made.varied_samples(), 1, 1e-2).grad_norm > 0
 
 
 def adapted(path, *overrides):

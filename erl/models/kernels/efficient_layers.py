@@ -91,6 +91,10 @@ def _down(layer: nn.Linear, rows: Tensor, up: Tensor | None = None) -> Tensor:
 
 def _norm(module: Any, epsilon: float, hidden: Tensor) -> Tensor:
     """In the type of the arithmetic, so that the layers that read it need not each cast it."""
+    if torch.is_inference_mode_enabled():  # the sampler's few rows cost less than the calls
+        return nn.functional.rms_norm(hidden.float(), hidden.shape[-1:], module.weight, epsilon).to(
+            arithmetic_of(hidden)
+        )
     return Norm.apply(hidden, module.weight, epsilon, arithmetic_of(hidden))
 
 
@@ -111,6 +115,9 @@ def _rotation(
 ) -> Any:
     if more or named or cos.ndim != 3 or cos.shape[-1] != query.shape[-1]:  # only a part of each head turns
         return own(query, key, cos, sin, *more, **named)
+    if torch.is_inference_mode_enabled():
+        both = rotate(torch.cat([query, key], 1).float(), cos, sin).to(query.dtype)
+        return both.split_with_sizes((query.shape[1], key.shape[1]), 1)
     return Rotation.apply(query, cos, sin), Rotation.apply(key, cos, sin)
 
 

@@ -34,7 +34,7 @@ class Footprint:
         """On the device at all times."""
         if self.job.backend == "vllm" and self.job.samples_here and not self._on_gpu:  # there it cannot sleep
             return {**self._always(), "runtime": 1.3 * GB, "sampler": self._sampler(), "cache": self._cache()}
-        return self._always()
+        return {**self._always(), "sampler": self._sampler()} if self._sampler_keeps_base else self._always()
 
     @property
     def loading(self) -> Parts:
@@ -60,7 +60,7 @@ class Footprint:
     def sampling(self) -> Parts:
         if not self.job.samples_here or (self.job.backend == "vllm" and not self._on_gpu):
             return {}
-        return {"sampler": self._sampler(), "cache": self._cache()}
+        return {"sampler": 0 if self._sampler_keeps_base else self._sampler(), "cache": self._cache()}
 
     @property
     def host(self) -> Parts:
@@ -144,7 +144,7 @@ class Footprint:
     def _reflector(self) -> float:
         if not self.job.has_frozen_reflector:
             return 0
-        return (1 + self._decoding_copies()) * self.job.width * self.job.shape.parameters + self._reflector_cache()
+        return self.job.width * self.job.shape.parameters + self._reflector_cache()
 
     def _on_their_way(self) -> float:
         """The most that loading holds on the host, beyond what stays."""
@@ -194,14 +194,10 @@ class Footprint:
         return self.job.shape.hidden * (4 + width) + width * (block.kept + 2 * adapted)
 
     def _sampler(self) -> float:
-        """Its copies of the weights, and its workspace."""
+        """Its copy of the weights, and its workspace."""
         job = self.job
         workspace = (4 if self._on_gpu else 0.2) * GB
-        return (1 + self._decoding_copies()) * job.width * job.shape.parameters + workspace
-
-    def _decoding_copies(self) -> int:
-        """In float32 on a CPU, the transformers sampler also packs its weights for decoding."""
-        return int(self.job.backend != "vllm" and self.job.width == 4 and not self._on_gpu)
+        return job.width * job.shape.parameters + workspace
 
     def _cache_of_one_row(self) -> int:
         return self.job.context * self._cache_of_one_token()
@@ -212,6 +208,12 @@ class Footprint:
     def _share(self, from_stage: int) -> float:
         """A rank's share of what ZeRO shards from that stage on."""
         return 1 / self.job.hardware.ranks if (self.zero_stage or 0) >= from_stage else 1
+
+    @property
+    def _sampler_keeps_base(self) -> bool:
+        """On a CPU, it holds the weights under an adapter through the update."""
+        job = self.job
+        return job.learns and job.samples_here and job.config.model.lora_rank > 0 and not self._on_gpu
 
     @property
     def _on_gpu(self) -> bool:

@@ -35,6 +35,7 @@ class Product:
         self._heights = [layer.out_features for layer in layers]
         self._shape = (sum(self._heights), layers[0].in_features)
         self._nothing = layers[0].weight.new_empty(0)
+        self._has_bias = layers[0].bias is not None
         self._packs = may_pack and self._shape[0] * self._shape[1] >= _LARGE and _can_pack(self._nothing)
         weights = [layer.weight.data for layer in layers]
         for index, layer in enumerate(layers):
@@ -72,7 +73,8 @@ class Product:
         parts = [change or empty for change, empty in zip(changes, none, strict=True)]
         down = torch.cat([part.down.to(self._nothing) for part in parts])
         up = torch.block_diag(*(part.up.to(self._nothing) for part in parts))
-        self._adapter = LowRank(down, up) if len(down) else None
+        factors = map(pack_matrix, (down, up)) if self._packs else (down, up)
+        self._adapter = LowRank(*factors) if len(down) else None
 
     def give_back(self) -> None:
         """Leave the layers with their own weights."""
@@ -102,13 +104,13 @@ class Product:
         return output
 
     def _multiply(self, rows: Tensor) -> Tensor:
-        if self._bias is None and self.layers[0].bias is not None:
+        if self._has_bias and self._bias is None:
             self._bias = torch.cat([layer.bias for layer in self.layers]).to(self._nothing)
         rows = rows.to(self._nothing.dtype)
-        output = (packed_linear if self._packs else nn.functional.linear)(rows, self._matrix, self._bias)
+        linear = packed_linear if self._packs else nn.functional.linear
+        output = linear(rows, self._matrix, self._bias)
         if self._adapter is not None:
-            low = nn.functional.linear(rows.reshape(-1, self._shape[1]), self._adapter.down)
-            output.view(-1, self._shape[0]).addmm_(low, self._adapter.up.T)
+            output += linear(linear(rows, self._adapter.down, None), self._adapter.up, None)
         return output
 
 
