@@ -3,11 +3,13 @@
 import argparse
 import importlib.util
 import json
+import statistics
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
+import real_job
 from workload import SMALL, SYSTEM_TOKENS, TASK_TOKENS, WORKLOADS, hardware, measure, train, workload
 
 from erl.models.locate import read_model_config
@@ -15,7 +17,7 @@ from erl.models.shape import Shape
 from erl.system.hardware import cpu_has_bfloat16, gpu_memory
 
 NARROW = bool(gpu_memory()) or cpu_has_bfloat16()
-PARTS = ("single", "multi", "samplers", "sokoban", "alfworld")
+PARTS = ("real", "single", "multi", "samplers", "sokoban", "alfworld")
 
 
 def matmul_peak():
@@ -24,12 +26,15 @@ def matmul_peak():
 
     size, device = (8192, "cuda") if gpu_memory() else (2048, "cpu")
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if NARROW else torch.float32)
-    times = []
-    for _ in range(8):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=8))
+
+
+def memory_peak():
+    """Bytes a second, at the best of a few sums over more than any cache holds."""
+    import torch
+
+    values = torch.ones(1 << 27, device="cuda" if gpu_memory() else "cpu")
+    return values.nbytes / min(timeit.repeat(lambda: values.sum().item(), number=1, repeat=8))
 
 
 def phases(ours):
@@ -47,16 +52,44 @@ def against_trl(name, folder, arguments):
     assert ours["tokens/total"] == arguments.tasks * group * (length - 1), ours
     shape = Shape.of(read_model_config(arguments.model))
     floor = 8 * (shape.layers * shape.layer * ours["tokens/distinct"] + shape.embedding * sampled) / matmul_peak()
-    print(f"{name}: erl {ours['time/step']:.2f} s ({phases(ours)}), {ours['peak_gb']:.2f} GB")
+    show(name, ours, floor)
+    if not arguments.no_trl:
+        flags = ["--steps", arguments.steps, "--model", arguments.model, "--tasks", arguments.tasks]
+        flags += [
+            "--precision",
+            "mixed" if NARROW else "fp32",
+            *(["--gpu", "--micro-batch", 16] if gpu_memory() else []),
+        ]
+        beside_trl(name, ours, flags)
+
+
+def real(folder, arguments):
+    """Steps differ in their work, so times are means. Under LoRA nothing is lost if TRL's base is in bfloat16 too."""
+    settings = real_job.overrides(arguments.geoquery, real_job.TASKS, arguments.real_steps + 1)
+    ours = train(folder / "run", *settings, typical=statistics.mean)
+    numbers_read = memory_peak() / (2 if NARROW else 4)
+    show("real", ours, real_job.floor(folder / "run", matmul_peak(), numbers_read))
+    if not arguments.no_trl:
+        flags = ["--steps", arguments.real_steps, "--model", real_job.MODEL, "--tasks", real_job.TASKS]
+        flags += ["--geoquery", arguments.geoquery] if arguments.geoquery else []
+        flags += ["--precision", "bf16" if NARROW else "fp32", "--micro-batch", 32 if gpu_memory() else 4]
+        beside_trl("real", ours, flags + (["--gpu"] if gpu_memory() else []))
+
+
+def show(name, ours, floor):
+    sampled = f"{ours['tokens/sampled']:.0f} sampled tokens"
+    print(f"{name}: erl {ours['time/step']:.2f} s ({phases(ours)}), {sampled}, {ours['peak_gb']:.2f} GB")
     print(f"{name}: floor {floor:.2f} s; erl is at {ours['time/step'] / floor:.2f} times it", flush=True)
-    if arguments.no_trl:
-        return
-    flags = ["--workload", name, "--steps", arguments.steps, "--model", arguments.model, "--tasks", arguments.tasks]
-    flags += ["--precision", "mixed" if NARROW else "fp32", *(["--gpu", "--micro-batch", 16] if gpu_memory() else [])]
-    output, resident = measure([sys.executable, Path(__file__).with_name("trl_baseline.py"), *flags])
+
+
+def beside_trl(name, ours, flags):
+    output, resident = measure(
+        [sys.executable, Path(__file__).with_name("trl_baseline.py"), "--workload", name, *flags]
+    )
     trl = json.loads(output.splitlines()[-1])
     seconds, peak = trl["seconds_per_step"], trl["peak_gpu_gb"] or resident
-    print(f"{name}: TRL {seconds:.2f} s (generation {trl['generate_seconds']}), {peak:.2f} GB")
+    sampled = f"{trl['tokens_sampled']:.0f} sampled tokens"
+    print(f"{name}: TRL {seconds:.2f} s (generation {trl['generate_seconds']}), {sampled}, {peak:.2f} GB")
     print(
         f"{name}: {seconds / ours['time/step']:.2f} times as fast as TRL, in {ours['peak_gb'] / peak:.2f} of its memory"
     )
@@ -98,14 +131,16 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--model", default="Qwen/Qwen2.5-1.5B-Instruct" if gigabytes > 60 else SMALL)
     parser.add_argument("--tasks", type=int, default=32 if gigabytes else 2, help="tasks a step")
+    parser.add_argument("--real-steps", type=int, default=8, help="timed steps of `real`, whose work varies")
+    parser.add_argument("--geoquery", help="its folder, if not the one that erl-data download makes")
     parser.add_argument("--alfworld", help="a folder of ALFWorld games")
     parser.add_argument("--no-trl", action="store_true", help="leave out the baseline")
     arguments = parser.parse_args()
     print(f"{hardware()}; {arguments.model} in {'bfloat16' if NARROW else 'float32'}", flush=True)
     for part in arguments.only:
         with tempfile.TemporaryDirectory() as scratch:
-            if part == "samplers":
-                samplers(Path(scratch), arguments)
+            if part in ("real", "samplers"):
+                (real if part == "real" else samplers)(Path(scratch), arguments)
             else:
                 (against_trl if part in WORKLOADS else shared_against_unshared)(part, Path(scratch), arguments)
         sys.stdout.flush()

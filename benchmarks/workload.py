@@ -72,16 +72,16 @@ def measure(command):
     return output, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def train(run, *arguments, warm_up=1):
-    """Run erl-train. Returns the median of each metric over the steps after the warm-up, and `peak_gb`."""
+def train(run, *arguments, warm_up=1, typical=statistics.median):
+    """Run erl-train. Returns what is `typical` of each metric in the steps after the warm-up, and `peak_gb`."""
     _, resident = measure([Path(sys.executable).with_name("erl-train"), *arguments, f"run.dir={run}"])
     steps = [step for step in read_metrics(run) if step["step"] > warm_up]
-    medians = {
-        key: statistics.median(step[key] for step in steps)
+    metrics = {
+        key: typical(step[key] for step in steps)
         for key in steps[0]
         if all(step.get(key) is not None for step in steps)
     }
-    return medians | {"peak_gb": steps[-1]["memory/peak_gb"] if gpu_memory() else resident}
+    return metrics | {"peak_gb": steps[-1]["memory/peak_gb"] if gpu_memory() else resident}
 
 
 def hardware():
