@@ -17,6 +17,7 @@ NAMES = [
     "memory",
     "large",
     "endpoint",
+    "schema",
     "alfworld_start",
     "task_loading",
     "log_loading",

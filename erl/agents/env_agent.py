@@ -10,7 +10,9 @@ from erl.chat.messages import reply_message
 from erl.envs.runtime.checks import CheckedStart, EnvFault
 from erl.envs.runtime.pool import EnvHandle, EnvPool
 from erl.envs.runtime.turns import Answer, opening
-from erl.types import Attempt, End, Ids, Message, Reply, Task
+from erl.errors import InputError
+from erl.system.schemas import BadSchema
+from erl.types import Attempt, Constraint, End, Ids, Message, Reply, Task
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ async def _sample(actor: Actor, env: EnvHandle, key: Key, system: str, prompt: _
     calls = CallLog()
     end = None
     while end is None:
-        completion = await actor.complete(prompt.ids, (*key, len(calls)))
+        completion = await actor.complete(prompt.ids, (*key, len(calls)), _constraint(actor.chat, prompt.ids, start))
         reply = actor.chat.read(prompt.ids, completion, start.tools)
         index = calls.add(prompt.ids, completion, reply, lessonless.ids, messages=prompt.messages, tools=start.tools)
         answer = await env.answer(reply, completion.ids)
@@ -96,6 +98,13 @@ async def _sample(actor: Actor, env: EnvHandle, key: Key, system: str, prompt: _
         observation = answer.observation if end is None else bounded(actor, answer.observation)
         calls.answer(index, observation, reward)
     return replace(outcome.attempt(system, calls.calls, end), feedback=bounded(actor, outcome.feedback))
+
+
+def _constraint(chat: Chat, prompt_ids: Ids, start: CheckedStart) -> Constraint | None:
+    try:
+        return chat.constraint(prompt_ids, start.schema, start.tools)
+    except BadSchema as error:
+        raise InputError(f"The schema of an erl.Start, or of one of its tools, cannot be enforced: {error}.") from None
 
 
 def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> _Prompt | None:

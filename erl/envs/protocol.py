@@ -16,6 +16,7 @@ class Start:
     gold: tuple[str, ...] = ()  # the task's right answers; only the leak guard reads them
     messages: Sequence[Mapping[str, Any]] = ()  # earlier turns, between the system prompt and the observation
     tools: Sequence[Callable[..., Any]] = ()  # plain functions that the model may call; each may return a Step
+    schema: Mapping[str, Any] | None = None  # JSON Schema, which the text of every reply then follows
 
 
 @dataclass(frozen=True)

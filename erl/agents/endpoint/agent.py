@@ -16,6 +16,7 @@ from erl.chat.chat import TooLong
 from erl.envs.programs.suite import AgentSuite
 from erl.envs.protocol import Step
 from erl.envs.runtime.checks import EnvFault
+from erl.envs.runtime.endings import UNFINISHED
 from erl.envs.runtime.pool import EnvPool
 from erl.errors import warn_once
 from erl.types import Attempt, Crash, End, Stop, Task
@@ -133,8 +134,7 @@ def _finished(recording: Recording, result: Step | Crash, gold: tuple[str, ...])
         return recording.finish(Step(metrics={"crashed": 0.0}), gold)
     last = recording.calls.calls[-1].completion
     if last.constraint is not None and last.stop is Stop.LENGTH:  # clients raise on that, whoever serves them
-        feedback = f"The reply was cut off after {len(last.ids)} tokens, before it had the form that was asked for."
-        return recording.finish(Step(feedback=feedback, metrics={"crashed": 0.0}), gold)
+        return recording.finish(Step(feedback=UNFINISHED, metrics={"crashed": 0.0}), gold)
     return replace(recording.finish(Step(feedback=result.reason, metrics={"crashed": 1.0}), gold), crash=result)
 
 

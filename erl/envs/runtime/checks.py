@@ -16,6 +16,7 @@ from typing import Any
 from erl.envs.protocol import Start, Step
 from erl.errors import InputError
 from erl.system.loops import Aborted
+from erl.system.schemas import BadSchema, check_schemas
 from erl.system.secrets import redact
 from erl.system.text import cut_middle
 from erl.types import Message, ToolCall
@@ -76,6 +77,7 @@ class CheckedStart:
     gold: tuple[str, ...] = ()
     messages: tuple[Message, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()  # their schemas
+    schema: dict[str, Any] | None = None
 
 
 def checked_start(start: object, max_characters: int | None = None) -> CheckedStart:
@@ -94,7 +96,7 @@ def checked_start(start: object, max_characters: int | None = None) -> CheckedSt
     if messages and messages[-1]["role"] == "user" and not observation:
         observation = messages.pop()["content"]
     gold = tuple(shortened(str(answer), _LONGEST_ANSWER) for answer in _answers(start.gold))
-    return CheckedStart(system, observation, gold, tuple(messages))
+    return CheckedStart(system, observation, gold, tuple(messages), schema=_schema(start.schema))
 
 
 def checked_step(step: object, max_characters: int | None = None) -> Step:
@@ -141,6 +143,18 @@ def checked_plan(plan: object, max_characters: int | None = None) -> list[str | 
     if not isinstance(plan, list | tuple) or not all(isinstance(reply, str | Mapping) for reply in plan):
         raise WrongType("a list of replies, or None", plan)
     return [_text(reply, "reply", max_characters) if isinstance(reply, str) else _call(reply) for reply in plan]
+
+
+def _schema(schema: object) -> dict[str, Any] | None:
+    if schema is None:
+        return None
+    if not isinstance(schema, dict):
+        raise WrongType("a dict as its schema, such as a pydantic model's model_json_schema()", schema)
+    try:
+        check_schemas([schema])
+    except BadSchema as error:
+        raise InputError(f"The schema of an erl.Start cannot be enforced: {error}.") from None
+    return json.loads(json.dumps(schema))
 
 
 def _answers(gold: object) -> list[object]:

@@ -22,6 +22,9 @@ from erl.types import Crash
 
 PASSED_ON = (SignalUse, EnvFault, InputError, RunError)  # by another process, for the trainer to raise
 
+# The feedback on a reply that was to follow a schema or to call a tool. It fails, and no code is to blame.
+UNFINISHED = "The length limit cut the reply off before it had the form that was asked for."
+
 _TRACEBACK_CHARACTERS = 6000
 _FEEDBACK_CHARACTERS = 800  # of a process's standard error
 _READ_CHARACTERS = 1000  # of a message, for the signs of an outage

@@ -21,6 +21,7 @@ from erl.envs.replies import text_of
 from erl.envs.runtime.batches import Batches, Submission
 from erl.envs.runtime.checked_env import CheckedEnv, Method, timed_out
 from erl.envs.runtime.checks import LONGEST_TOKEN, CheckedStart, EnvFault
+from erl.envs.runtime.endings import UNFINISHED
 from erl.envs.runtime.turns import Answer, Outcome
 from erl.envs.runtime.worker import Record, Worker, Workers
 from erl.envs.suite import Suite
@@ -134,6 +135,8 @@ class EnvHandle:
         """The results of the reply's tool calls, or, if it makes none, the environment's step."""
         if reply.tool_calls:
             answer = await self._call("tools", reply.tool_calls)
+        elif reply.cut is not None and self.outcome.start.schema is not None:  # `step` may count on valid JSON
+            answer = Answer((UNFINISHED,), (Step(UNFINISHED, done=True, success=False, feedback=UNFINISHED),))
         else:
             await self._submit(reply, ids)
             answer = await self._call("step", text_of(reply))

@@ -23,6 +23,7 @@ from erl.envs.table.rewards import REWARDS, accepted_answers
 from erl.errors import InputError, require_extra, suggest
 from erl.system.loops import resolve
 from erl.system.progress import report_progress
+from erl.system.schemas import BadSchema, check_schemas
 from erl.system.user_code import Extension
 from erl.tasks.files import Row, as_row
 from erl.tasks.tool_results import in_call_order
@@ -127,6 +128,7 @@ class TableOptions:
     )
     adapter: AdapterName | None = setting(None, "The trainer for which your reward functions were written, if any.")
     system: str | None = setting(None, "The system prompt of rows that have none; null says how to mark the answer.")
+    schema: dict[str, Any] = setting({}, "A JSON Schema that every reply follows. The prompt does not show it.")
     rewards: dict[str, RewardOptions] = setting(
         {}, "Several by name, each with `function`, and any of `weight`, `required`, `criteria` and `adapter`."
     )
@@ -134,16 +136,20 @@ class TableOptions:
 
 
 class TableEnv(Grader):
-    def __init__(self, rewards: Mapping[str, Reward], system: str, timeout: float) -> None:
+    def __init__(
+        self, rewards: Mapping[str, Reward], system: str, timeout: float, schema: Mapping[str, Any] | None = None
+    ) -> None:
         self._rewards = rewards
         self._system = system
+        self._schema = schema
         self._timeout = timeout
         self._submitted: tuple[Submission, Scores] | None = None
 
     def reset(self, task: Mapping[str, Any]) -> Start:
         self._task = as_row(task)
         system = task.get("system") or self._system
-        return Start(system, task["prompt"], tuple(accepted_answers(task)), task.get("earlier_turns") or ())
+        gold = tuple(accepted_answers(task))
+        return Start(system, task["prompt"], gold, task.get("earlier_turns") or (), schema=self._schema)
 
     def score_batch(self, submissions: Sequence[Submission]) -> list[Scores]:
         columns = {
@@ -172,7 +178,9 @@ class TableEnv(Grader):
         """The first way to give the gold answer that succeeds."""
         for answer in self._task["answers"][:1]:
             replies = [f"answer: {answer}", answer, f"\\boxed{{{answer}}}"]
-            if "\n" in answer:  # a worked solution is a reply as it stands
+            if self._schema is not None:  # only an answer that is JSON itself shows what a reply would be
+                replies = [answer] if answer.lstrip().startswith(("{", "[")) else []
+            elif "\n" in answer:  # a worked solution is a reply as it stands
                 replies.insert(0, answer)
             elif self._system == _BOX_FORMAT:
                 replies.reverse()
@@ -194,6 +202,10 @@ class TableSuite(RowSuite[TableOptions]):
             if self.source.options.get("reward") is not None:
                 raise InputError(f"{key} has both reward and rewards. Drop one, or set {key}.reward=null.")
             check_rewards(options.rewards, f"{key}.rewards")
+        try:
+            check_schemas([options.schema])
+        except BadSchema as error:
+            raise InputError(f"{key}.schema cannot be enforced: {error}.") from None
         named = options.rewards or {_UNNAMED: RewardOptions(options.reward or "exact")}
         self._named = {name: reward.adapted_by(options.adapter) for name, reward in named.items()}
         adapters = {reward.adapter for reward in self._named.values()} - {None}
@@ -227,11 +239,13 @@ class TableSuite(RowSuite[TableOptions]):
                 reward.function.check()
 
     def make(self) -> Env:
-        return TableEnv(self._rewards(), self._system(), self.source.timeout)
+        return TableEnv(self._rewards(), self._system(), self.source.timeout, self.options.schema or None)
 
     def _system(self) -> str:
         if self.options.system is not None:
             return self.options.system
+        if self.options.schema:
+            return ""
         if "math" in self._functions:
             return _BOX_FORMAT
         return _ANSWER_FORMAT if self._functions.intersection(REWARDS) else ""
