@@ -73,6 +73,7 @@ def test_a_list_and_a_closure_train_and_resume_as_files_do(config_for, tmp_path,
     ]
     with pytest.raises(erl.InputError, match=r"env\.train: the data has changed"):
         erl.train(config_for({"env.options.reward": scaled_by(20), "env.train": ROWS[::-1]}))
+    assert read_for_training(config_for(files)).rl_tasks  # as a command is told to resume it
 
 
 def test_what_a_run_does_to_an_object_is_no_edit_and_what_its_user_does_is(config_for, caplog):

@@ -145,7 +145,8 @@ def _is_same_object(stored: Any, given: Any) -> bool:
     """A program's object may since have moved to a file, or the other way. Rows have fingerprints besides."""
     if not (isinstance(stored, str) and isinstance(given, str)):
         return False
-    return ROWS in (stored, given) or stored.rpartition(":")[2] == given.rpartition(":")[2]
+    has_got_a_name = stored.endswith(":<lambda>") and ":" in given and not is_unnamed(given)
+    return ROWS in (stored, given) or has_got_a_name or stored.rpartition(":")[2] == given.rpartition(":")[2]
 
 
 def _is_path(value: Any) -> bool:
