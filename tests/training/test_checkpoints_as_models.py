@@ -1,7 +1,9 @@
 """erl-export, erl-eval --step, run.keep_best, run.start_from, stored evaluations and callbacks."""
 
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from erl.cli import evaluate, export
 from erl.config.load import read_stored_config, to_yaml
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import EVALUATIONS, check_run, episode_steps, read_episodes, read_memory, read_metrics
+from erl.terminal.ending import show_ending
 from tests import tiny
 
 BUSY = [
@@ -63,6 +66,18 @@ def test_exporting_step_2_of_a_longer_run_gives_the_model_of_a_run_that_ended_th
     assert second["model.safetensors"] == contents(short / "model")["model.safetensors"]
     assert contents(tmp_path / "newest") == contents(long / "model")
     assert second["model.safetensors"] != contents(long / "model")["model.safetensors"]
+
+
+def test_a_run_and_an_export_print_the_command_that_serves_them(train, tmp_path, capsys):
+    run = train("model.lora_rank=4", "train.steps=1")
+    capsys.readouterr()
+    show_ending(run, read_stored_config(run / "config.yaml"))
+    assert export.main([str(run), str(tmp_path / "out")]) == 0
+    lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "vllm serve" in line]
+    merged, adapter, exported = (words[words.index("serve") + 1 :] for words in lines)
+    assert (Path(merged[0]).resolve(), exported[0]) == (run / "model", str(tmp_path / "out"))
+    assert Path(json.loads(adapter[adapter.index("--lora-modules") + 1])["path"]).resolve() == run / "adapter"
+    assert Path(exported[exported.index("--chat-template") + 1]).is_file()
 
 
 def test_an_export_refuses_what_it_cannot_do_and_leaves_nothing(train, tmp_path, capsys):
