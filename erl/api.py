@@ -13,7 +13,7 @@ from erl.config.schema import Config
 from erl.errors import InputError
 from erl.planning.fingerprints import given_objects
 from erl.planning.object_digests import changes_overlooked
-from erl.planning.preflight import read_for_evaluation, read_for_training
+from erl.planning.preflight import read_for_comparison, read_for_evaluation, read_for_training
 from erl.system.processes.launch import is_first_rank, launched
 from erl.system.progress import report_progress
 from erl.system.secrets import redacting
@@ -36,14 +36,18 @@ def train(config: Config) -> Path:
     return Path(config.run.dir)
 
 
-def evaluate(config: Config, *, probe: bool = False) -> dict[str, Any]:
-    """Score `model.name` on `env.eval`: of a run folder, its newest weights. Returns the `eval/` and `probe/` keys."""
+def evaluate(config: Config, *, probe: bool = False, against: str | Path | None = None) -> dict[str, Any]:
+    """Score `model.name` on `env.eval`: of a run folder, its newest weights. Returns what `erl-eval --json` prints.
+
+    `against` is another model to compare it with, task by task.
+    """
     with _job(config):
         inputs = read_for_evaluation(_in_this_process(config))
+        old = None if against is None else read_for_comparison(inputs, str(against))
         report_progress("loading PyTorch")
         from erl import jobs
 
-        return jobs.evaluate(inputs, probe)
+        return jobs.evaluate(inputs, probe, old)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 import json
+import weakref
 
 import pytest
 
 import erl
 from erl.cli import evaluate
 from erl.runs.history import EVALUATIONS, read_episodes, read_metrics
+from erl.training import parts
 
 
 def test_scores_stay_in_one_column_beside_a_long_name():
@@ -43,11 +45,28 @@ def test_a_run_is_compared_with_its_start_and_its_checkpoint_on_its_own_seeds(se
         assert metrics["compare/old_success"] == read_metrics(run)[step]["eval/success"]
         assert metrics["compare/gain"] == pytest.approx(metrics["eval/success"] - metrics["compare/old_success"])
         assert status == 0
+    backwards = erl.evaluate(erl.load_config(None, settings_for(*more)), against=run)
+    assert backwards["compare/old_success"] == metrics["eval/success"]
     assert read_episodes(run, 0, EVALUATIONS) != read_episodes(run, 2, EVALUATIONS)
     assert evaluate.main([str(run), "--against", str(run), "--min-gain", "0"]) == 1
     printed = capsys.readouterr()
     assert "No clear difference: +0.0 points" in printed.out
     assert "under --min-gain" in printed.err
+
+
+def test_the_first_model_is_freed_before_the_second_loads(settings_for, model, monkeypatch):
+    load_model = parts.load_model
+    weights = []
+
+    def load_alone(*arguments):
+        assert [each() for each in weights] == [None] * len(weights)
+        loaded = load_model(*arguments)
+        weights.append(weakref.ref(next(loaded.parameters())))
+        return loaded
+
+    monkeypatch.setattr(parts, "load_model", load_alone)
+    assert erl.evaluate(erl.load_config(None, settings_for()), probe=True, against=model)["compare/gain"] == 0
+    assert len(weights) == 2
 
 
 def test_the_probes_retries_are_kept_with_their_arms(settings_for, tmp_path, capsys):

@@ -203,7 +203,8 @@ if (byId("episodes")) {
   const partsOf = (run) => Object.keys(PARTS).filter((part) => run[part].steps);
   const runs = allRuns.filter((run) => partsOf(run).length);
   const filters = ["run", "from", "step", "outcome", "source", "task", "text"];
-  const controls = Object.fromEntries(filters.map((name) => [name, bind(byId(`episode-${name}`), name, { episode: "" })]));
+  const cleared = (name) => (name === "from" ? { episode: "", task: "" } : { episode: "" }); // the two parts' ids differ
+  const controls = Object.fromEntries(filters.map((name) => [name, bind(byId(`episode-${name}`), name, cleared(name))]));
   const pick = (name, options) => offer(controls[name], options, chosen(name));
 
   // Sets the controls from the address, and gives the episodes that pass them.
@@ -269,6 +270,6 @@ if (byId("episodes")) {
     byId("episode-sample").textContent =
       `This page holds a sample: ${plural(shown.length, "episode")} from ${controls.step.length - 1} of ` +
       `${plural(steps, "recorded step")}, with very long texts shortened. The run's ${part}/ folder has them all.` +
-      (part === "evaluations" ? " Each of these steps has the same tasks here." : "");
+      (part === "evaluations" ? " Each of these steps has the same tasks here. Those that changed are favoured, so the counts are no score." : "");
   });
 }

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, field
+from itertools import takewhile, zip_longest
+from pathlib import Path
 
 from erl.report.analysis.runs import Run
 from erl.report.analysis.wording import one_line
 from erl.report.page.excerpts import cost_of, excerpt_at, first_that_fit, in_order, names_of, reading_episodes
 from erl.runs.episodes import Stored
-from erl.runs.history import EVALUATIONS, Record, episode_steps, read_episodes, read_episodes_at
+from erl.runs.history import EVALUATIONS, Record, episode_steps, episodes_path, read_episodes, read_episodes_at
 
 _STEPS = 64  # at most, beside the last
 _ENOUGH_TASKS = 20  # steps are left out until so many fit
@@ -37,6 +39,11 @@ class _Played:
         return len(self.solved) / len(self.episodes)
 
     @property
+    def opening(self) -> str:
+        """The first observation, which a fault lacks."""
+        return str(next(filter(None, (each["first"].get("observation") for each in self.episodes.values())), ""))
+
+    @property
     def score(self) -> list[int]:
         return [len(self.solved), len(self.episodes)]
 
@@ -44,29 +51,50 @@ class _Played:
 Evaluation = dict[Key, _Played]
 
 
+@dataclass(frozen=True)
+class _Files:
+    """A run's evaluations, equal for as long as their files stay the same."""
+
+    run: Run = field(compare=False)
+    steps: tuple[int, ...]
+    stamps: tuple[tuple[Path, int, int], ...]
+
+
 def evaluations_of(run: Run, room: int) -> Record:
     """Within `room` bytes. Only evaluations that may be compared are read, as elsewhere an id may mean another task."""
     stored = episode_steps(run.folder, EVALUATIONS)
     steps = sorted(set(stored) & set(run.compared)) or stored
-    if not steps:
-        return {"shown": [], "steps": 0, "changes": None}
+    stamps = []
+    for path in (episodes_path(run.folder.absolute(), step, EVALUATIONS) for step in steps):
+        with contextlib.suppress(FileNotFoundError):  # a resumed run has just dropped it
+            status = path.stat()
+            stamps.append((path, status.st_size, status.st_mtime_ns))
+    held = _held(_Files(run, tuple(steps), tuple(stamps)), room) if steps else {"shown": [], "changes": None}
+    return held | {"steps": len(stored)}
+
+
+@functools.lru_cache(maxsize=1)  # training rewrites its page far more often than it evaluates
+def _held(files: _Files, room: int) -> Record:
+    run = files.run
+    steps = files.steps
     ends = {step: _by_task(run, step, read_episodes(run.folder, step, EVALUATIONS)) for step in {steps[0], steps[-1]}}
     first = ends[steps[0]]
     last = ends[steps[-1]]
     shared = [key for key in last if key in first]
     won = _most_changed([key for key in shared if last[key].success > first[key].success], first, last)
     lost = _most_changed([key for key in shared if last[key].success < first[key].success], first, last)
+    preamble = _preamble([played.opening for played in last.values() if played.opening])
     changes = {
         "from": steps[0],
         "to": steps[-1],
         "tasks": len(shared),
-        "won": _listed(won, first, last, room // _LIST_SHARE),
-        "lost": _listed(lost, first, last, room // _LIST_SHARE),
+        "won": _listed(won, first, last, preamble, room // _LIST_SHARE),
+        "lost": _listed(lost, first, last, preamble, room // _LIST_SHARE),
     }
     unchanged = sorted(last.keys() - {*won, *lost}, key=_scattered)
     order = [key for keys in zip_longest(lost, won, unchanged) for key in keys if key is not None]
     shown = _Panel(run, ends, order, room - 2 * (room // _LIST_SHARE)).episodes(steps)
-    return {"shown": in_order(shown), "steps": len(stored), "changes": changes if len(steps) > 1 and shared else None}
+    return {"shown": in_order(shown), "changes": changes if len(steps) > 1 and shared else None}
 
 
 def _by_task(run: Run, step: int, episodes: Iterable[Stored]) -> Evaluation:
@@ -94,15 +122,21 @@ def _most_changed(keys: Sequence[Key], first: Evaluation, last: Evaluation) -> l
     return sorted(keys, key=lambda key: (-abs(last[key].success - first[key].success), _scattered(key)))
 
 
-def _listed(keys: Sequence[Key], first: Evaluation, last: Evaluation, room: int) -> Record:
-    return {"count": len(keys), "shown": first_that_fit((_change(first[key], last[key]) for key in keys), room)}
+def _preamble(openings: Sequence[str]) -> str:
+    """The whole lines that begin every task, such as a schema, and so tell none from another."""
+    lines = zip(*(opening.rstrip().splitlines(keepends=True)[:-1] for opening in openings), strict=False)
+    return "".join(alike[0] for alike in takewhile(lambda each: len(set(each)) == 1, lines))
 
 
-def _change(before: _Played, after: _Played) -> Record:
-    episodes = [*after.episodes.values(), *before.episodes.values()]
-    opening = next(filter(None, (each["first"].get("observation") for each in episodes)), "")  # a fault has none
-    return names_of(episodes[0]) | {
-        "opening": one_line(str(opening), _OPENING_CHARACTERS),
+def _listed(keys: Sequence[Key], first: Evaluation, last: Evaluation, preamble: str, room: int) -> Record:
+    changes = (_change(first[key], last[key], preamble) for key in keys)
+    return {"count": len(keys), "shown": first_that_fit(changes, room)}
+
+
+def _change(before: _Played, after: _Played, preamble: str) -> Record:
+    opening = (after.opening or before.opening).removeprefix(preamble)
+    return names_of(next(iter(after.episodes.values()))) | {
+        "opening": one_line(opening, _OPENING_CHARACTERS),
         "before": before.score,
         "after": after.score,
         "faults": before.faults + after.faults,

@@ -3,7 +3,7 @@ import pytest
 from erl.errors import InputError
 from erl.report.page.evaluations import evaluations_of
 from erl.report.page.excerpts import embedded
-from tests.report.folders import attempt, evaluated, loaded, uneven_evaluations
+from tests.report.folders import attempt, evaluated, loaded, uneven_evaluations, write_lines
 
 
 def scored(*steps, digest=1):
@@ -57,6 +57,17 @@ def test_an_evaluation_of_other_tasks_or_one_that_is_being_written_is_not_compar
     assert (page["changes"]["from"], page["changes"]["to"]) == (1, 2)
     (won,) = page["changes"]["won"]["shown"]
     assert (won["before"], won["after"], won["faults"], won["opening"]) == ([0, 1], [1, 1], 1, "Go.")
+
+
+def test_a_task_is_listed_by_what_tells_it_from_the_others_and_as_its_file_now_is(tmp_path):
+    def evaluation(success):
+        return [evaluated(slot, success=success, observation=f"The schema.\nRiver {slot}?\n") for slot in range(2)]
+
+    run = loaded(tmp_path, scored(0, 1), evaluations={0: evaluation(False), 1: evaluation(True)})
+    won = evaluations_of(run, 100_000)["changes"]["won"]
+    assert {each["opening"] for each in won["shown"]} == {"River 0?", "River 1?"}
+    write_lines(run.folder / "evaluations/step-000001.jsonl", evaluation(False))
+    assert evaluations_of(run, 100_000)["changes"]["won"]["count"] == 0
 
 
 def test_a_line_that_is_no_episode_names_its_file(tmp_path):
