@@ -52,7 +52,7 @@ def _chunks(batch: Batch, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tens
 def _entropy_gradient(logits: Tensor) -> Tensor:
     """-p (log p + H)"""
     logprobs = logits.log_softmax(-1)
-    probabilities = logprobs.exp()
+    probabilities = logits.softmax(-1)
     entropy = -(probabilities * logprobs).sum(-1, keepdim=True)
     return logprobs.add_(entropy).mul_(probabilities).neg_()
 
@@ -68,8 +68,10 @@ def logprobs_and_entropy(
     output: Tensor, rule: LogitRule, temperatures: Tensor, ruled_out: Tensor | None, rows: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For each target, from the output layer's result. `rows` are the targets' in that."""
-    logprobs = masked(rule(output) / temperatures[:, None], ruled_out).log_softmax(-1)
-    return logprobs[rows, tokens], -logprobs.exp().mul_(logprobs).sum(-1)[rows]
+    tempered = masked(rule(output) / temperatures[:, None], ruled_out)
+    logprobs = tempered.log_softmax(-1)
+    probabilities = tempered.softmax(-1)  # on a CPU, `exp` takes seven times as long where it underflows
+    return logprobs[rows, tokens], -probabilities.mul_(logprobs).sum(-1)[rows]
 
 
 @Fusable
