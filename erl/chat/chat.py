@@ -191,6 +191,7 @@ class Chat:
             needs_reasoning_parser(template),
             plain_tools=not template.has_tools,
             template_options=template.options,
+            takes_parts=template.takes_parts and template.has_tools,
         )
 
     def save(self, folder: Path) -> None:

@@ -40,6 +40,7 @@ class Serving:
     needs_reasoning_parser: bool  # otherwise only if the model does think, which its template does not tell
     plain_tools: bool  # they are written by TOOLS_TEMPLATE
     template_options: Mapping[str, Any]
+    takes_parts: bool  # the template that is served takes no strings as content
 
     def save(self, folder: Path) -> None:
         text = json.dumps({"format": _FORMAT} | dataclasses.asdict(self), indent=2)
@@ -72,6 +73,8 @@ class Serving:
             words += ["--reasoning-parser", str(self.reasoning_parser)]
         if self.plain_tools:
             words += ["--chat-template", _argument(folder / TOOLS_TEMPLATE)]
+        if not self.takes_parts:  # so that a message's parts are joined as in training, and not in the template's way
+            words += ["--chat-template-content-format", "string"]
         if self.template_options:
             words += ["--default-chat-template-kwargs", json.dumps(self.template_options)]
         if any(folder.glob("*.py")):

@@ -7,10 +7,12 @@ import shlex
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
 
+from erl.agents.endpoint import chat_completions
 from erl.chat import serving
 from erl.chat.chat import Chat
 from erl.chat.messages import reply_message
@@ -96,6 +98,20 @@ def test_granite_gets_the_parser_that_reads_arguments_written_as_a_string():
     ids = (*chat.tokenizer.encode(f"<tool_call>\n{call}\n</tool_call>"), chat.tokenizer.eos_token_id)
     ours = chat.read(chat.render(QUESTION, TOOLS), Completion(ids, (), Stop.EOS, 0), TOOLS)
     assert as_served(chat, ids, TOOLS, None) == ours == Reply("", tool_calls=(CALL,))
+
+
+@needs.package("vllm")
+def test_a_message_in_parts_is_served_as_it_is_trained():
+    """Qwen3.5's template would join them with nothing between."""
+    from vllm.renderers.chat_utils import parse_chat_messages
+
+    chat = published.chat("qwen3_5_think")
+    flags = dict(itertools.pairwise(shlex.split(chat.serving().command(Path("model")))))
+    messages = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("High", "tide?")]}]
+    text_only = mock.Mock(is_multimodal_model=False, multimodal_config=None, enable_prompt_embeds=False)
+    conversation, *_ = parse_chat_messages(messages, text_only, flags["--chat-template-content-format"])
+    served = chat.tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+    assert served == chat.tokenizer.decode(chat.render(chat_completions.read_messages({"messages": messages})))
 
 
 @pytest.mark.parametrize(
