@@ -11,10 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from erl.envs.replies import without_thoughts
-from erl.tasks.files import Row
+from erl.logs.marks import MARK_COLUMNS
+from erl.tasks.chats import CHAT_COLUMNS, SWITCHES
+from erl.tasks.files import Row, column_name
 
 Written = Mapping[str, Any]  # a message, as a chat in OpenAI's form spells it
 
+OF_A_REPLY = {*MARK_COLUMNS, *SWITCHES, "masked", "feedback"}
+READ_COLUMNS = {*OF_A_REPLY, *CHAT_COLUMNS, "tools", "functions", "system", "system_prompt"}
 CONVERSATION_COLUMNS = ("conversation_id", "session_id", "thread_id")
 CUT_OFF = ("length", "max_tokens", "model_context_window_exceeded", "incomplete")  # as the APIs say why a reply ended
 NOT_TEXT = "the chat holds a picture, a sound, a file or a tool of the server's"
@@ -213,19 +217,22 @@ def _chat(first: _Call, number: int) -> Row:
         systems = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
         messages.insert(0, {"role": "system", "content": "\n\n".join([first.logged.instructions, *systems])})
     call = first
+    columns: dict[str, Any] = {}  # so that a filter finds them where a chat's row has them
     while True:
         later = call.later
         reply = {"where": call.logged.where, **(call.logged.reply or {})}
         if later is not None and "tool_calls" in reply:
             reply["tool_calls"] = later.echo.message["tool_calls"]  # with the ids that their results name
         messages.append(reply)
+        columns |= reply.get("columns", {})
         news = [] if later is None else later.prompt.since(later.echo)
         if later is None or not later.is_joined:
             messages += itertools.takewhile(lambda message: message["role"] != "assistant", news)
             break
         messages += _as_history(news)
         call = later
-    chat = {"messages": messages, "tools": list(first.logged.tools), "conversation_id": first.thread}
+    chat = {name: value for name, value in columns.items() if column_name(name) not in READ_COLUMNS}
+    chat |= {"messages": messages, "tools": list(first.logged.tools), "conversation_id": first.thread}
     return Row(chat, first.logged.where, number)
 
 

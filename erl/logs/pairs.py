@@ -13,19 +13,19 @@ from erl.logs.joining import (
     CONVERSATION_COLUMNS,
     CUT_OFF,
     NOT_TEXT,
+    OF_A_REPLY,
     SEVERAL_REPLIES,
     Joiner,
     LoggedCall,
     unusable_reply,
 )
-from erl.logs.marks import MARK_COLUMNS
-from erl.tasks.chats import SWITCHES, decoded
+from erl.tasks.chats import decoded
 from erl.tasks.files import Row, column_name
 
 REQUEST_COLUMNS = ("request", "request_body")
 
 _RESPONSE_COLUMNS = ("response", "response_body")
-_OF_THE_REPLY = {*MARK_COLUMNS, *SWITCHES, "masked", "feedback"} - {"success"}  # a proxy's says only that it answered
+_MARKS = OF_A_REPLY - {"success"}  # a proxy's says only that it answered
 _BODIES = {*REQUEST_COLUMNS, *_RESPONSE_COLUMNS, "messages", "tools", "system"}
 _APIS = {"choices": chat_completions, "output": responses, "content": anthropic_messages}  # by where the reply stands
 
@@ -117,8 +117,8 @@ def _ending(response: Body) -> dict[str, str]:
 
 def _own_columns(row: Row) -> dict[str, Any]:
     """A row's marks are its reply's."""
-    marks = {name: value for name, value in row.values.items() if column_name(name) in _OF_THE_REPLY}
-    others = {name: value for name, value in row.values.items() if column_name(name) not in _OF_THE_REPLY | _BODIES}
+    marks = {name: value for name, value in row.values.items() if column_name(name) in _MARKS}
+    others = {name: value for name, value in row.values.items() if column_name(name) not in _MARKS | _BODIES}
     return marks | {"columns": others}
 
 

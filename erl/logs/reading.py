@@ -17,8 +17,8 @@ from erl.chat.messages import numbered_call_id
 from erl.config.fields import Code, setting
 from erl.errors import InputError, warn_once
 from erl.logs.conversations import Conversation, LoggedTurn, Mark
-from erl.logs.joining import CONVERSATION_COLUMNS, NOT_TEXT, Joiner
-from erl.logs.marks import MARK_COLUMNS, Marks, feedback_of
+from erl.logs.joining import CONVERSATION_COLUMNS, NOT_TEXT, READ_COLUMNS, Joiner
+from erl.logs.marks import Marks, feedback_of
 from erl.logs.pairs import REQUEST_COLUMNS, Pairs, is_pair
 from erl.logs.spans import Spans, is_telemetry
 from erl.logs.stored import episode_chats, is_episode
@@ -27,8 +27,6 @@ from erl.system.user_code import Extension
 from erl.tasks.chats import CHAT_COLUMNS, Flaw, WrittenChat, is_switched_off, read_chat
 from erl.tasks.files import Row, column_name, stream_rows
 from erl.types import Message
-
-_READ_COLUMNS = {*CHAT_COLUMNS, *MARK_COLUMNS, "feedback", "tools", "functions", "system", "system_prompt"}
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ class _Reader:
         thread = _digest(chat.messages[: turns[-1].index + 1] if turns else ())
         if turns and (named := row.find(*CONVERSATION_COLUMNS)) is not None:
             thread = self._threads.setdefault(str(named), thread)
-        columns = {name: value for name, value in row.values.items() if column_name(name) not in _READ_COLUMNS}
+        columns = {name: value for name, value in row.values.items() if column_name(name) not in READ_COLUMNS}
         messages = _with_numbered_calls(chat.messages)
         return Conversation(messages, turns, self._served(chat, row), thread, columns, row.where)
 

@@ -376,6 +376,16 @@ def test_the_users_function_sees_each_whole_chat_before_its_marks_are_read(read,
     assert found == read([chat(user("a!"), reply("b!"), user("c!"), reply(text, label=True)) for text in ("d!", "e!")])
 
 
+def test_a_filter_finds_a_calls_columns_where_it_finds_a_chats(read, tmp_path):
+    (tmp_path / "consent.py").write_text("keep = lambda chat: None if chat.get('opted_out') else chat\n")
+    rows = [
+        pair([user("a")], "b"),
+        pair([user("a"), reply("b"), user("c")], "d", opted_out=True),
+        pair([user("e")], "f"),
+    ]
+    assert turns(read(rows, rewrite=f"{tmp_path}/consent.py:keep")) == [("f", "unmarked", "")]
+
+
 def test_a_function_that_gives_no_chat_is_named(read, tmp_path):
     (tmp_path / "no_chat.py").write_text(
         "keep = lambda chat: True\ndrop = lambda chat: None\nfail = lambda chat: 1 / 0\n"
