@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import get_args
 
 from erl.agents.endpoint.requests import ChatRequest
 from erl.config.schema import Config
@@ -19,6 +20,8 @@ from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.pool import EnvPool, play_expert
 from erl.envs.suite import Split
 from erl.errors import InputError
+from erl.logs.reading import ReadingOptions, read_logs
+from erl.logs.summary import summary
 from erl.system.files import write_atomically
 from erl.system.progress import report_progress
 from erl.types import End, Reply, Task
@@ -28,6 +31,7 @@ _STAND_IN = "I do not know."
 
 def check(config: Config, play: int = 0) -> Iterator[str]:
     """A line on each split. The first `play` tasks of each are also played, by its expert or its agent."""
+    yield from _log_summaries(config)  # first, since logs with nothing to train on are refused as they are loaded
     sources = load_sources(config.env, config.seed)
     with contextlib.closing(EnvPool({name: source.suite for name, source in sources.items()})) as pool:
         for source, split, tasks in _splits(sources):
@@ -81,6 +85,15 @@ def index(config: Config) -> Iterator[str]:
         with contextlib.closing(suite):
             suite.search()
         yield f"{suite.key}: {len(corpus.store):,} passages, indexed for {suite.options.search} in {corpus.folder}"
+
+
+def _log_summaries(config: Config) -> Iterator[str]:
+    if all(source.name != "logs" for source in config.env.sources.values()):
+        return
+    for suite in open_suites(config.env, config.seed).values():
+        for split in get_args(Split):
+            if isinstance(suite.options, ReadingOptions) and (path := suite.path(split)) is not None:
+                yield from summary(read_logs(path, suite.options, suite.key, suite.encoding), f"{suite.key}.{split}")
 
 
 def _splits(sources: Mapping[str, Source]) -> Iterator[tuple[Source, Split, list[Task]]]:
