@@ -30,6 +30,7 @@ NAMES = [
     "studies/tickets",
     "studies/demo",
     "studies/paint",
+    "studies/logs",
     "studies/frozenlake",
     "studies/pretrained",
     "studies/density",

@@ -136,6 +136,8 @@ class Attempt:
     replayed: tuple[Call, ...] = ()  # an earlier attempt's turns, played again before `calls` and never trained
     resumed_with: str = ""  # the answer to the last of those as the model saw it, lesson included
     crash: Crash | None = None  # that it failed by
+    logged: bool = False  # read from a log, so it has no log-probabilities and is not the policy's
+    unchecked: bool = False  # a revision that nothing has graded, and so neither a success nor a failure
 
     @classmethod
     def fault(cls, reason: str) -> Attempt:
@@ -193,7 +195,7 @@ class Round:
 
 @dataclass(frozen=True, slots=True)
 class Hint:
-    """What the teacher reads before it scores a failed first attempt."""
+    """What the teacher, or the policy in hindsight, reads before it scores a failed first attempt."""
 
     note: str
     openings: Mapping[int, Ids]  # by row: the prompt of its first call, with the note in it
@@ -219,7 +221,8 @@ class Episode:
     @property
     def completions(self) -> list[Completion]:
         """All that the policy sampled."""
-        replies = [call.completion for attempt in self.attempts for call in attempt.calls]
+        attempts = [] if self.first.logged else self.attempts
+        replies = [call.completion for attempt in attempts for call in attempt.calls]
         return replies + [reflection.completion for reflection in self.reflections if reflection.by_policy]
 
 

@@ -31,8 +31,9 @@ class Agents:
 
 
 @contextlib.contextmanager
-def open_agents(pool: EnvPool) -> Iterator[Agents]:
-    by_source: dict[str, Agent] = dict.fromkeys(pool.suites, EnvAgent(pool))
+def open_agents(pool: EnvPool, given: Mapping[str, Agent] | None = None) -> Iterator[Agents]:
+    """`given` are the agents of sources that are no environments."""
+    by_source: dict[str, Agent] = {**dict.fromkeys(pool.suites, EnvAgent(pool)), **(given or {})}
     with contextlib.ExitStack() as stack:
         for name, suite in pool.suites.items():
             if isinstance(suite, AgentSuite):

@@ -14,23 +14,27 @@ from erl.experience.hints import with_hints
 from erl.experience.lessons import Failure
 from erl.experience.memory import Memory, Recollection
 from erl.experience.mistakes import replay_metrics
+from erl.experience.revisions import LoggedExperience
 from erl.types import Attempt, End, Episode, Task
 
 
 @dataclass(frozen=True)
 class TaskGroups(Groups[Task]):
     experience: Experience
+    logged: LoggedExperience | None = None  # for the sources that are logs
 
     def jobs(self, item: Task, draw: Draw, memory: Memory) -> list[Job[list[Episode]]]:
         config = self.experience.config
         memory = Recollection.of(memory, item) if config.rollout.max_staleness else memory
-        group = _Group(self.experience, item, draw.step, draw.slot, memory)
+        experience = self.logged if self.logged and item.source in config.env.logged else self.experience
+        group = _Group(experience, item, draw.step, draw.slot, memory)
         per_task = config.algorithm.name == "erl" and config.algorithm.retry_per == "task"
         play = group.first_then_shared_chain if per_task else group.whole_episode
         return [functools.partial(play, member) for member in range(config.rollout.group_size)]
 
     def finish(self, episodes: list[Episode]) -> list[Episode]:
-        return with_hints(episodes, self.experience)
+        episodes = with_hints(episodes, self.experience)
+        return list(map(self.logged.with_hindsight, episodes)) if self.logged else episodes
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         return replay_metrics(episodes, self.experience.config.algorithm)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from erl.config.schema import AlgorithmConfig, Config, ReflectorServerConfig
+from erl.config.schema import AlgorithmConfig, Config, ReflectorServerConfig, ReviserServerConfig
 from erl.errors import InputError
 from erl.system.addresses import check_url
 from erl.system.given import is_unnamed
@@ -15,8 +15,10 @@ GROUP_ESTIMATORS = ("grpo", "rloo", "gigpo")
 
 
 def check_config(config: Config) -> None:
-    if config.algorithm.reflector_is_served:
+    if config.algorithm.served_reflector:
         check_url(config.algorithm.reflector, "algorithm.reflector", "policy, frozen or http://HOST:PORT/v1")
+    if config.algorithm.served_reviser:
+        check_url(config.algorithm.reviser, "algorithm.reviser", "frozen or http://HOST:PORT/v1")
     if config.sampler.url is not None:
         check_url(config.sampler.url, "sampler.url", "http://HOST:PORT", way_out="Put the key in VLLM_API_KEY.")
     for problem in _problems(config):
@@ -28,13 +30,15 @@ def _problems(config: Config) -> Iterator[str]:
     train = config.train
     sft = config.sft
     sampler = config.sampler
+    if config.env.logged:
+        yield from _log_problems(config)
     only_compares = algorithm.name == "rl" and algorithm.estimator in ("grpo", "rloo") and not algorithm.weights.teacher
     if only_compares and config.rollout.group_size == 1:
         yield (
             f"algorithm.estimator={algorithm.estimator} compares the members of a group, so with "
             "rollout.group_size=1 every advantage is 0. Use a larger group, or ppo or reinforce_pp."
         )
-    if not any(_weights_in_use(algorithm)) and not algorithm.lessons_only:
+    if not any(_weights_in_use(config)) and not algorithm.lessons_only:
         yield f"algorithm.weights turns off every term of algorithm.name={algorithm.name}, so nothing would be trained."
     if algorithm.repair != "none":
         if train.updates_per_step == 1:
@@ -169,10 +173,28 @@ def _staleness_problems(config: Config) -> Iterator[str]:
         yield "sampler.deterministic cannot hold with rollout.max_staleness: a step trains what happens to end first."
 
 
-def _weights_in_use(algorithm: AlgorithmConfig) -> tuple[float, ...]:
+def _log_problems(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    if algorithm.name == "rl":
+        yield "algorithm.name=rl compares attempts that the model plays, and logs have none. Use erl."
+    if (algorithm.supervised or config.sft.steps) and not config.sft.data:
+        yield "Logs have no expert for SFT. To imitate their good replies, name those chats with sft.data."
+    if not config.env.played and (algorithm.weights.on_policy or algorithm.weights.teacher):
+        yield (
+            "algorithm.weights.on_policy and algorithm.weights.teacher score replies that the model has just sampled. "
+            "For logged ones there is algorithm.weights.hindsight."
+        )
+
+
+def _weights_in_use(config: Config) -> tuple[float, ...]:
+    algorithm = config.algorithm
     if algorithm.supervised:
         return (algorithm.weights.distill,)
     weights = algorithm.weights
+    if not config.env.logged:
+        weights = dataclasses.replace(weights, keep=0, hindsight=0)
+    elif not config.env.played:
+        return weights.distill, weights.keep, weights.hindsight
     if algorithm.name == "rl":  # these terms need a retry
         weights = dataclasses.replace(weights, reflection=0, second=0, distill=0, on_policy=0)
     return dataclasses.astuple(weights)
@@ -190,8 +212,14 @@ def config_warnings(config: Config) -> Iterator[str]:
         yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."
     if algorithm.name == "rl" and algorithm.retry_from == "mistake":
         yield "algorithm.name=rl never retries, so algorithm.retry_from does nothing."
-    if not algorithm.reflector_is_served and algorithm.reflector_server != ReflectorServerConfig():
+    if not algorithm.served_reflector and algorithm.reflector_server != ReflectorServerConfig():
         yield "algorithm.reflector_server does nothing unless algorithm.reflector is a URL."
+    if not algorithm.served_reviser and algorithm.reviser_server != ReviserServerConfig():
+        yield "algorithm.reviser_server does nothing unless algorithm.reviser is a URL."
+    if not config.env.logged and (algorithm.served_reviser or algorithm.weights.hindsight):
+        yield "algorithm.reviser and algorithm.weights.hindsight do nothing without env.name=logs."
+    if not config.env.played:
+        return
     retries_need_no_group = algorithm.name == "erl" and algorithm.judges_retries_by_first_attempts
     needs_group = algorithm.estimator in GROUP_ESTIMATORS and not (retries_need_no_group or algorithm.weights.teacher)
     if config.rollout.group_size == 1 and needs_group:

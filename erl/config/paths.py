@@ -92,6 +92,7 @@ _OPTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "gymnasium": {"id": _code},
     "hotpotqa": {"corpus": _file},
     "sql": {"database": _file},
+    "logs": {"reward": _code, "rewrite": _code},
     "swe": {"judge": _code, "repositories": _file},
     "table": {"reward": _code, "rewards": _rewards},
 }

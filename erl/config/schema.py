@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from erl.config.fields import Code, setting
 
-NAMED_PROMPTS = ("bare", "rulebook", "research")
+NAMED_PROMPTS = ("bare", "rulebook", "research", "brief")
 REFLECTOR_KEY_VARIABLE = "ERL_REFLECTOR_API_KEY"
+REVISER_KEY_VARIABLE = "ERL_REVISER_API_KEY"
 DEMO_MODEL = "demo"  # the name of the tiny model that erl.demo makes
 
 
@@ -78,6 +79,16 @@ class EnvConfig(SourceConfig):
     def sources(self) -> dict[str, SourceConfig]:
         return self.mix or {self.name.rpartition(":")[2]: self}
 
+    @property
+    def logged(self) -> list[str]:
+        """The sources whose first attempts in training are read from logs."""
+        return [name for name, source in self.sources.items() if source.name == "logs" and source.weight]
+
+    @property
+    def played(self) -> list[str]:
+        """Those whose first attempts in training are sampled."""
+        return [name for name, source in self.sources.items() if source.name != "logs" and source.weight]
+
 
 @dataclass(frozen=True)
 class RolloutConfig:
@@ -122,6 +133,8 @@ class WeightsConfig:
     distill: float = setting(1.0, "Weight of retries trained without their lesson.", at_least=0)
     on_policy: float = setting(0.0, "Weight of on-policy distillation.", at_least=0)
     teacher: float = setting(0.0, "Weight of the KL to `algorithm.teacher`, on first attempts.", at_least=0)
+    keep: float = setting(1.0, "Weight of logged replies that went well.", at_least=0)
+    hindsight: float = setting(0.0, "Weight of logged failures, scored again after their feedback.", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -135,14 +148,38 @@ class CriticConfig:
 
 @dataclass(frozen=True)
 class ReflectorServerConfig:
-    model: str | None = setting(None, "The reflector's name on its server; null names none.")
+    model: str | None = setting(None, "The model's name on its server; null names none.")
     key_variable: str = setting(
         REFLECTOR_KEY_VARIABLE, "The environment variable that holds the server's key, if it needs one.", free=True
     )
     request: dict[str, Any] = setting({}, "More fields for each request. Null takes out one of ours.")
     concurrency: int = setting(16, "Requests at once from a rank.", free=True, at_least=1)
-    timeout: float = setting(120.0, "Seconds to wait for one reflection.", free=True, above=0)
+    timeout: float = setting(120.0, "Seconds to wait for one answer.", free=True, above=0)
     retries: int = setting(5, "Further tries when the server is busy or out of reach.", free=True, at_least=0)
+
+
+@dataclass(frozen=True)
+class ReviserServerConfig(ReflectorServerConfig):
+    key_variable: str = setting(
+        REVISER_KEY_VARIABLE, "The environment variable that holds the server's key, if it needs one.", free=True
+    )
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model that the algorithm calls on a server."""
+
+    role: Literal["reflector", "reviser"]
+    url: str
+    options: ReflectorServerConfig
+
+    @property
+    def key(self) -> str:
+        return f"algorithm.{self.role}"
+
+    @property
+    def has_default_key(self) -> bool:
+        return self.options.key_variable == type(self.options)().key_variable
 
 
 @dataclass(frozen=True)
@@ -172,6 +209,10 @@ class AlgorithmConfig:
         "`attempt` asks for the lesson as a further turn of the failed attempt, whose tokens are then shared.",
     )
     reflector_server: ReflectorServerConfig = setting(ReflectorServerConfig(), "")
+    reviser: str = setting(
+        "frozen", "Who revises a logged failure: `frozen` (the starting model), or an OpenAI-compatible server's URL."
+    )
+    reviser_server: ReviserServerConfig = setting(ReviserServerConfig(), "")
     retries: int = setting(
         1, "Most retries in a chain. Each reads all lessons so far, and a success ends it.", at_least=1
     )
@@ -184,7 +225,7 @@ class AlgorithmConfig:
     lessons_only: bool = setting(False, "Gather lessons in the memory, and train nothing. Evaluation reads them.")
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
     prompts: str | None = setting(
-        None, "A file of reflection prompts; or `rulebook` (for grids), `research` (for search) or `bare` (no prose)."
+        None, "A file of prompts; or `rulebook` (grids), `research` (search), `brief` (revisions) or `bare` (no prose)."
     )
     weights: WeightsConfig = setting(WeightsConfig(), "")
     teacher: str = setting(
@@ -207,7 +248,9 @@ class AlgorithmConfig:
         "Which retries are imitated. `better`: one that succeeded, or beat all its task's first attempts with no "
         "required reward failed. `rewarded`: any with a reward, as in the paper.",
     )
-    on_policy_clip: float = setting(1.0, "Bound on a token's weight in on-policy distillation.", above=0)
+    on_policy_clip: float = setting(
+        1.0, "Bound on a token's weight in on-policy distillation and in hindsight.", above=0
+    )
     leak_guard: bool = setting(False, "Keep lessons that hold the gold answer out of memory and distillation.")
 
     @property
@@ -223,8 +266,13 @@ class AlgorithmConfig:
         return None if self.prompts in NAMED_PROMPTS else self.prompts
 
     @property
-    def reflector_is_served(self) -> bool:
-        return self.reflector not in ("policy", "frozen")
+    def served_reflector(self) -> Served | None:
+        is_served = self.reflector not in ("policy", "frozen")
+        return Served("reflector", self.reflector, self.reflector_server) if is_served else None
+
+    @property
+    def served_reviser(self) -> Served | None:
+        return None if self.reviser == "frozen" else Served("reviser", self.reviser, self.reviser_server)
 
     @property
     def teacher_is_named(self) -> bool:
@@ -357,6 +405,13 @@ class Config:
 
     def __post_init__(self, command: Command | None) -> None:
         vars(self)["command"] = command
+
+    @property
+    def revises(self) -> bool:
+        """Whether training asks for revisions of logged failures."""
+        algorithm = self.algorithm
+        is_used = algorithm.weights.distill > 0 or algorithm.lessons_only
+        return algorithm.name == "erl" and bool(self.env.logged) and is_used
 
 
 def command_of(config: Config) -> Command:

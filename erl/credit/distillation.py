@@ -26,6 +26,8 @@ def retry_to_distil(episode: Episode, group: Sequence[Episode], config: Config) 
 def _is_good_enough(episode: Episode, retry: Attempt, group: Sequence[Episode], config: Config) -> bool:
     """`algorithm.distill_when`. Under `rewarded`, a retry that earned nothing gets the weight 0."""
     when = config.algorithm.distill_when
+    if episode.first.logged:
+        return retry.success or retry.unchecked
     if retry.success or when == "rewarded":
         return True
     source = config.env.sources.get(episode.task.source, config.env)

@@ -36,6 +36,8 @@ class Term:
     name: str  # its key in `algorithm.weights`, and in the metrics
     config: Config
     has_rows_when_off: ClassVar[bool] = False
+    takes_played: ClassVar[bool] = True  # episodes whose first attempt the policy sampled
+    takes_logged: ClassVar[bool] = False  # those whose first attempt was read from a log
 
     @property
     def weight(self) -> float:
@@ -45,6 +47,9 @@ class Term:
     def weighs_without_scores(self) -> bool:
         """Whether `weigh` may also be tried on rows that have none, to see if they are worth scoring."""
         return False
+
+    def takes(self, episode: Episode) -> bool:
+        return self.takes_logged if episode.first.logged else self.takes_played
 
     def own(self, rows: Iterable[Sample]) -> list[Sample]:
         return [row for row in rows if row.term == self.name]

@@ -18,6 +18,7 @@ from erl.config.schema import AlgorithmConfig, Config
 from erl.credit.distillation import retry_to_distil
 from erl.credit.estimators import ESTIMATORS, Estimate, Estimator, Trajectory, discounted, estimator_of
 from erl.credit.length import with_length_penalty
+from erl.credit.logged import Hindsight, Keep
 from erl.credit.on_policy import OnPolicy
 from erl.credit.protocol import Score, Scorer, Term
 from erl.credit.rows import (
@@ -154,20 +155,29 @@ class Retries(Reinforced):
 
 
 class Distillation(Term):
-    """A retry without its lesson, as cross-entropy weighted by what it earned."""
+    """A retry without its lesson, as cross-entropy weighted by what it earned.
 
+    A revision of a logged reply is another model's, and is imitated as a demonstration is.
+    """
+
+    takes_logged = True
     weighs_without_scores = True
 
     def rows(self, episode: Episode, group: Sequence[Episode], context: int) -> list[Sample]:
         number, retry = retry_to_distil(episode, group, self.config) or (0, None)
         if retry is None:
             return []
-        rows = attempt_rows(retry, self.config.rollout.temperature, context, lambda call: call.without_lesson)
+        temperature = 1.0 if episode.first.logged else self.config.rollout.temperature
+        rows = attempt_rows(retry, temperature, context, lambda call: call.without_lesson)
         return [replace(row, round=number) for row in rows]
 
     def weigh(self, episodes: Sequence[Episode], rows: Sequence[Sample]) -> list[Sample]:
         baselines = _retry_baselines(episodes, self.config.algorithm)
-        return [with_weight(row, self.weight * max(_gain(episodes, row, baselines), 0.0)) for row in self.own(rows)]
+
+        def earned(row: Sample) -> float:
+            return 1.0 if episodes[row.episode].first.logged else max(_gain(episodes, row, baselines), 0.0)
+
+        return [with_weight(row, self.weight * earned(row)) for row in self.own(rows)]
 
 
 class Demonstrations(Term):
@@ -187,13 +197,15 @@ TERMS: dict[str, type[Term]] = {
     "distill": Distillation,
     "on_policy": OnPolicy,
     "teacher": TeacherKl,
+    "keep": Keep,
+    "hindsight": Hindsight,
 }
 
 
 def terms_of(config: Config, making_rows: bool = False) -> list[Term]:
     """Those that are on. With `making_rows`, also those that give rows when they are off."""
     kinds = {"distill": Demonstrations} if config.algorithm.supervised else TERMS
-    terms = [kind(name, config) for name, kind in kinds.items()]
+    terms = [kind(name, config) for name, kind in kinds.items() if kind.takes_played or config.env.logged]
     return [term for term in terms if term.weight or (making_rows and term.has_rows_when_off)]
 
 
@@ -204,7 +216,7 @@ def make_rows(episodes: Sequence[Episode], config: Config, context: int) -> list
         replace(row, term=term.name, episode=index)
         for term in terms_of(config, making_rows=True)
         for index, episode in enumerate(episodes)
-        if episode.first.end is not End.ERROR
+        if episode.first.end is not End.ERROR and term.takes(episode)
         for row in term.rows(episode, groups[group_of(episode)], context)
     ]
     return sorted(rows, key=lambda row: (row.episode, row.round))

@@ -29,6 +29,7 @@ BUILT_IN = {
     "frozenlake": "erl.envs.grids.frozenlake:FrozenLakeSuite",
     "gymnasium": "erl.envs.adapters.gymnasium:GymnasiumSuite",
     "hotpotqa": "erl.envs.hotpotqa:HotpotSuite",
+    "logs": "erl.logs.suite:LogSuite",
     "openenv": "erl.envs.adapters.openenv:OpenEnvSuite",
     "paint": "erl.envs.games.paint:PaintSuite",
     "reasoning_gym": "erl.envs.adapters.reasoning_gym:ReasoningGymSuite",

@@ -81,10 +81,13 @@ class Experience:
         text = self.prompts.joined([round_.lesson for round_ in chain])
         mistake, replay = resumption(failed, begun.mistake, self.prompts)
         lesson = Lesson(text, self.prompts.with_lesson, replay) if text or replay else None
-        retry = await self.agent.attempt(self.actor, task, (*key, "second"), lesson)
+        retry = await self.play_again(task, (*key, "second"), lesson)
         return replace(begun, retry=retry, leaked=any(round_.leaked for round_ in chain), mistake=mistake)
+
+    async def play_again(self, task: Task, key: Key, lesson: Lesson | None) -> Attempt:
+        return await self.agent.attempt(self.actor, task, key, lesson)
 
 
 def deserves_retry(attempt: Attempt) -> bool:
     """The gate. Reflecting on successes teaches shortcuts; a fault or an attempt with no call leaves nothing to see."""
-    return not attempt.success and attempt.end is not End.ERROR and bool(attempt.calls)
+    return not (attempt.success or attempt.unchecked) and attempt.end is not End.ERROR and bool(attempt.calls)

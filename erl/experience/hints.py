@@ -21,7 +21,7 @@ def with_hints(episodes: Sequence[Episode], experience: Experience) -> list[Epis
     successes = {group_of(episode): episode.first for episode in reversed(episodes) if episode.first.success}
     return [
         replace(episode, hint=_hint(episode, successes.get(group_of(episode)), experience))
-        if deserves_retry(episode.first)
+        if deserves_retry(episode.first) and not episode.first.logged
         else episode
         for episode in episodes
     ]

@@ -31,6 +31,7 @@ _VARIABLES = {
     "example": ("transcript",),
     "mistake": ("pooled",),
     "resumed": ("observation", "lesson"),
+    "revision": ("observation", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
 _SPEAKERS = {"assistant": "You", "user": "User"}
@@ -137,6 +138,10 @@ class Prompts:
     def after_replay(self, observation: str, lesson: str) -> str:
         """The answer to a retry's last replayed turn, with the lesson."""
         return self._render("resumed", observation=observation, lesson=lesson)
+
+    def for_revision(self, observation: str, lesson: str) -> str:
+        """The last message of a logged prompt, with the lesson."""
+        return self._render("revision", observation=observation, lesson=lesson)
 
     def with_lesson(self, system: str, lesson: str) -> str:
         """The retry's system prompt. An added lesson goes last, so that the part before it stays a shared prefix."""

@@ -77,6 +77,12 @@ resumed: |-
   From your earlier attempt, which went wrong from here on:
   {{ lesson }}
 
+revision: |-
+  {{ observation }}
+
+  Feedback on an earlier answer: {{ lesson }}
+  Give the corrected answer.
+
 example: |-
   An attempt that succeeded:
   {{ transcript }}

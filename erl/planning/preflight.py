@@ -16,9 +16,9 @@ from erl.config.objects import refuse_lost
 from erl.config.schema import DEMO_MODEL, AlgorithmConfig, Config, command_of
 from erl.envs.catalog import Source, load_sources, prompt_of
 from erl.errors import InputError, forget_warnings, require_extra
-from erl.experience.lessons import reflector_server
 from erl.experience.memory import open_memory
 from erl.experience.prompts import Prompts
+from erl.experience.served import server_of
 from erl.models.locate import check_trainable, locate_model, locate_teacher, read_model_config
 from erl.models.shape import Shape
 from erl.planning.demo_architecture import ARCHITECTURE
@@ -41,6 +41,11 @@ from erl.tasks.hub import local_path
 from erl.types import Task
 
 log = logging.getLogger(__name__)
+
+_LOGS_NEED = (
+    "For logs that takes env.options.judge or env.options.reward, and held-out prompts that training does not have; "
+    "or else an environment in env.mix, with weight 0."
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,10 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
         for key in ("stop_at", "patience"):
             if getattr(config.eval, key):
                 raise InputError(f"eval.{key} needs evaluation tasks. Name them with env.eval.")
-        log.warning("env.eval names no tasks, so nothing is evaluated. Name a file, or set eval.every=0.")
+        if config.env.logged:
+            log.warning(f"Nothing is evaluated, and no success rate is claimed. {_LOGS_NEED}")
+        else:
+            log.warning("env.eval names no tasks, so nothing is evaluated. Name a file, or set eval.every=0.")
     if config.run.keep_best and not eval_tasks:
         raise InputError("run.keep_best needs evaluation. Name its tasks with env.eval, and set eval.every above 0.")
     digests = fingerprints(config, sources, chats)
@@ -166,7 +174,8 @@ def read_for_evaluation(config: Config, step: Wanted = None, lessons_of: Path | 
     sources = load_sources(config.env, config.seed, train=False)
     eval_tasks = _eval_tasks(config, sources)
     if not eval_tasks:
-        raise InputError("env.eval: there are no evaluation tasks. Name a task file.")
+        way_out = _LOGS_NEED if config.env.logged else "Name a task file."
+        raise InputError(f"env.eval: there are no evaluation tasks. {way_out}")
     weights = _weights_to_evaluate(config.model.name, step)
     model = locate_model(config.model.name) if weights is None else str(weights.folder)
     export = plan_temporary_export(weights, config.model) if weights is not None and weights.is_checkpoint else None
@@ -245,8 +254,9 @@ def _check_extensions(config: AlgorithmConfig) -> None:
         if ":" in reference:
             Extension(key, reference).load()
     open_memory(config)
-    if config.name == "erl" and config.reflector_is_served:
-        reflector_server(config)
+    for served in (config.served_reflector, config.served_reviser):
+        if served and config.name == "erl":
+            server_of(served)
 
 
 def _is_run(name: str) -> bool:

@@ -24,6 +24,8 @@ from erl.types import Attempt, Call, Completion, Episode, Message, Reflection, R
 
 Stored = Mapping[str, Any]
 
+_TRAIN_FIRST_ATTEMPTS = ("on_policy", "teacher", "keep", "hindsight")  # the terms that do, beside `first`
+
 
 def episode_records(episodes: Sequence[Episode], samples: Sequence[Sample], trained: Sequence[Sample]) -> list[Record]:
     """`samples` are all rows with their advantages; `trained` are those that entered the update."""
@@ -69,6 +71,7 @@ def attempt_record(attempt: Attempt) -> Record:
         "feedback": attempt.feedback,
     }
     record |= _if_any(history=attempt.history, metrics=dict(attempt.metrics))
+    record |= _if_any(logged=attempt.logged, unchecked=attempt.unchecked)
     _add_prompts(record, attempt)
     return record
 
@@ -121,14 +124,14 @@ class _Credit:
 
     def __init__(self, samples: Sequence[Sample], trained: Sequence[Sample]) -> None:
         self._trained = {(sample.episode, sample.round, sample.term) for sample in trained}
-        self._taught = {sample.episode for sample in trained if sample.term in ("on_policy", "teacher")}
+        self._taught = {sample.episode for sample in trained if sample.term in _TRAIN_FIRST_ATTEMPTS}
         self._advantages = defaultdict(list)
         for sample in samples:
             if sample.advantages is not None and len(sample.advantages):
                 self._advantages[sample.episode, sample.round, sample.term].append(sample.advantages)
 
     def taught(self, episode: int) -> bool:
-        """Whether a teacher's term trained the first attempt's tokens."""
+        """Whether another term than `first` trained the first attempt's tokens."""
         return episode in self._taught
 
     def of(self, episode: int, round_: int, term: str) -> Record:

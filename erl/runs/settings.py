@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 from erl.config.changes import changed_keys, differences, with_stored
 from erl.config.load import read_stored_config
 from erl.config.paths import Move
-from erl.config.schema import REFLECTOR_KEY_VARIABLE, AlgorithmConfig, Config, EnvConfig, command_of
+from erl.config.schema import Config, EnvConfig, Served, command_of
 from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import CONFIG, SFT_STAGE, check_run, flattened, is_run, last_step
@@ -47,7 +47,7 @@ _NOT_IN_EVALUATION = (
     "sft.demonstrations=null",
 )
 
-_CODE_OPTIONS = ("reward", "judge", "id", "function")  # any colon in these makes them code
+_CODE_OPTIONS = ("reward", "judge", "id", "function", "rewrite")  # any colon in these makes them code
 _COMMANDS = (".container", ".command", ".judge.url")  # the last is sent a key from the user's variables
 _EXTENSIONS = ("algorithm.estimator", "algorithm.loss", "algorithm.memory", "run.callbacks")
 
@@ -145,7 +145,7 @@ def config_to_evaluate(
     if with_memory and ":" in str(config.algorithm.memory):
         named["algorithm.memory"] = config.algorithm.memory
     if with_reflector:
-        named |= served_reflector(config.algorithm)
+        named |= _server_settings(config.algorithm.served_reflector)
     require_consent(folder, {key: value for key, value in named.items() if key not in given})
     return config
 
@@ -172,16 +172,16 @@ def code_in_training(folder: Path, stored: Config, config: Config) -> dict[str, 
         key: after[key] for key in _EXTENSIONS if _needs_consent(key, after[key], folder, after[key] != before[key])
     }
     named |= {key: after[key] for key in ("model.trust_remote_code", "sampler.url") if after[key]}
-    return named | served_reflector(config.algorithm) | code_in_env(folder, stored.env, config.env)
+    named |= _server_settings(config.algorithm.served_reflector) | _server_settings(config.algorithm.served_reviser)
+    return named | code_in_env(folder, stored.env, config.env)
 
 
-def served_reflector(algorithm: AlgorithmConfig) -> dict[str, Any]:
-    if not algorithm.reflector_is_served:
+def _server_settings(served: Served | None) -> dict[str, Any]:
+    if served is None:
         return {}
-    named = {"algorithm.reflector": algorithm.reflector}
-    variable = algorithm.reflector_server.key_variable
-    if variable != REFLECTOR_KEY_VARIABLE:  # it could name any secret of the user's
-        named["algorithm.reflector_server.key_variable"] = variable
+    named = {served.key: served.url}
+    if not served.has_default_key:  # it could name any secret of the user's
+        named[f"{served.key}_server.key_variable"] = served.options.key_variable
     return named
 
 

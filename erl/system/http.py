@@ -229,6 +229,8 @@ class ServerReply:
     text: str
     cut: bool  # at the length limit
     tokens: int  # that the server says it sampled; 0 if it does not say
+    reasoning: str = ""  # where the server keeps it apart from the text
+    tool_calls: tuple[tuple[str, str], ...] = ()  # each one's name, and its arguments as JSON
 
 
 def completions_url(url: str) -> str:
@@ -259,7 +261,16 @@ async def ask(client: Client, body: Mapping[str, Any]) -> ServerReply:
     try:
         choice = completion["choices"][0]
         tokens = int((completion.get("usage") or {}).get("completion_tokens") or 0)
-        return ServerReply(_text(choice["message"].get("content")), choice.get("finish_reason") == "length", tokens)
+        message = choice["message"]
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        return ServerReply(
+            _text(message.get("content")),
+            cut=choice.get("finish_reason") == "length",
+            tokens=tokens,
+            reasoning=reasoning if isinstance(reasoning, str) else "",
+            tool_calls=tuple((str(each["name"]), str(each.get("arguments") or "")) for each in functions),
+        )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ServerFailed(f"expected a chat completion, not {client.reason(completion)!r}") from error
 

@@ -23,13 +23,16 @@ from erl.collection.demonstrations import DemonstrationGroups, check_lengths, ga
 from erl.collection.feed import Feed, FeedState
 from erl.collection.groups import TaskGroups
 from erl.collection.schedule import Schedule
-from erl.config.schema import Config
+from erl.config.schema import Config, Served
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
 from erl.experience.episode import Experience
 from erl.experience.lessons import ModelReflector, Reflector, ServedReflector
 from erl.experience.memory import open_memory
+from erl.experience.revisions import LoggedExperience
+from erl.experience.served import ServedModel
 from erl.learning.learner import Learner, Setup
+from erl.logs.agent import LogAgent
 from erl.models.loading import arithmetic_dtype, load_model, load_tokenizer
 from erl.models.locate import check_trainable, lineage, read_model_config
 from erl.models.matchers import Grammars
@@ -62,7 +65,7 @@ class Parts(Generic[AnyInputs]):
     agent: Agent
     sampler: Sampler | None
     policy: PausableSampler | None  # the sampler, as episodes use it
-    frozen: PausableSampler | None  # the starting model, for `algorithm.reflector=frozen`
+    frozen: PausableSampler | None  # the starting model, where it reflects or revises
     collector: Collector
 
     @property
@@ -74,17 +77,38 @@ class Parts(Generic[AnyInputs]):
     def experience(self) -> Experience:
         return Experience(self.actor, self.agent, self.inputs.prompts, self.inputs.config, self._reflector())
 
+    @property
+    def groups(self) -> TaskGroups:
+        config = self.inputs.config
+        experience = self.experience
+        if not config.env.logged:
+            return TaskGroups(experience)
+        served = config.algorithm.served_reviser if config.revises else None
+        logged = LoggedExperience(
+            **vars(experience),
+            logs=_log_agents(self.inputs, self.pool)[config.env.logged[0]],
+            reviser=self._frozen(self.actor),
+            served_reviser=self._served(served, self.actor).revise if served else None,
+        )
+        return TaskGroups(experience, logged)
+
     def _reflector(self) -> Reflector | None:
         config = self.inputs.config
         actor = self.actor.for_reflection(config.rollout)
-        if self.frozen is not None:
-            return ModelReflector(dataclasses.replace(actor, sampler=self.frozen), is_policy=False)
-        if config.algorithm.name != "erl" or not config.algorithm.reflector_is_served:
-            return None
-        served = ServedReflector(config.algorithm, actor)
-        report_progress("asking the reflector's server")
-        self.ranks.on_first(served.check)
-        return served
+        if self.inputs.plan.job.has_frozen_reflector:
+            return ModelReflector(self._frozen(actor), is_policy=False)
+        served = config.algorithm.served_reflector if config.algorithm.name == "erl" else None
+        return ServedReflector(self._served(served, actor), actor) if served else None
+
+    def _frozen(self, actor: Actor) -> Actor:
+        """Where nothing is trained, the policy stays the starting model."""
+        return dataclasses.replace(actor, sampler=self.frozen or actor.sampler)
+
+    def _served(self, served: Served, actor: Actor) -> ServedModel:
+        model = ServedModel(served, actor)
+        report_progress(f"asking the {served.role}'s server")
+        self.ranks.on_first(model.check)
+        return model
 
     def play_evaluation(self, lessons: Lessons | None = None) -> Played:
         """First attempts at every evaluation task, with the weights that the sampler has. They read any `lessons`."""
@@ -115,9 +139,9 @@ def open_parts(
         policy = None if sampler is None else PausableSampler(sampler)
         frozen = None
         if inputs.plan.reflector_cache_tokens:
-            report_progress("loading the reflector")
+            report_progress("loading the starting model")
             frozen = PausableSampler(stack.enter_context(open_frozen(inputs.model, config, inputs.plan, ranks)))
-        agent = stack.enter_context(open_agents(pool))
+        agent = stack.enter_context(open_agents(pool, _log_agents(inputs, pool)))
         samples_elsewhere = inputs.plan.backend == "server" and frozen is None  # than on the learner's devices
         collector = Collector(
             ranks,
@@ -165,6 +189,12 @@ def _open_learner(parts: Parts, checkpoint: Checkpoint | None) -> contextlib.Abs
     return contextlib.closing(Learner(parts.inputs.model, config, parts.ranks, setup, folder))
 
 
+def _log_agents(inputs: Inputs, pool: EnvPool) -> dict[str, LogAgent]:
+    config = inputs.config
+    agent = LogAgent(pool, None if config.algorithm.lesson == "replace" else inputs.prompts.for_revision)
+    return {name: agent for name, source in config.env.sources.items() if source.name == "logs"}
+
+
 def _open_pool(inputs: Inputs) -> EnvPool:
     """The environments, ready for every task that the run may play."""
     for name, source in inputs.sources.items():
@@ -181,7 +211,7 @@ def _open_feed(parts: Parts[TrainingInputs], state: FeedState) -> Iterator[Feed[
     if not config.algorithm.supervised:
         weights = {name: source.weight for name, source in config.env.sources.items()}
         tasks = Schedule(inputs.rl_tasks, weights, per_step, config.seed)
-        yield Feed(tasks, TaskGroups(parts.experience), parts.collector, config, state)
+        yield Feed(tasks, parts.groups, parts.collector, config, state)
         return
     # SFT's collectors have no sampler, which is asleep between evaluations.
     with Collector(parts.ranks, concurrency=config.env.concurrency, should_stop=parts.should_stop) as collector:
@@ -213,7 +243,7 @@ def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks) -> Iterato
 
 
 def open_frozen(path: str, config: Config, plan: Plan, ranks: Ranks) -> contextlib.closing[Sampler]:
-    """A reflector's, through transformers whatever the policy's sampler is: vLLM takes one engine a process."""
+    """The starting model's, through transformers whatever the policy's sampler is: vLLM takes one engine a process."""
     return contextlib.closing(_transformers(path, config, ranks, plan.reflector_cache_tokens))
 
 

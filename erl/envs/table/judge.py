@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,10 +60,13 @@ class Judge:
         )
         require_key(self._server, f"{key}.key_variable", optional=options.key_variable == _KEY_VARIABLE)
 
-    def __call__(self, reply: str, task: Mapping[str, Any]) -> tuple[float, str]:
+    def __call__(
+        self, reply: str, task: Mapping[str, Any], evidence: Sequence[tuple[str, str]] = ()
+    ) -> tuple[float, str]:
+        """`evidence` is more material, as (tag, text)."""
         if not reply.strip():
             return 0.0, "The reply gave no answer."
-        material = _material(reply, task)
+        material = [*_material(reply, task), *evidence]
         # A reply cannot hold its own digest. So it can close no tag, and a score that is quoted from it is not read.
         seal = hashlib.sha256(repr(material).encode()).hexdigest()[:10]
         parts = [f"<{name}-{seal}>\n{inert(redact_known(text))}\n</{name}-{seal}>" for name, text in material]

@@ -88,8 +88,9 @@ class Job:
     @property
     def has_reference(self) -> bool:
         algorithm = self.config.algorithm
+        penalises = algorithm.kl > 0 and bool(self.config.env.played)
         teaches = algorithm.weights.teacher > 0 and algorithm.teacher == "frozen"
-        return self.learns and not algorithm.supervised and (algorithm.kl > 0 or teaches)
+        return self.learns and not algorithm.supervised and (penalises or teaches)
 
     @property
     def has_average(self) -> bool:
@@ -100,6 +101,12 @@ class Job:
     def has_frozen_reflector(self) -> bool:
         algorithm = self.config.algorithm
         return self.learns and algorithm.name == "erl" and algorithm.reflector == "frozen"
+
+    @property
+    def has_frozen_sampler(self) -> bool:
+        """Whether the starting model reflects or revises."""
+        revises = self.learns and self.config.revises and not self.config.algorithm.served_reviser
+        return self.has_frozen_reflector or revises
 
     @property
     def backend(self) -> str:

@@ -100,7 +100,7 @@ class Footprint:
 
     @property
     def reflector_cache_tokens(self) -> int:
-        """Of a frozen reflector, if there is one."""
+        """Of the starting model, if it reflects or revises."""
         return int(self._reflector_cache() // self._cache_of_one_token())
 
     def _cache(self) -> float:
@@ -112,7 +112,7 @@ class Footprint:
         return max(room - self._sampler(), self._cache_of_one_row())
 
     def _reflector_cache(self) -> float:
-        return max(2 * GB, self._cache_of_one_row()) if self.job.has_frozen_reflector else 0
+        return max(2 * GB, self._cache_of_one_row()) if self.job.has_frozen_sampler else 0
 
     def _always(self) -> dict[str, float]:
         job = self.job
@@ -142,7 +142,7 @@ class Footprint:
         return 4 * self.job.shape.parameters if self.job.has_average else 0
 
     def _reflector(self) -> float:
-        if not self.job.has_frozen_reflector:
+        if not self.job.has_frozen_sampler:
             return 0
         return self.job.width * self.job.shape.parameters + self._reflector_cache()
 
@@ -150,7 +150,7 @@ class Footprint:
         """The most that loading holds on the host, beyond what stays."""
         job = self.job
         shapes = [job.shape, *([job.teacher] if job.teacher else [])]
-        has_whole_copy = job.has_average or job.has_frozen_reflector or (job.samples_here and job.backend != "vllm")
+        has_whole_copy = job.has_average or job.has_frozen_sampler or (job.samples_here and job.backend != "vllm")
         if job.learns and not self.shards_weights:
             return 4 * max(shape.parameters for shape in shapes)
         if has_whole_copy:

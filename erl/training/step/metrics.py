@@ -43,13 +43,15 @@ def mean(values: Iterable[float]) -> float | None:
 
 
 def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metrics:
+    """Rates of success are the policy's own, so logged replies and their revisions are in none."""
+    own = [episode for episode in episodes if not episode.first.logged]
     played = [attempt for episode in episodes for attempt in episode.attempts]
     attempts = [attempt for attempt in played if attempt.end is not End.ERROR]
-    firsts = [episode.first for episode in episodes if episode.first.end is not End.ERROR]
-    last_rounds = [episode.rounds[-1] for episode in episodes if episode.rounds]
+    firsts = [episode.first for episode in own if episode.first.end is not End.ERROR]
+    last_rounds = [episode.rounds[-1] for episode in own if episode.rounds]
     retried = [round_ for round_ in last_rounds if round_.reward is not None]
     reflections = [reflection for episode in episodes for reflection in episode.reflections]
-    replies = [call.completion for attempt in attempts for call in attempt.calls]
+    replies = [call.completion for attempt in attempts if not attempt.logged for call in attempt.calls]
     reflected = [reflection.completion for reflection in reflections]
     replies_are_fixed = rollout.ignore_eos or rollout.max_turn_tokens == 1
     metrics = {
@@ -73,7 +75,18 @@ def episode_metrics(episodes: Sequence[Episode], rollout: RolloutConfig) -> Metr
     served = [reflection.served_tokens for reflection in reflections if reflection.served_tokens is not None]
     if served:
         metrics["tokens/reflector"] = sum(served)
-    return metrics | environment_metrics(firsts, "env")
+    return metrics | environment_metrics(firsts, "env") | _log_metrics(episodes)
+
+
+def _log_metrics(episodes: Sequence[Episode]) -> Metrics:
+    logged = [episode for episode in episodes if episode.first.logged and episode.first.calls]
+    revisions = [episode.attempts[-1] for episode in logged if episode.attempts[1:]]
+    if not logged:
+        return {}
+    return {
+        "logs/failed": mean(not episode.first.success for episode in logged),
+        "logs/revisions_kept": mean(each.success or each.unchecked for each in revisions if each.end is not End.ERROR),
+    }
 
 
 def lag_metrics(episodes: Sequence[Episode], version: int) -> Metrics:
