@@ -105,8 +105,9 @@ class LogAgent:
             completion = await actor.complete(prompt_ids, (*key, 0))
             reply = actor.chat.read(prompt_ids, completion, tools)
             calls = CallLog()
-            calls.add(prompt_ids, completion, reply, _rendered(actor, logged.prompt, tools) if lesson else None)
-            return replace(calls.calls[0], messages=tuple(informed), tools=tuple(tools))
+            lessonless_ids = _rendered(actor, logged.prompt, tools) if lesson else None
+            calls.add(prompt_ids, completion, reply, lessonless_ids, messages=informed, tools=tools)
+            return calls.calls[0]
 
         async def served() -> Call:
             assert writer is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -128,6 +129,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     digests = fingerprints(config, sources, chats)
     eval_digest = evaluation_digest(config, sources, eval_tasks) if eval_tasks else None
     expert_tasks, rl_tasks = _split_tasks(config, sources)
+    _note_unread_logs(config, rl_tasks)
     prompts = Prompts(config.algorithm)
     if resuming:
         check_resumable(config, digests)
@@ -326,6 +328,17 @@ def _split_tasks(config: Config, sources: dict[str, Source]) -> tuple[list[Task]
         )
     rest = tasks[demonstrated : demonstrated + practised]
     return tasks[:demonstrated], {name: [task for task in rest if task.source == name] for name in sources}
+
+
+def _note_unread_logs(config: Config, tasks: dict[str, list[Task]]) -> None:
+    """An environment's tasks are many draws of one thing, but each logged complaint may be the only one of its kind."""
+    logged = sum(len(tasks[name]) for name in config.env.logged)
+    drawn = config.train.steps * config.train.tasks_per_step
+    if drawn < logged:
+        log.warning(
+            f"This run reaches {drawn:,} of the {logged:,} logged replies at most. "
+            f"One pass over them takes train.steps={math.ceil(logged / config.train.tasks_per_step)}."
+        )
 
 
 def _expert_task_count(config: Config, available: int) -> int:

@@ -53,8 +53,8 @@ function historyNode({ history, messages }) {
 function attemptStage(title, attempt, credit, marked) {
   const failure = attempt.end === "error" ? "fault" : "failed";
   const tags = [
-    attempt.success ? tag("succeeded", "good") : tag(failure, "bad"),
-    tag(`reward ${attempt.reward}`),
+    attempt.unchecked ? tag("unchecked") : attempt.success ? tag("succeeded", "good") : tag(failure, "bad"),
+    !attempt.unchecked && tag(`reward ${attempt.reward}`),
     ENDS[attempt.end] && tag(ENDS[attempt.end]),
     ...attempt.metrics.map(([name, value]) => tag(`${name} ${value}`)),
     ...credit,
@@ -91,16 +91,17 @@ function retryStage(title, { retry, distilled }) {
 
 function trainingStages({ first, rounds, teacher }) {
   const credit = [...creditTags(first), teacher !== undefined && tag("taught")];
-  const opening = attemptStage("First attempt", first, credit, first.trained);
+  const [firstTitle, retryTitle] = first.logged ? ["Logged reply", "Revision"] : ["First attempt", "Retry"];
+  const opening = attemptStage(firstTitle, first, credit, first.trained);
   if (teacher) opening.append(folded("What the teacher read", observed(teacher)));
   if (!rounds.length) {
     const reason = first.success ? "None: the first attempt succeeded." : "None was written.";
-    return element("div.stages", opening, feedbackStage(first), emptyStage("Reflection", reason), retryStage("Retry", {}));
+    return element("div.stages", opening, feedbackStage(first), emptyStage("Reflection", reason), retryStage(retryTitle, {}));
   }
   const later = rounds.flatMap((round, index) => {
     const feedback = feedbackStage(index ? rounds[index - 1].retry : first);
     feedback.classList.add("opens-round");
-    return [feedback, lessonStage(round), retryStage(rounds.length > 1 ? `Retry ${index + 1}` : "Retry", round)];
+    return [feedback, lessonStage(round), retryStage(rounds.length > 1 ? `${retryTitle} ${index + 1}` : retryTitle, round)];
   });
   return element("div.stages", opening, later);
 }
@@ -131,7 +132,7 @@ const OUTCOMES = {
   any: () => true,
   "first attempt succeeded": ({ first }) => first.success,
   "retry succeeded": (episode) => retriesOf(episode).some(({ success }) => success),
-  "never succeeded": (episode) => !attemptsOf(episode).some(({ success }) => success),
+  "never succeeded": (episode) => !attemptsOf(episode).some(({ success, unchecked }) => success || unchecked),
   distilled: ({ rounds }) => rounds.some(({ distilled }) => distilled),
   truncated: (episode) => repliesOf(episode).some(({ cut }) => cut) || attemptsOf(episode).some(({ end }) => end in ENDS),
   "malformed reflection": (episode) => reflectionsOf(episode).some(({ malformed }) => malformed),

@@ -203,6 +203,7 @@ def _attempt(attempt: Stored, rules: _Rules) -> Record:
         **_credit(attempt),
         "reward": _figure(attempt["reward"]),
         "success": bool(attempt["success"]),
+        **{key: True for key in ("logged", "unchecked") if attempt.get(key)},
         "metrics": [[_text(name, _NAME_CHARACTERS), _figure(value)] for name, value in metrics],
         "messages": len(history),
         "history": [_message(message, rules) for message in history[-_MESSAGES:]],
