@@ -1,6 +1,5 @@
-# For logs whose replies are short. A small model that is asked for more rambles on, and its revision is cut off.
+# For short replies whose feedback says what was right. Asked for more, a small model rambles on until it is cut off.
 revision: |-
   {{ observation }}
 
-  Feedback on an earlier answer: {{ lesson }}
-  Give the corrected answer in one sentence.
+  Rewrite this feedback as the answer, in one sentence: {{ lesson }}

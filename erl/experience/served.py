@@ -93,7 +93,7 @@ class ServedModel:
 
 def _request(messages: Sequence[Message], tools: Tools) -> dict[str, Any]:
     """Earlier reasoning is left out, since many servers refuse its field."""
-    sent = []
+    sent: list[dict[str, Any]] = []
     for message in with_linked_calls(messages):
         fields = {name: value for name, value in message.items() if name in ("role", "content", "tool_call_id")}
         if "tool_calls" in message:
@@ -102,7 +102,10 @@ def _request(messages: Sequence[Message], tools: Tools) -> dict[str, Any]:
                 for call in message["tool_calls"]
             ]
         sent.append(fields)
-    request = {"messages": sent} | ({"tools": list(tools)} if tools else {})
+    functions = [{name: value for name, value in tool["function"].items() if value is not None} for tool in tools]
+    request = {"messages": sent}
+    if functions:
+        request["tools"] = [{"type": "function", "function": function} for function in functions]
     return map_text(lambda text: inert(redact_known(text)), request)
 
 
