@@ -145,7 +145,7 @@ async def _one_turn(actor: Actor, logged: LoggedTask, reply: Callable[[], Awaita
         with contextlib.suppress(TooLong):
             attempt = replace(attempt, calls=(await reply(),), end=End.DONE, history=tuple(history))
     except InputError as error:
-        return Attempt.fault(f"{logged.conversation.where}: {error}")
+        return Attempt.fault(f"{logged.where}: {error}")
     return attempt
 
 
@@ -196,7 +196,7 @@ def _for_grader(logged: LoggedTask, attempt: Attempt) -> dict[str, Any]:
     system, history = _split_system(logged.prompt)
     turns = [{"role": message["role"], "content": with_calls_as_text(message)} for message in history]
     task = {
-        **logged.conversation.columns,
+        **logged.conversation.columns_of(logged.turn),
         "system": system,
         "earlier_turns": turns[:-1],
         "prompt": turns[-1]["content"],
@@ -206,4 +206,4 @@ def _for_grader(logged: LoggedTask, attempt: Attempt) -> dict[str, Any]:
     }
     if attempt.logged:
         del task["logged_reply"]
-    return as_row(task, logged.conversation.where)
+    return as_row(task, logged.where)

@@ -50,6 +50,10 @@ class LoggedTask:
         return task.data["logged"]
 
     @property
+    def where(self) -> str:
+        return self.turn.where or self.conversation.where
+
+    @property
     def prompt(self) -> tuple[Message, ...]:
         return self.conversation.prompt(self.turn)
 
@@ -191,4 +195,4 @@ def _data(logged: LoggedTask) -> Mapping[str, Any]:
     conversation = logged.conversation
     is_first = logged.turn.index in (1, 2)  # after one message, and perhaps a system prompt
     question = conversation.messages[logged.turn.index - 1]["content"] if is_first else ""
-    return as_row({"logged": logged, "prompt": question}, conversation.where)
+    return as_row({"logged": logged, "prompt": question}, logged.where)

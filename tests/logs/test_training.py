@@ -284,8 +284,9 @@ def test_a_tools_error_is_mended_with_a_thought_and_a_call_under_lora(train, ser
     assert requests[-1]["tools"] == TOOLS
     asked, called, result = requests[-1]["messages"]
     assert "<|im_end|>" not in asked["content"]
-    assert called["tool_calls"] == call('{"look": true}')
-    assert result == {"role": "tool", "tool_call_id": "x1", "content": "A printer. Error: bad JSON"}
+    (earlier,) = called["tool_calls"]
+    assert earlier["function"] == {"name": "route", "arguments": '{"look": true}'}
+    assert result == {"role": "tool", "tool_call_id": earlier["id"], "content": "A printer. Error: bad JSON"}
     rows = {row.term: row for row in trained_rows}
     assert '{"look": true}' in tokenizer.decode(rows["keep"].targets)
     assert re.search(r'(?s)Quotes\..*</think>.*"to": "amber"', tokenizer.decode(rows["distill"].targets))
