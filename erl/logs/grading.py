@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from erl.envs.protocol import Env, Start, Step
+from erl.envs.runtime.batches import Submission
+from erl.envs.table.adapters import adapter_for
 from erl.envs.table.judge import Judge, JudgeOptions
-from erl.envs.table.suite import Reward, RewardOptions, load_reward
+from erl.envs.table.suite import Reward, RewardOptions
 from erl.errors import InputError
 from erl.system.progress import report_progress
+from erl.system.user_code import Extension
 
 _OF_THE_LOGGED_REPLY = (
     "{criteria} The reply has been given already. If what followed shows that it went wrong, it fails. "
@@ -58,11 +61,15 @@ class Graders:
         return Reward(functools.partial(_judged, judge), RewardOptions(), f"{self.key}.judge")
 
     def _of_new_replies(self) -> Reward:
-        if self.reward in (None, "judge"):
+        if self.reward is None or self.reward == "judge":
             return Reward(functools.partial(_judged, self._judge()), RewardOptions(), f"{self.key}.judge")
-        if ":" not in str(self.reward):
-            raise InputError(f"{self.key}.reward: logs have no gold answers. Name a function of yours, file.py:name.")
-        return load_reward(RewardOptions(self.reward), f"{self.key}.reward", self.judge, f"{self.key}.judge")
+        function = Extension(f"{self.key}.reward", self.reward)
+        if ":" not in self.reward:
+            raise InputError(f"{function.key}: logs have no gold answers. Name a function of yours, file.py:name.")
+        problem = "must be a function of two arguments, (reply, task)"
+        if adapter_for(function.load()):
+            raise function.misuse(problem)
+        return Reward(function.load_taking(2, problem), RewardOptions(), function.key)
 
     def _judge(self, criteria: str | None = None) -> Judge:
         return Judge(self.judge, criteria, f"{self.key}.judge")
@@ -90,4 +97,6 @@ class _Grading(Env):
         return Start()
 
     def step(self, text: str) -> Step:
-        return self._graders.for_task(self._task).score(text, self._task, self._timeout)
+        step = self._graders.for_task(self._task).score(text, Submission(self._task, text, ()), None, self._timeout)
+        assert step is not None  # only a reward for TRL may not apply
+        return step
