@@ -104,9 +104,9 @@ class Chat:
 
     def _may_rewrite(self, sampled: Sampled, messages: Sequence[Message], tools: Tools) -> bool:
         template = self._template
-        if not template.may_think:
-            return not self._only_appends(bool(tools), False)
         thoughts = [_thought(message) for message in messages]
+        if not template.may_think:  # a server leaves any thought in the reply's text, where no client drops it
+            return not self._only_appends(bool(tools), any(thoughts))
         had = [*map(_thought, sampled.messages), sampled.reply.reasoning]
         if thoughts[: len(had)] != had:  # the client dropped one
             return True

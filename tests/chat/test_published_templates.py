@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from erl.chat.chat import Sampled
 from erl.chat.messages import reply_message
 from erl.types import Completion, Reply, Stop, ToolCall
 from tests.chat import published
@@ -62,6 +63,21 @@ def test_a_demonstration_is_the_templates_own_rendering_and_reads_back_as_it_was
     name = file.removesuffix("_training")
     check_single_replies(chat, name)
     check_whole_chat(chat, name)
+
+
+@pytest.mark.parametrize("name", [name for name in published.NAMES if not name.endswith("_training")])
+def test_a_prompt_is_continued_only_where_a_server_would_write_the_same(name):
+    chat = published.chat(name)
+    for tools, replies in [((), [0, 1, 0]), (TOOLS, [2, 3, 1, 2])]:
+        messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+        for reply in (REPLIES[number] for number in replies):
+            message = reply_message(reply)
+            (shown,) = chat.demonstrated([*messages, message], [len(messages)], tools)
+            following = [*messages, message, *answers(message)]
+            if chat.rewritten(Sampled(messages, shown.ids, reply), following, tools) is None:
+                grown = shown.prompt_ids + shown.ids + chat.continuation(shown.ids, reply, answers(message), tools)
+                assert chat.tokenizer.decode(grown) == chat.tokenizer.decode(chat.render(following, tools))
+            messages = following
 
 
 def check_whole_chat(chat, name):

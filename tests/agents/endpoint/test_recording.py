@@ -170,7 +170,8 @@ def test_on_a_retry_the_model_sees_the_lesson_and_the_distilled_rows_do_not(agen
 def test_the_agent_cannot_tell_a_retry_from_a_first_attempt():
     def agent(llm):
         messages = [SYSTEM, {"role": "user", "content": "hi"}]
-        return client(llm).chat.completions.create(model="any", messages=messages).to_dict() | {"id": 0, "created": 0}
+        response = client(llm).chat.completions.create(model=llm.model, messages=messages).to_dict()
+        return response | {"id": 0, "created": 0, "model": 0}  # which are new in every attempt
 
     assert observe(agent, lesson=LESSON)[0] == observe(agent)[0]
 
