@@ -6,10 +6,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+import erl
+from erl.learning.learner import Learner
 from erl.logs.reading import ReadingOptions, read_logs
-from tests import needs
+from tests import needs, tiny
 from tests.logs import formats
-from tests.logs.formats import CHATS, save
+from tests.logs.formats import CHATS, FORMATS, chat, reply, save, system, user
 
 pytestmark = [needs.package("openai"), needs.package("opentelemetry")]
 
@@ -109,3 +111,35 @@ def test_real_spans_do_not_say_that_the_server_kept_the_history_so_the_user_is_t
     assert reasons[-2:] == ["the server kept its history, which the span does not hold"] * 2
     assert "If the agent sends previous_response_id" in caplog.text
     assert "The evaluation 'thumbs' is taken to say" in caplog.text
+
+
+def test_real_spans_train_the_rows_that_every_other_format_does(record, model, tmp_path, monkeypatch):
+    chats = [
+        chat(system("echo"), user("sun"), reply("b", label=False, feedback="wrong a")),
+        chat(user("moon"), reply("c", label=False), user("wrong b"), reply("b", label=True)),
+        chat(user("star"), reply("c", label=True)),
+    ]
+    trained = []
+    update = Learner.update
+
+    def recording(self, samples, *arguments):
+        trained[-1] += [(row.term, row.ids, row.positions.tolist(), row.advantages.tolist()) for row in samples]
+        return update(self, samples, *arguments)
+
+    monkeypatch.setattr(Learner, "update", recording)
+    files = [save(tmp_path / f"{written.__name__}.jsonl", written(chats)) for written in FORMATS]
+    for file in [*files, *record(list(formats.chat_completions(chats)))]:
+        trained.append([])
+        settings = [
+            f"model={{name: '{model}', dtype: float32}}",
+            f"env={{train: '{file}', options: {{held_out: 0}}}}",
+            "algorithm.prompts=bare",
+            "rollout={temperature: 1, max_turn_tokens: 60, max_reflection_tokens: 3, max_context_tokens: 128}",
+            "train={steps: 1, tasks_per_step: 4, warmup_steps: 0}",
+            f"run.dir={tmp_path / file.stem}",
+        ]
+        erl.train(erl.load_config("logs", settings))
+    assert all(rows == trained[0] for rows in trained)
+    assert {term for term, *_ in trained[0]} == {"keep", "distill"}
+    kept = [[tiny.WORDS[ids[at]] for at in positions] for term, ids, positions, _ in trained[0] if term == "keep"]
+    assert sorted(kept) == [["b", "<end>"], ["c", "<end>"]]
