@@ -38,8 +38,8 @@ def check_schemas(schemas: Sequence[Mapping[str, Any]]) -> None:
     if sum(map(_counted_items, _objects(schemas))) > MAX_ITEMS:
         raise BadSchema(f"its minItems and maxItems add up to more than {MAX_ITEMS:,}")
     for text in texts:
-        if error := _compiler_error(text):
-            raise BadSchema(error)
+        if reason := _compiler_error(text):
+            raise BadSchema(reason)
 
 
 def first_sentence(error: str) -> str:

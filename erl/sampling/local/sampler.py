@@ -149,7 +149,7 @@ class TransformersSampler(PumpedSampler):
 
 
 def _constrained(logits: torch.Tensor, batch: list[Generation]) -> torch.Tensor:
-    masks = [each.matcher and each.matcher.mask() for each in batch]
+    masks = [None if each.matcher is None else each.matcher.mask() for each in batch]
     return masked(logits.float(), ruled_out(stacked(masks, logits.device), logits.shape[1])) if any(masks) else logits
 
 
