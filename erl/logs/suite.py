@@ -143,7 +143,7 @@ class LogSuite(Suite[LogOptions]):
         else:
             conversations = list(filter(self._is_held_out, self._conversations))
             taken = {each.prompt_digest for each in self._turns_not_held_out()}
-        threads = defaultdict(list)
+        threads: dict[str, list[LoggedTask]] = defaultdict(list)
         for conversation in conversations:
             threads[conversation.thread] += _turns(conversation)
         chosen = []
