@@ -48,6 +48,7 @@ from erl.sft.demonstrations import Demonstration
 from erl.system.loops import run_to_end
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
+from erl.training.process import have_loaded
 from erl.training.step.guards import Guards
 from erl.training.step.trainer import Trainer
 from erl.types import Task
@@ -150,6 +151,8 @@ def open_parts(
             should_stop=should_stop,
             overlaps=not inputs.plan.job.evaluating and config.rollout.max_staleness > 0 and samples_elsewhere,
         )
+        if inputs.plan.job.evaluating:
+            have_loaded(inputs.plan)
         with collector:
             yield Parts(inputs, ranks, should_stop, chat, pool, agent, sampler, policy, frozen, collector)
 
@@ -162,6 +165,7 @@ def open_trainer(parts: Parts[TrainingInputs], checkpoint: Checkpoint | None) ->
     plan = inputs.plan
     feed_state = checkpoint.feed if checkpoint else None
     with _open_feed(parts, feed_state) as feed, _open_learner(parts, checkpoint) as learner:
+        have_loaded(plan)
         yield Trainer(
             config=config,
             context=plan.context,

@@ -50,14 +50,20 @@ def working(inputs: AnyInputs) -> Iterator[tuple[AnyInputs, Ranks]]:
         if ranks.size > 1:
             _require_same_rows(inputs, ranks)
         if ranks.device.type == "cpu":
-            if inputs.plan.shards_weights:  # gathered layers come and go, and would leave the heap full of holes
-                return_freed_memory()
-            else:
+            if inputs.plan.parameters < _TINY:
+                torch.set_num_threads(1)
                 keep_freed_memory()
-            torch.set_num_threads(1 if inputs.plan.parameters < _TINY else threads)
+            else:
+                return_freed_memory()  # what loading frees would leave the heap full of holes
         else:
             stack.enter_context(tuned_for_gpu(inputs.config.sampler.deterministic))
         yield dataclasses.replace(inputs, model=made(inputs.model, inputs.config.seed)), ranks
+
+
+def have_loaded(plan: Plan) -> None:
+    """From now on a CPU keeps what it frees, unless gathered layers come and go."""
+    if not plan.hardware.gpu and not plan.shards_weights:
+        keep_freed_memory()
 
 
 def _require_same_rows(inputs: Inputs, ranks: Ranks) -> None:

@@ -96,7 +96,7 @@ class Product:
             return self._multiply(rows)
         if rows is not self._rows:
             self._rows = rows
-            self._outputs = torch.split_with_sizes_copy(self._multiply(rows), self._heights, -1)
+            self._outputs = [part.contiguous() for part in self._multiply(rows).split_with_sizes(self._heights, -1)]
         output = self._outputs[index]
         if index == len(self.layers) - 1:
             self._rows = None
