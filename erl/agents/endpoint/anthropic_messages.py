@@ -279,8 +279,8 @@ def count_body(tokens: int) -> dict[str, Any]:
 def event_stream(response: Body, request: ChatRequest) -> str:
     """The reply is whole before the first event, so each of its parts is one delta."""
     ending = {"stop_reason": response["stop_reason"], "stop_sequence": response["stop_sequence"]}
-    begun = response | dict.fromkeys(ending) | {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
-    events = [
+    begun: Body = response | dict.fromkeys(ending) | {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
+    events: list[Body] = [
         {"type": "message_start", "message": begun},
         *(event | {"index": index} for index, block in enumerate(response["content"]) for event in _events(block)),
         {"type": "message_delta", "delta": ending, "usage": response["usage"]},

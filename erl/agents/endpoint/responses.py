@@ -62,7 +62,7 @@ _AS_WE_SAMPLE: dict[str, tuple[Any, ...]] = {
     "top_p": (1,),
     "truncation": ("disabled",),
 }
-_ECHOED = {  # what a response repeats of its request, with the defaults
+_ECHOED: Body = {  # what a response repeats of its request, with the defaults
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
@@ -298,8 +298,8 @@ def count_body(tokens: int) -> dict[str, Any]:
 
 def event_stream(response: Body, request: ChatRequest) -> str:
     """The reply is whole before the first event, so each of its parts is one delta."""
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    events = [
+    begun: Body = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    events: list[Body] = [
         {"type": "response.created", "response": begun},
         {"type": "response.in_progress", "response": begun},
         *(event | {"output_index": index} for index, item in enumerate(response["output"]) for event in _events(item)),
