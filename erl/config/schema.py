@@ -308,7 +308,9 @@ class SftConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int = setting(100, "Steps of collecting and updating.", free=True, at_least=1)
+    steps: int = setting(
+        100, "Steps of collecting and updating. On logs alone the default is one pass over them.", free=True, at_least=1
+    )
     max_tokens: int | None = setting(
         None, "End with the step that brings the sampled and trained tokens to this.", free=True, at_least=1
     )

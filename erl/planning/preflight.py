@@ -129,7 +129,7 @@ def read_for_training(config: Config, hardware: Hardware | None = None, *, resum
     digests = fingerprints(config, sources, chats)
     eval_digest = evaluation_digest(config, sources, eval_tasks) if eval_tasks else None
     expert_tasks, rl_tasks = _split_tasks(config, sources)
-    _note_unread_logs(config, rl_tasks)
+    config = _with_one_pass_over_logs(config, rl_tasks)
     prompts = Prompts(config.algorithm)
     if resuming:
         check_resumable(config, digests)
@@ -330,15 +330,13 @@ def _split_tasks(config: Config, sources: dict[str, Source]) -> tuple[list[Task]
     return tasks[:demonstrated], {name: [task for task in rest if task.source == name] for name in sources}
 
 
-def _note_unread_logs(config: Config, tasks: dict[str, list[Task]]) -> None:
-    """An environment's tasks are many draws of one thing, but each logged complaint may be the only one of its kind."""
-    logged = sum(len(tasks[name]) for name in config.env.logged)
-    drawn = config.train.steps * config.train.tasks_per_step
-    if drawn < logged:
-        log.warning(
-            f"This run reaches {drawn:,} of the {logged:,} logged replies at most. "
-            f"One pass over them takes train.steps={math.ceil(logged / config.train.tasks_per_step)}."
-        )
+def _with_one_pass_over_logs(config: Config, tasks: dict[str, list[Task]]) -> Config:
+    """Unless the command sets the steps. Each logged complaint may be the only one of its kind."""
+    is_unsaid = command_of(config).unsaid.get("train", {}).get("steps") == config.train.steps
+    if config.env.played or config.algorithm.supervised or not is_unsaid:
+        return config
+    steps = math.ceil(sum(map(len, tasks.values())) / config.train.tasks_per_step)
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, steps=steps))
 
 
 def _expert_task_count(config: Config, available: int) -> int:

@@ -18,6 +18,7 @@ from erl.credit.terms import assign_credit, make_rows
 from erl.envs.catalog import load_sources
 from erl.learning.learner import Learner
 from erl.logs.suite import LoggedTask
+from erl.planning.preflight import read_for_training
 from erl.runs.history import read_episodes, read_metrics
 from erl.types import Hint
 from tests import made, needs, tiny
@@ -308,6 +309,16 @@ def test_a_resumed_run_is_the_same_run_and_other_logs_are_refused(train):
     changed = [chat("sun", "b", "wrong c", label=False), *complaints()[1:]]
     with pytest.raises(erl.InputError, match=r"env\.train"):
         train(changed, *shape, "train.steps=4")
+
+
+def test_a_run_makes_one_pass_over_the_logs_unless_it_is_given_its_steps(settings):
+    given = [each for each in settings(complaints() * 3) if not each.startswith("train=")] + ["train.tasks_per_step=2"]
+    run = erl.train(erl.load_config("logs", given))
+    assert len(read_metrics(run)) == 5
+    assert len({each["task"] for step in range(1, 6) for each in read_episodes(run, step)}) == 9
+    assert len(read_metrics(erl.train(erl.load_config("logs", given)))) == 5
+    longer = erl.load_config("logs", [*given, "train.steps=100"])
+    assert read_for_training(longer, resuming=False).config.train.steps == 100
 
 
 def test_two_ranks_train_what_one_does(train, settings, tmp_path):
