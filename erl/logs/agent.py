@@ -70,7 +70,8 @@ class LogAgent:
             return attempt
         logged = LoggedTask.of(task)
         reply = attempt.calls[0].reply
-        if wording(reply_message(reply)) in {wording(logged.reply), *logged.rejected}:
+        said = wording(reply_message(reply))
+        if said == wording(logged.reply) or said in logged.rejected:
             return replace(attempt, feedback="The reply repeats one that failed.")
         if flaw := _flaw(reply, logged.conversation.tools):
             return replace(attempt, feedback=flaw)

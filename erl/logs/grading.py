@@ -93,6 +93,8 @@ class _Grading(Env):
         self._timeout = timeout
 
     def reset(self, task: Mapping[str, Any]) -> Start:
+        if "feedback" not in task:  # the task itself, and not what `LogAgent` shows of it
+            raise InputError("Logs have no environment to play. `erl-data check` shows their turns.")
         self._task = task
         return Start()
 

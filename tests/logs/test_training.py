@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import erl
-from erl.cli import evaluate
+from erl.cli import evaluate, play
 from erl.credit.terms import assign_credit, make_rows
 from erl.envs.catalog import load_sources
 from erl.learning.learner import Learner
@@ -319,6 +319,11 @@ def test_a_run_makes_one_pass_over_the_logs_unless_it_is_given_its_steps(setting
     assert len(read_metrics(erl.train(erl.load_config("logs", given)))) == 5
     longer = erl.load_config("logs", [*given, "train.steps=100"])
     assert read_for_training(longer, resuming=False).config.train.steps == 100
+
+
+def test_logs_cannot_be_played(settings, capsys):
+    assert play.main(["logs", *settings(complaints())])
+    assert "no environment to play" in capsys.readouterr().err
 
 
 def test_two_ranks_train_what_one_does(train, settings, tmp_path):

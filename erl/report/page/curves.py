@@ -98,6 +98,7 @@ def _health(present: Sequence[str]) -> list[Chart]:
         Chart("health", "Learning rate", {"learning_rate": "rate"}, note="The policy's."),
         Chart("health", "Turns", {"episodes/turns": "turns"}, note="In a first attempt."),
         Chart("health", "Retries begun afresh", _family(present, "replay/(unnamed|abandoned)"), "share"),
+        Chart("health", "Logs", {"logs/failed": "logged failures", "logs/revisions_kept": "revisions kept"}, "share"),
         Chart("health", "Critic", critic),
         Chart("health", "Evaluation pass@k", _family(present, r"eval/(pass@\d+)"), "share"),
     ]

@@ -141,6 +141,15 @@ def test_an_episode_has_its_stages_side_by_side_with_only_trained_tokens_marked(
     assert "the first attempt succeeded" in stages.nth(2).inner_text()
 
 
+def test_a_logged_reply_stands_beside_its_feedback_and_a_revision_that_claims_no_success(show, tmp_path):
+    first = attempt(logged=True, trained=False, advantage=None, feedback="No, go right.")
+    second = attempt("Right", unchecked=True, trained=False, advantage=None)
+    logged = episode(first=first, second=second, reflection=None, lesson="No, go right.", distilled=True)
+    page = show(write_run(tmp_path / "run", steps(1), {1: [logged]}))
+    assert page.locator("#episode h3").all_inner_texts() == ["Logged reply", "Feedback", "Lesson", "Revision"]
+    assert page.locator("#episode .stage").last.locator(".tag").all_inner_texts() == ["unchecked", "distilled"]
+
+
 def test_a_replayed_turn_is_not_marked_as_trained_and_the_teachers_note_is_shown(show, tmp_path):
     resumed = attempt("Right", success=True)
     resumed["turns"].insert(0, resumed["turns"][0] | {"text": "Up", "replayed": True})
