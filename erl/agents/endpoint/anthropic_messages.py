@@ -41,6 +41,7 @@ _BILLING = "x-anthropic-billing-header"  # opens a block of Claude Code's that c
 _UNPARSED = "unparsed"  # a call's input must be an object, so text that is none goes under this key
 
 _UNSUPPORTED = ("container", "mcp_servers")
+_NO_THREADS = "thread_unsupported_request"  # on this code Anthropic's client goes on with whole histories
 _FOLLOWED = {"system", "messages", "tools", "tool_choice.type", "tool_choice.name", "output_config.format"}
 _FOLLOWED |= {"output_format", "max_tokens", "stop_sequences", "stream"}
 _NO_EFFECT = {"model", "metadata", "cache_control", "service_tier", "inference_geo", "speed"}
@@ -53,6 +54,8 @@ def read_request(body: Body) -> ChatRequest:
     for name in _UNSUPPORTED:
         if body.get(name):
             raise Refusal(f"{name} is not supported. No tool is hosted here, so have the agent run its own.", name)
+    if body.get("thread"):
+        raise Refusal("thread is not supported. Send the whole history with each request.", "thread", code=_NO_THREADS)
     messages = read_messages(body)
     if not body["messages"] or not messages:
         raise Refusal("messages must hold at least one message.", "messages")
@@ -308,7 +311,9 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
     message = refusal.message
     if refusal.code == "context_length_exceeded":  # this API has no codes, so harnesses look for these words
         message = f"prompt is too long: {message}"
-    error = {"type": _ERROR_TYPES.get(refusal.status, "invalid_request_error"), "message": message}
+    error: Body = {"type": _ERROR_TYPES.get(refusal.status, "invalid_request_error"), "message": message}
+    if refusal.code == _NO_THREADS:
+        error["details"] = {"error_code": _NO_THREADS}
     return {"type": "error", "error": error, "request_id": None}
 
 

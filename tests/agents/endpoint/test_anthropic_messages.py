@@ -133,6 +133,22 @@ def test_a_malformed_or_unsupported_request_gets_400_and_names_its_field():
     assert found == [(400, "invalid_request_error", field) for _, field in REFUSED]
 
 
+def test_the_tool_runner_is_told_that_there_are_no_threads_and_sends_its_whole_history():
+    @anthropic.beta_tool
+    def look(at: str) -> str:
+        """Look."""
+        return "bright"
+
+    def run(llm):
+        messages = anthropic_client(llm).beta.messages
+        return messages.tool_runner(model=llm.model, max_tokens=999, tools=[look], messages=HI).until_done()
+
+    sampler = Scripted(call(), "Done.")
+    _, attempt = observe(run, sampler)
+    assert [each.row for each in attempt.calls] == [0, 0]
+    assert sampler.prompts[1] == f"{sampler.prompts[0]}{call()}<e><s>tool:bright<e><s>assistant:"
+
+
 FORMAT = {"type": "json_schema", "schema": {"enum": [1]}}
 
 
