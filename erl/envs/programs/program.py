@@ -30,6 +30,7 @@ HOST = "127.0.0.1"
 _MAX_CHARACTERS = 50_000  # of each text that an agent returns
 _FIELDS = {"reward", "feedback", "success", "metrics", "fault"}
 _KEPT_BYTES = 2**20  # of the end of each output
+_CONFIGURED_ELSEWHERE = ("dspy.settings can only be changed by", "dspy.configure(...) can only be called from")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,11 @@ class AgentFunction:
         except SignalUse as error:
             raise InputError(f"{self.key}: {error}. Set {self.source_key}.run_in=process.") from None
         except BaseException as error:
+            if isinstance(error, RuntimeError) and str(error).startswith(_CONFIGURED_ELSEWHERE):
+                raise InputError(
+                    f"{self.key}: dspy.configure sets one model for the whole process, and each attempt has its own. "
+                    f"Use `with dspy.context(lm=...)`, or set {self.source_key}.run_in=process."
+                ) from None
             return crash_of(error)
         return checked_reward(result, f"{self.key}: {self.reference}", _MAX_CHARACTERS)
 

@@ -19,12 +19,14 @@ from erl.types import Crash, Task
 _DEFAULT_PROCESSES = 64  # they mostly wait for the sampler, so it is memory that bounds them and not the cores
 _END_SECONDS = 10.0
 
-# Frameworks that send their makers a run's prompts or tasks unless they are told not to.
+# Frameworks that send their makers a run's prompts or tasks, or call home from each process, unless told not to.
 _NO_TRACING = {
     "OPENAI_AGENTS_DISABLE_TRACING": "true",  # the OpenAI Agents SDK, for Python and for JavaScript
     "ANONYMIZED_TELEMETRY": "false",  # browser-use
     "CREWAI_DISABLE_TELEMETRY": "true",
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "true",  # the table of prices, of LiteLLM and DSPy
 }
 
 
