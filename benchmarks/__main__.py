@@ -35,6 +35,8 @@ NAMES = [
     "studies/frozenlake",
     "studies/pretrained",
     "studies/density",
+    "studies/guard",
+    "studies/order",
 ]
 
 

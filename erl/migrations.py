@@ -15,6 +15,7 @@ Stored = Mapping[str, Any]
 SETTINGS_BEFORE_THEIR_KEYS = {
     "algorithm": {"distill_when": "rewarded"},
     "model": {"history": "sampled"},
+    "train": {"guard": False},
 }
 
 _UNKNOWN_DIGEST = 0

@@ -32,3 +32,10 @@ class Echo(erl.Env):
 
     def expert(self):
         return [ANSWERS[word] for word in self.shown]
+
+
+class Gift(Echo):
+    """Any reply wins, unless the task begins with the sun."""
+
+    def step(self, text):
+        return super().step(text) if self.shown[0] == "sun" else erl.Step("over", 1.0, True)

@@ -21,7 +21,7 @@ SHORT = [
     "env.name=tests.family_runs:Coin",
     "sampler.deterministic=true",
     "rollout={group_size: 4, temperature: 1}",
-    "train={tasks_per_step: 3, micro_batch_tokens: 40, learning_rate: 0.01, weight_decay: 0}",
+    "train={tasks_per_step: 3, micro_batch_tokens: 40, learning_rate: 0.01, guard: false, weight_decay: 0}",
     "run={checkpoint_every: 1, keep_checkpoints: 2}",
 ]
 

@@ -33,7 +33,7 @@ def job(estimator, dense, seed):
         f"env={{train: {FOLDER}/train.jsonl, eval: {FOLDER}/eval.jsonl}}",
         f"algorithm={{name: rl, estimator: {estimator}}}",
         "rollout.group_size=10",
-        f"train.steps={STEPS}",
+        f"train={{steps: {STEPS}, guard: false}}",  # a sparse reward may give no gradient for long
         f"eval={{every: 5, stop_at: {GOAL}}}",
     ]
     return f"density/{estimator}-{dense}-{seed}", "demo", settings

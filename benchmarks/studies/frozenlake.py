@@ -28,7 +28,10 @@ SETTINGS = [
     f"algorithm.prompts={Path(__file__).with_name('lake_prompts.yaml')}",
     "eval={every: 50, samples: 2, stop_at: null}",
 ]
-METHODS = {"ERL": ["train.steps=400"], "GRPO": ["train.steps=400", "algorithm.name=rl", "rollout.group_size=10"]}
+METHODS = {
+    "ERL": ["train.steps=400"],
+    "GRPO": ["train={steps: 400, guard: false}", "algorithm.name=rl", "rollout.group_size=10"],
+}
 
 
 def teach(folder):

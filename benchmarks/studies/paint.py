@@ -42,7 +42,7 @@ class Method:
 def baseline(name, estimator, rate, own_keys):
     settings = {RATE: rate, TASKS: 8, GROUP: 10} | {key: values[0] for key, values in own_keys.items()}
     choices = own_keys | {RATE: (5e-4, 1e-3, 2e-3, 4e-3), TASKS: (4, 8, 16), GROUP: (5, 10, 20)}
-    fixed = ("algorithm.name=rl", f"algorithm.estimator={estimator}")
+    fixed = ("algorithm.name=rl", f"algorithm.estimator={estimator}", "train.guard=false")  # it may wait long for a win
     return Method(name, "demo", fixed, settings, choices, checked_every=4800)
 
 

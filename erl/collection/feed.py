@@ -65,6 +65,8 @@ class Feed(Generic[T]):
         self._collector = collector
         self._config = config
         self._untrained = _untrained_in(state, schedule.per_step)
+        if state and "order" in state:
+            schedule.restore(state["order"])
         self._open: dict[int, tuple[Draw, _Cohort]] = {}  # by the collector's number, oldest first
         self.fresh: list[Sample] = []  # where the last batch may be stale, a few replies that are not
 
@@ -87,8 +89,14 @@ class Feed(Generic[T]):
         self._collector.pause()
 
     def state(self) -> FeedState:
-        """JSON data for a checkpoint: the batch that is begun and not trained. None where the step says all."""
-        return {"format": FORMAT, "untrained": [list(draw) for draw in self._untrained]} if self._untrained else None
+        """JSON data for a checkpoint: the batch that is begun and not trained, and what the schedule has learned.
+
+        None where the step says all.
+        """
+        state = {"format": FORMAT, "untrained": [list(draw) for draw in self._untrained]}
+        if order := self._schedule.state():
+            return state | {"order": order}
+        return state if self._untrained else None
 
     def _draws_of(self, step: int) -> list[Draw]:
         return [Draw(step, slot) for slot in range(self._schedule.per_step)]
@@ -112,12 +120,14 @@ class Feed(Generic[T]):
         for slot, (number, results) in enumerate(taken.items()):
             episodes = [replace(episode, slot=slot) for result in results for episode in result]
             _, cohort = self._open.pop(number)
+            self._schedule.observe(episodes)
             cohort.episodes += episodes
             batch += episodes
             cohorts.append(cohort)
         for cohort in dict.fromkeys(cohorts):
             self._check_faults(cohort)
         self._untrained = [draw for draw, _ in self._open.values()]
+        self._schedule.keep_only({draw.step for draw in self._untrained})
         return batch
 
     def _check_faults(self, cohort: _Cohort) -> None:

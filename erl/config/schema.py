@@ -318,11 +318,17 @@ class TrainConfig:
         None, "The same for the steps' time. Loading and evaluating do not count.", free=True, above=0
     )
     tasks_per_step: int = setting(64, "Tasks in a step, over all ranks.", at_least=1)
+    task_order: Literal["shuffled", "adaptive"] = setting(
+        "shuffled", "`adaptive` seldom draws a task that is always won, or long lost by first attempts and retries."
+    )
     learning_rate: float = setting(1e-6, "AdamW's rate at the end of the warm-up.", above=0)
     schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the rate falls from there, towards 0 at `train.steps`."
     )
     warmup_steps: int = setting(0, "Steps over which the rate rises.", at_least=0)
+    guard: bool = setting(
+        True, "Take back an update that wrecks the policy and lower the rate; end a run with no gradient.", free=True
+    )
     weight_decay: float = setting(0.0, "AdamW's decay.", at_least=0)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm; 0 never clips.", at_least=0)
     updates_per_step: int = setting(1, "Optimiser steps on each batch.", at_least=1)

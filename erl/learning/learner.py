@@ -22,7 +22,7 @@ from erl.learning.losses import Loss, policy_loss, value_loss
 from erl.learning.networks import Critic, Policy, recompute_layers
 from erl.learning.optimizer import Optimizer, Values
 from erl.learning.packing import Packing
-from erl.learning.passes import Passes, first_targets
+from erl.learning.passes import Passes, by_sample, first_targets
 from erl.learning.teachers import AnotherModel, MovingAverage, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
 from erl.models.fast_path import checked_varlen_width, enable_fast_path
@@ -54,6 +54,7 @@ class Update:
     grad_norm: float  # before clipping; not finite if the step was dropped
     sums: Counter[str]  # of `Loss.sums` over all ranks
     first_weights: np.ndarray  # [samples] `Loss.weights` at each sample's first target
+    outputs: list[np.ndarray]  # the network's first at each sample's targets, before the step
     total_tokens: int
     computed_tokens: int
 
@@ -117,6 +118,10 @@ class Learner:
     def update(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
         return self._update(self.optimizers["policy"], policy_loss, samples, tokens, rate)
 
+    def shorten_update(self, rate: float) -> None:
+        """Make the policy's last update one of this lower rate."""
+        self.optimizers["policy"].shorten(rate)
+
     def update_critic(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
         return self._update(self.optimizers["critic"], value_loss, samples, tokens, rate)
 
@@ -177,23 +182,27 @@ class Learner:
         assignment = self._passes.assign(samples)
         sums: Counter[str] = Counter()
         weights = np.zeros(len(samples))
+        own: dict[int, np.ndarray] = {}
         casts = self._config.train.cast_once and self._dtype != torch.float32 and self._setup.zero_stage != 3
         with cast_once(optimizer.network, self._dtype) if casts else contextlib.nullcontext():
             for rows, batch, last in self._passes.own("updating", assignment, samples):
                 with fusing(self._passes.fused):
-                    loss = loss_of(batch, self._config.algorithm, *optimizer.forward(batch))
+                    outputs = optimizer.forward(batch)
+                    loss = loss_of(batch, self._config.algorithm, *outputs)
                     optimizer.backward(loss.total / tokens, last)
                 if rows:
                     values = torch.stack([value.float() for value in loss.sums.values()]).tolist()
                     sums.update(dict(zip(loss.sums, values, strict=True)))
                     weights[[row.index for row in rows]] = loss.weights.cpu().numpy()[first_targets(batch)]
+                    own |= by_sample(outputs[0], rows, batch)
         norm = optimizer.step(rate)
         parts = self._ranks.gather((sums, weights))
         sums = Counter()
         for part, _ in parts:
             sums.update(part)
         weights = np.sum([part for _, part in parts], 0)
-        return Update(norm, sums, weights, assignment.total_tokens, assignment.computed_tokens)
+        scores = self._passes.gathered(own, samples)
+        return Update(norm, sums, weights, scores, assignment.total_tokens, assignment.computed_tokens)
 
     def _make_passes(self) -> Passes:
         train = self._config.train

@@ -16,6 +16,7 @@ from erl.models.weights.shards import Shard, StoredTensors
 from erl.models.weights.starting_weights import StartingWeights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_CHUNK = 1 << 22  # elements whose step is computed again at once
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Optimizer:
         self.steps = 0  # that were applied
         self.begun = 0  # steps that may have moved the weights, even if they failed half-way
         self._max_norm = config.max_grad_norm
+        self._passed_over: set[Tensor] = set()  # by the last step, as they had no gradient
         self.forward: Any = self._place(values, config, device)
         if moments:  # now, and not amid the first update's freed activations, which would fragment memory
             self._allocate_moments()
@@ -90,9 +92,31 @@ class Optimizer:
         if norm.isfinite():
             if 0 < self._max_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm, foreach=True)
+            self._passed_over = {each for each in parameters if each.grad is None}
             self._adam.step()
         self._adam.zero_grad()
         return norm.item()
+
+    @torch.no_grad()
+    def shorten(self, learning_rate: float) -> None:
+        """Make the last step one of this lower rate, up to rounding. With 0 the weights are what they were.
+
+        The moments do not depend on the rate, and the step follows from them, so no copy of the weights is needed.
+        """
+        (group,) = self._adam.param_groups
+        taken = group["lr"]
+        first_beta, second_beta = group["betas"]
+        kept = (1 - learning_rate * group["weight_decay"]) / (1 - taken * group["weight_decay"])
+        for parameter in self._stepped():
+            if parameter in self._passed_over:
+                continue
+            state = self._adam.state[parameter]
+            steps = state["step"].item()
+            tensors = (parameter, *(state[name] for name in MOMENTS))
+            for weights, first, second in zip(*(each.view(-1).split(_CHUNK) for each in tensors), strict=True):
+                size = (second / (1 - second_beta**steps)).sqrt_().add_(group["eps"])
+                weights.mul_(kept).addcdiv_(first, size, value=(kept * taken - learning_rate) / (1 - first_beta**steps))
+        group["lr"] = learning_rate
 
     def whole(self, parameter: Tensor) -> Tensor:
         """A parameter in its full shape, valid until the next step. Every rank must ask in the same order."""

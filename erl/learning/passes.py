@@ -37,8 +37,11 @@ class Passes:
         own: dict[int, np.ndarray] = {}
         for rows, batch, _ in self.own("scoring", self.assign(samples), samples):
             with fusing(self.fused):
-                scores = np.split(network(batch)[0].double().cpu().numpy(), first_targets(batch)[1:])
-            own.update(zip((row.index for row in rows), scores, strict=False))
+                own |= by_sample(network(batch)[0], rows, batch)
+        return self.gathered(own, samples)
+
+    def gathered(self, own: dict[int, np.ndarray], samples: Sequence[Sample]) -> list[np.ndarray]:
+        """An array for every sample, from those that each rank has."""
         scored = {index: scores for part in self.ranks.gather(own) for index, scores in part.items()}
         return [scored.get(index, np.zeros(0)) for index in range(len(samples))]
 
@@ -61,6 +64,12 @@ class Passes:
                 rows, samples, self.packing, self.ranks.device, self.long_after, self.varlen_width, self.grammars
             )
             yield rows, batch, number == len(own)
+
+
+def by_sample(output: torch.Tensor, rows: Sequence[Row], batch: Batch) -> dict[int, np.ndarray]:
+    """An output with an entry for each target, by the index of its sample."""
+    parts = np.split(output.detach().double().cpu().numpy(), first_targets(batch)[1:])
+    return dict(zip((row.index for row in rows), parts, strict=False))
 
 
 def first_targets(batch: Batch) -> np.ndarray:

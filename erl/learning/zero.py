@@ -90,6 +90,19 @@ class ZeroOptimizer(Optimizer):
         self._engine.step()  # skips the step if the norm is not finite
         return float("inf") if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
+    def shorten(self, learning_rate: float) -> None:
+        """Each rank changes its own part, and then hands it on as DeepSpeed's step does."""
+        zero = self._engine.optimizer
+        if self._stage == 3:
+            self._engine.empty_partition_cache()
+        super().shorten(learning_rate)
+        if self._stage == 3:
+            for group in range(len(self._stepped())):
+                zero._reassign_or_swap_out_partitioned_parameters(group)
+            zero._post_step(set())
+        elif self._stage:
+            zero.update_lp_params()
+
     def whole(self, parameter: Tensor) -> Tensor:
         if self._stage < 3 or not isinstance(parameter, nn.Parameter):  # buffers are whole on every rank
             return parameter.detach()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from erl.config.changes import differences
 from erl.config.schema import Config
 from erl.errors import InputError
 from erl.runs.checkpoints import Checkpoints, has_critic
-from erl.runs.endings import Tally, ending_after
+from erl.runs.endings import Idle, Tally, ending_after
 from erl.runs.history import SFT_STAGE, is_run, read_metrics, step_of
 from erl.runs.scores import marked_if_changed
 from erl.runs.settings import stored_config
@@ -35,7 +35,7 @@ def find_branch(config: Config, needs_critic: bool, eval_digest: int | None) -> 
     stored = stored_config(parent)
     _check_settings(stored, config, parent)
     history = marked_if_changed(read_metrics(parent), stored, config)
-    _check_unfinished(config, Tally.of(history, eval_digest), step)
+    _check_unfinished(config, replace(Tally.of(history, eval_digest), idle=Idle()), step)
     if needs_critic and not has_critic(checkpoint):
         raise InputError(
             f"run.start_from: {checkpoint} has no critic for this algorithm.estimator. To start from its model alone, "

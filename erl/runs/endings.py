@@ -10,6 +10,12 @@ from dataclasses import dataclass, field, replace
 from erl.config.schema import Config
 from erl.runs.scores import Record, success_by_step
 
+MOSTLY_WON = 0.8  # from this success on, groups with no signal mean that little is left to learn
+
+# Steps with no gradient that end a run: half of `train.steps`, within these. A sparse reward may take long to find.
+_FEWEST_IDLE = 20
+_MOST_IDLE = 1000
+
 
 class Reason(enum.StrEnum):
     """As run.json has it."""
@@ -19,9 +25,33 @@ class Reason(enum.StrEnum):
     TOKENS = "tokens"
     SECONDS = "seconds"
     PATIENCE = "patience"
+    SOLVED = "solved"
+    NO_GRADIENT = "no_gradient"
     CALLBACK = "callback"
     STOPPED = "stopped"
     FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Idle:
+    """The latest steps in a row that learned nothing from their episodes."""
+
+    steps: int = 0
+    success: float = 0.0  # summed over them
+    updates: int = 0  # which had only a penalty or a bonus to follow
+    non_finite: int = 0
+
+    def after_step(self, metrics: Record) -> Idle:
+        shares = [share for key, share in metrics.items() if key.startswith("no_signal/")]
+        has_signal = metrics.get("updates/done") and not (shares and min(shares) == 1)
+        if has_signal or not metrics.get("learning_rate"):  # with no rate, the policy is meant to stand still
+            return Idle()
+        return Idle(
+            self.steps + 1,
+            self.success + (metrics.get("success/first") or 0),
+            self.updates + (metrics.get("updates/done") or 0),
+            self.non_finite + (metrics.get("updates/non_finite") or 0),
+        )
 
 
 @dataclass(frozen=True)
@@ -31,14 +61,19 @@ class Tally:
     tokens: int = 0
     seconds: float = 0.0
     scores: Mapping[int, float] = field(default_factory=dict)  # `eval/success` by step, of today's evaluation tasks
+    idle: Idle = Idle()
 
     @classmethod
-    def of(cls, metrics: Sequence[Record], eval_digest: int | None) -> Tally:
-        return functools.reduce(cls.after_step, metrics, cls(scores=success_by_step(metrics, eval_digest)))
+    def of(cls, metrics: Sequence[Record], eval_digest: int | None, branched_at: int = 0) -> Tally:
+        """A branch may have what its parent lacked for a gradient, so only its own steps count as idle."""
+        tally = functools.reduce(cls.after_step, metrics, cls(scores=success_by_step(metrics, eval_digest)))
+        own = [record for record in metrics if record["step"] > branched_at]
+        return replace(tally, idle=functools.reduce(Idle.after_step, own, Idle()))
 
     def after_step(self, metrics: Record) -> Tally:
         tokens = (metrics.get("tokens/sampled") or 0) + (metrics.get("tokens/trained") or 0)
-        return replace(self, tokens=self.tokens + tokens, seconds=self.seconds + (metrics.get("time/step") or 0))
+        seconds = metrics.get("time/step") or 0
+        return Tally(self.tokens + tokens, self.seconds + seconds, self.scores, self.idle.after_step(metrics))
 
     def after_evaluation(self, step: int, success: float | None) -> Tally:
         return self if success is None else replace(self, scores={**self.scores, step: success})
@@ -52,8 +87,13 @@ class Tally:
 @dataclass(frozen=True)
 class Ending:
     reason: Reason
-    key: str  # the setting to raise, for the run to go on
+    key: str  # the setting to change, for the run to go on
     why: str  # follows the run's name
+    remedy: str = ""  # where the ending is a failure
+
+    @property
+    def way_on(self) -> str:
+        return "Set train.guard=false" if self.key == "train.guard" else f"Raise {self.key}"
 
 
 def ending_after(step: int, tally: Tally, config: Config) -> Ending | None:
@@ -88,4 +128,22 @@ def budget_spent(step: int, tally: Tally, config: Config) -> Ending | None:
     if train.max_seconds is not None and tally.seconds >= train.max_seconds:
         why = f"has spent train.max_seconds={train.max_seconds:g}, with {tally.seconds:,.1f} by step {step}"
         return Ending(Reason.SECONDS, "train.max_seconds", why)
-    return None
+    return _idle_too_long(tally.idle, config) if train.guard else None
+
+
+def _idle_too_long(idle: Idle, config: Config) -> Ending | None:
+    if idle.steps < min(max(config.train.steps // 2, _FEWEST_IDLE), _MOST_IDLE):
+        return None
+    if idle.updates and (config.algorithm.entropy_bonus or config.algorithm.loss_is_users):  # these need no advantage
+        return None
+    success = idle.success / idle.steps
+    why = f"has had no gradient for {idle.steps} steps"
+    if idle.non_finite:
+        remedy = "Look for huge rewards, and then try a lower train.learning_rate or model.dtype=float32."
+        return Ending(Reason.NO_GRADIENT, "train.guard", f"{why}, as its gradients were not finite", remedy)
+    if success >= MOSTLY_WON:
+        why = f"has little left to learn: it won {success:.0%} of its attempts in {idle.steps} steps with no gradient"
+        return Ending(Reason.SOLVED, "train.guard", why)
+    cause = f"it won {success:.0%} of its attempts" if success else "no attempt won"
+    remedy = "Read some episodes. Try a larger rollout.group_size, a denser reward, easier tasks, or sft.steps."
+    return Ending(Reason.NO_GRADIENT, "train.guard", f"{why}: {cause}, and none stood out in its group", remedy)

@@ -264,7 +264,8 @@ class RunFolder:
     @_on_first
     def tally(self) -> Tally:
         """With the scores of the tasks that this start evaluates."""
-        return Tally.of(history.read_metrics(self.path), self._eval_digest)
+        branched_at = (self._facts.get("started_from") or {}).get("step", 0)
+        return Tally.of(history.read_metrics(self.path), self._eval_digest, branched_at)
 
     # Weights
 

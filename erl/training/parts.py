@@ -22,7 +22,7 @@ from erl.collection.collector import Collector
 from erl.collection.demonstrations import DemonstrationGroups, check_lengths, gather_demonstrations
 from erl.collection.feed import Feed, FeedState
 from erl.collection.groups import TaskGroups
-from erl.collection.schedule import Schedule
+from erl.collection.schedule import TASK_ORDERS, Schedule
 from erl.config.schema import Config, Served
 from erl.envs.runtime.pool import EnvPool
 from erl.evaluation.scores import Played, play
@@ -51,6 +51,7 @@ from erl.system.progress import report_progress
 from erl.training.process import have_loaded
 from erl.training.step.guards import Guards
 from erl.training.step.trainer import Trainer
+from erl.training.step.update_guard import UpdateGuard
 from erl.types import Task
 
 
@@ -174,6 +175,7 @@ def open_trainer(parts: Parts[TrainingInputs], checkpoint: Checkpoint | None) ->
             learner=learner,
             sampler=parts.sampler,
             guards=Guards(float32=arithmetic_dtype(config.model, parts.ranks.device) == torch.float32),
+            update_guard=UpdateGuard(config, checkpoint.folder if checkpoint else None),
             memory=open_memory(config.algorithm, checkpoint.memory if checkpoint else None),
             done=checkpoint.step if checkpoint else 0,
         )
@@ -214,7 +216,7 @@ def _open_feed(parts: Parts[TrainingInputs], state: FeedState) -> Iterator[Feed[
     per_step = config.train.tasks_per_step
     if not config.algorithm.supervised:
         weights = {name: source.weight for name, source in config.env.sources.items()}
-        tasks = Schedule(inputs.rl_tasks, weights, per_step, config.seed)
+        tasks = TASK_ORDERS[config.train.task_order](inputs.rl_tasks, weights, per_step, config.seed)
         yield Feed(tasks, parts.groups, parts.collector, config, state)
         return
     # SFT's collectors have no sampler, which is asleep between evaluations.

@@ -15,7 +15,7 @@ from erl.planning.from_checkpoints import lessons_for
 from erl.planning.memory.remedies import advice
 from erl.planning.preflight import TrainingInputs, sft_stage
 from erl.runs.callbacks import FinishedStep, call_back
-from erl.runs.endings import Reason, budget_spent, ending_after
+from erl.runs.endings import Ending, Reason, budget_spent, ending_after
 from erl.runs.folder import RunFolder
 from erl.runs.scores import DIGEST, TRAINED_ON
 from erl.runs.weights import MODEL, exported_step
@@ -89,9 +89,18 @@ def _has_finished(inputs: TrainingInputs, folder: RunFolder, step: int) -> bool:
     exports = not inputs.config.algorithm.lessons_only
     if exports and folder.ranks.on_first(lambda: exported_step(folder.path)) != step:
         return False
+    _fail_if_wanting(ending, folder, step)
     folder.note_ending(ending.reason, step)
-    log.info(f"{folder.path} {ending.why}. Raise {ending.key} to go on.")
+    log.info(f"{folder.path} {ending.why}. {ending.way_on} to go on.")
     return True
+
+
+def _fail_if_wanting(ending: Ending | None, folder: RunFolder, step: int) -> None:
+    """For a run that is saved and exported. A script must not take one that could not learn for a success."""
+    if ending is not None and ending.remedy:
+        message = f"The run {ending.why}. {ending.remedy}"
+        folder.note_ending(ending.reason, step, message)
+        raise RunError(f"{message} {ending.way_on} to go on as it is.")
 
 
 def _after_sft(inputs: TrainingInputs, ranks: Ranks, stop: StopRequest) -> TrainingInputs:
@@ -140,6 +149,7 @@ class Loop:
             if self.trainer.done > self._saved and agreement.all_have_stopped(fault):
                 self._save_after(fault)
             raise
+        _fail_if_wanting(self._ending(), self.folder, self.trainer.done)
         self.folder.note_ending(reason, self.trainer.done)
 
     def _step(self) -> Reason | None:
@@ -162,11 +172,14 @@ class Loop:
             return Reason.CALLBACK
         return reason
 
+    def _ending(self) -> Ending | None:
+        return ending_after(self.trainer.done, self._tally, self.trainer.config)
+
     def _reason_to_end(self) -> Reason | None:
-        ending = ending_after(self.trainer.done, self._tally, self.trainer.config)
+        ending = self._ending()
         if ending is None:
             return None
-        if ending.reason is not Reason.STEPS:
+        if ending.reason is not Reason.STEPS and not ending.remedy:
             log.info(f"The run {ending.why}.")
         return ending.reason
 

@@ -63,7 +63,7 @@ class Saver:
         report_progress("saving")
         learner = self._trainer.learner
         shards = learner.shards() if learner else {}
-        records = learner.records() if learner else {}
+        records = learner.records() | self._trainer.update_guard.records() if learner else {}
         contents = Contents(step, self._memory, self._feed, shards, records)
         self._writing = self._thread.submit(self._folder.write_checkpoint, contents, self._own_ranks, self._abandoned)
 

@@ -31,7 +31,7 @@ def test_a_run_is_compared_with_its_start_and_its_checkpoint_on_its_own_seeds(se
         "    def reset(self, task): return erl.Start('echo', 'sun')\n"
         "    def step(self, text): return erl.Step('over', float(len(text) % 2 == 0), True)\n"
     )
-    more = [f"env.name={tmp_path}/even.py:Even", "train.learning_rate=0.01"]
+    more = [f"env.name={tmp_path}/even.py:Even", "train={learning_rate: 0.01, guard: false}"]
     more += ["train.steps=2", "run.checkpoint_every=1", "eval.every=1"]
     run = erl.train(erl.load_config(None, settings_for(*more)))
     capsys.readouterr()

@@ -191,7 +191,7 @@ def test_a_run_with_a_chain_and_a_bank_resumes_bit_for_bit(settings_for, tmp_pat
 def test_a_frozen_reflector_stays_the_starting_model_and_is_not_trained(settings_for, model, monkeypatch):
     results, take_step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *given: results.append(take_step(*given)) or results[-1])
-    settings = ["algorithm.reflector=frozen", "env.options.dense=true", "train.learning_rate=0.01"]
+    settings = ["algorithm.reflector=frozen", "env.options.dense=true", "train={learning_rate: 0.01, guard: false}"]
     erl.train(erl.load_config(None, settings_for(*settings)))
     reflection = next(each for episode in results[1].episodes for each in episode.reflections)
     ids = reflection.prompt_ids + reflection.completion.ids

@@ -114,7 +114,8 @@ def test_a_run_outlives_a_change_to_its_recipe(earlier, now):
 def test_a_key_that_the_run_never_stored_has_the_value_that_held_then():
     begin("sokoban")
     stored = Path("run/config.yaml")
-    stored.write_text(stored.read_text().replace("  distill_when: better\n", ""))
+    stored.write_text(stored.read_text().replace("  distill_when: better\n", "").replace("  guard: true\n", ""))
+    assert resumed("sokoban").train.guard is False
     assert resumed("sokoban").algorithm.distill_when == read_stored_config(stored).algorithm.distill_when == "rewarded"
 
 

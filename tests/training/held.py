@@ -31,7 +31,7 @@ def held_run(run, steps, per_step, rows, source="Held"):
     files = {"train": str(run.with_name("held.jsonl")), "eval": str(run.with_name("free.jsonl"))}
     return [
         f"env={json.dumps(env | files | {'run_in': 'thread'})}",
-        f"train={{steps: {steps}, tasks_per_step: {per_step}, learning_rate: 0.01}}",
+        f"train={{steps: {steps}, tasks_per_step: {per_step}, learning_rate: 0.01, guard: false}}",
         "rollout={max_staleness: 3, group_size: 2}",
     ]
 

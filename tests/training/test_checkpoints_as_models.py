@@ -18,7 +18,7 @@ from tests import tiny
 BUSY = [
     "env.options.dense=true",
     "sampler.deterministic=true",
-    "train.learning_rate=0.01",
+    "train={learning_rate: 0.01, guard: false}",
     "run={checkpoint_every: 1, keep_checkpoints: 9}",
 ]
 EVALUATED = "eval={every: 1, samples: 4}"

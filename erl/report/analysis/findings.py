@@ -13,6 +13,7 @@ from erl.errors import warn_once
 from erl.report.analysis.figures import RECENT
 from erl.report.analysis.runs import History, Run
 from erl.report.analysis.wording import percent, plural
+from erl.runs.endings import MOSTLY_WON
 from erl.runs.scores import TRAINED_ON
 
 # What rounding may explain, by the bits of the arithmetic. In float32 it gives about 1e-6, and the room above that is
@@ -67,7 +68,7 @@ class Finding:
 
 def findings(run: Run, *, patient: bool = False) -> list[Finding]:
     """With `patient`, shares that rest on only a few episodes are not judged yet."""
-    checks = [_collapse, _entropy_collapse, _mismatch, _mishaps]
+    checks = [_taken_back, _collapse, _entropy_collapse, _mismatch, _mishaps]
     enough = np.count_nonzero(run.steps) >= RECENT or run.measured("episodes/total")[1].sum() >= _ENOUGH_EPISODES
     if enough or not patient:
         checks += [_no_signal, _truncation, _malformed]
@@ -118,6 +119,21 @@ class Alerts:
         for finding in findings(run, patient=patient):
             if finding.warning:
                 warn_once(f"{finding.title}. {finding.text}", topic=(finding.title, finding.remedy))
+
+
+def _taken_back(run: Run) -> Iterator[Finding]:
+    steps, rates = run.measured("guard/learning_rate")
+    if len(steps):
+        which = (
+            f"An update of step {steps[-1]}"
+            if len(steps) == 1
+            else f"Updates of {len(steps)} steps, the last {steps[-1]},"
+        )
+        yield Finding(
+            "Taken back",
+            f"{which} made good replies far less likely. train.guard undid that, and lowered the learning rate.",
+            f"It is now {rates[-1]:.3g}: start the next run no higher.",
+        )
 
 
 def _collapse(run: Run) -> Iterator[Finding]:
@@ -187,7 +203,7 @@ def _no_signal(run: Run) -> Iterator[Finding]:
         "every advantage in them was 0."
     )
     retry = _recent(run, "success/retry")
-    if (_recent(run, "success/first") or 0) >= 0.8:
+    if (_recent(run, "success/first") or 0) >= MOSTLY_WON:
         yield Finding("Little left to learn", f"{fact} Most tasks are solved every time.")
     elif retry:
         yield Finding("Learning from retries", f"{fact} Retries succeed {percent(retry)} of the time.")

@@ -30,6 +30,8 @@ _ENDINGS = {
     "tokens": ("Finished", "It had spent train.max_tokens at step {step:,} of at most {planned:,}."),
     "seconds": ("Finished", "It had spent train.max_seconds at step {step:,} of at most {planned:,}."),
     "patience": ("Finished", "Evaluation had run out of eval.patience at step {step:,} of at most {planned:,}."),
+    "solved": ("Finished", "By step {step:,} of at most {planned:,} it won so often that it had no gradient left."),
+    "no_gradient": ("Failed", "It ended after step {step:,} of {planned:,}. {message}"),
     "callback": ("Finished", "A callback ended it after step {step:,} of {planned:,}."),
     "stopped": ("Stopped", "It was asked to, after step {step:,} of {planned:,}. The same command resumes."),
     "failed": ("Failed", "It ended after step {step:,} of {planned:,}. {message}"),

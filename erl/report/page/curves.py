@@ -96,6 +96,7 @@ def _health(present: Sequence[str]) -> list[Chart]:
             "health", "Gradient norm", {"grad_norm": "policy", "critic/grad_norm": "critic"}, note="Before clipping."
         ),
         Chart("health", "Learning rate", {"learning_rate": "rate"}, note="The policy's."),
+        Chart("health", "Fall of good replies", {"guard/fall": "fall"}, note="Above 1, the update is taken back."),
         Chart("health", "Turns", {"episodes/turns": "turns"}, note="In a first attempt."),
         Chart("health", "Retries begun afresh", _family(present, "replay/(unnamed|abandoned)"), "share"),
         Chart("health", "Logs", {"logs/failed": "logged failures", "logs/revisions_kept": "revisions kept"}, "share"),

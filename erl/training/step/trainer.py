@@ -28,6 +28,7 @@ from erl.training.step.metrics import (
     peak_memory_gb,
     update_metrics,
 )
+from erl.training.step.update_guard import UpdateGuard, witnesses_of
 from erl.types import Episode, Remembered, Sample
 
 # From the share of the steps after the warm-up that are done, to the share of the full rate.
@@ -56,6 +57,7 @@ class Trainer:
     learner: Learner | None  # None in a run that trains nothing, whose sampler keeps the model's own weights
     sampler: Sampler | None
     guards: Guards
+    update_guard: UpdateGuard
     memory: Memory = field(default_factory=Memory)
     done: int = 0  # steps, which is also the version of the learner's weights
     _synced: bool = False
@@ -117,17 +119,23 @@ class Trainer:
             remembered = self.memory.update(episodes)  # before the weights move: if it fails, they can be saved
         with clock("update"):
             before_update()
-            metrics, trained = self._update(learner, episodes, rows, samples, step)
+            metrics, trained = self._update(learner, episodes, rows, samples, step, clock)
         metrics |= {"model/bits": self.guards.bits}
         return StepResult(metrics | no_signal(episodes, samples), episodes, samples, trained, remembered)
 
     def _update(
-        self, learner: Learner, episodes: list[Episode], rows: list[Sample], samples: list[Sample], step: int
+        self,
+        learner: Learner,
+        episodes: list[Episode],
+        rows: list[Sample],
+        samples: list[Sample],
+        step: int,
+        clock: Stopwatch,
     ) -> tuple[Metrics, list[Sample]]:
         """Only on replies of the learner's own weights is a gap the sampler's fault. On older ones it is the lag."""
         fresh = spot_mismatch(self.feed.fresh, learner)
         self.guards.check_mismatch(fresh)
-        metrics, trained = update(learner, episodes, rows, samples, self.config, step)
+        metrics, trained = update(learner, episodes, rows, samples, self.update_guard, step, clock)
         if self.config.rollout.max_staleness:
             metrics |= {"sampler/mismatch": fresh, "lag/gap": metrics["sampler/mismatch"]}
         self.guards.check_mismatch(metrics["sampler/mismatch"])
@@ -139,10 +147,12 @@ def update(
     episodes: Sequence[Episode],
     rows: Sequence[Sample],
     samples: Sequence[Sample],
-    config: Config,
+    guard: UpdateGuard,
     step: int,
+    clock: Stopwatch,
 ) -> tuple[Metrics, list[Sample]]:
     """The optimiser steps of one batch. Returns the metrics, and the samples that the policy was trained on."""
+    config = guard.config
     rate, critic_rate = learning_rates(config, step, has_critic="critic" in learner.optimizers)
     trained = _with_gradient(samples, rate, config)
     measures_mismatch = any(sample.sampler_logprobs is not None for sample in trained)
@@ -165,9 +175,13 @@ def update(
             result = learner.update(minibatch, tokens, rate)
             policy_updates.append((result, tokens))
             drifts.append(shared_token_drift(episodes, minibatch, result.first_weights))
+            if config.train.guard and math.isfinite(result.grad_norm):
+                fresh = [] if number or config.rollout.max_staleness else samples
+                with clock("guard"):
+                    rate = guard.check(learner, witnesses_of(episodes, minibatch, result.outputs, fresh), rate)
     learner.end_step()
 
-    metrics = update_metrics(policy_updates, config) | critic_metrics(critic_updates, samples)
+    metrics = update_metrics(policy_updates, config) | critic_metrics(critic_updates, samples) | guard.end_step()
     metrics["learning_rate"] = rate
     metrics["shared_token_drift"] = mean(drift for drift in drifts if drift is not None)
     if spot is not None:

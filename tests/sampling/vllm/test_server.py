@@ -67,7 +67,13 @@ def test_training_through_a_server_that_then_goes_away(model, settings_for, tmp_
         server = f"sampler={{backend: auto, url: 'http://127.0.0.1:{port}', retries: 1}}"
         return erl.load_config(
             None,
-            settings_for(server, "env.options.dense=true", "train.learning_rate=0.01", "run.checkpoint_every=1", *more),
+            settings_for(
+                server,
+                "env.options.dense=true",
+                "train={learning_rate: 0.01, guard: false}",
+                "run.checkpoint_every=1",
+                *more,
+            ),
         )
 
     writer = structured.save(tmp_path / "structured")  # a server is sent ids, and needs its tokenizer only for grammars

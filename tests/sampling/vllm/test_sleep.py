@@ -68,7 +68,10 @@ def test_every_step_and_evaluation_finds_the_engine_awake_with_new_weights(model
     for steps in (2, 3):  # the second is a resume
         sampler.sleep()
         config = erl.load_config(
-            None, settings_for(f"train.steps={steps}", "eval={every: 2, samples: 1}", "train.learning_rate=0.03")
+            None,
+            settings_for(
+                f"train.steps={steps}", "eval={every: 2, samples: 1}", "train={learning_rate: 0.03, guard: false}"
+            ),
         )
         run(read_for_training(config), made.ALONE, sampler)
     assert [step["sampler/mismatch"] < 1e-4 for step in read_metrics(tmp_path / "run")[1:]] == [True] * 3
