@@ -12,6 +12,7 @@ from typing import Any
 
 from erl.errors import InputError
 from erl.system.hardware import gpu_memory
+from erl.system.secrets import without_secrets
 from erl.system.text import read_text
 
 SERVING = "serving.json"
@@ -43,7 +44,8 @@ class Serving:
     takes_parts: bool  # the template that is served takes no strings as content
 
     def save(self, folder: Path) -> None:
-        text = json.dumps({"format": _FORMAT} | dataclasses.asdict(self), indent=2)
+        shareable = {"template_options": without_secrets(dict(self.template_options))}
+        text = json.dumps({"format": _FORMAT} | dataclasses.asdict(self) | shareable, indent=2)
         (folder / SERVING).write_text(f"{text}\n", encoding="utf-8")
 
     @classmethod
