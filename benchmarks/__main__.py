@@ -31,6 +31,7 @@ NAMES = [
     "studies/tickets",
     "studies/demo",
     "studies/paint",
+    "studies/auto",
     "studies/logs",
     "studies/frozenlake",
     "studies/pretrained",

@@ -180,6 +180,7 @@ class Round:
     leaked: bool = False  # a lesson that the retry read holds the task's gold answer
     recalled: tuple[str, ...] = ()  # the lessons of the bank that make up `lesson`
     mistake: int | None = None  # the turn from which the retry was to go on, counted from 1
+    arm: str = ""  # the kind of retry, where `algorithm.reflection=auto` chose it
 
     @property
     def reward(self) -> float | None:

@@ -69,12 +69,21 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class NextTurn:
+    """A failed attempt whose chat a retry goes on with, though its environment begins again."""
+
+    failed: Attempt
+    message: str  # with the lesson
+
+
+@dataclass(frozen=True)
 class Lesson:
     """What a retry reads, and how it gets into the prompt."""
 
     text: str  # may be empty, where there is a replay
     placement: Callable[[str, str], str]  # from a system prompt and the text to the retry's system prompt
     replay: Replay | None = None  # the text then follows those turns, if they go as they did
+    next_turn: NextTurn | None = None  # in place of the text, if there is room for it
 
     def added_to(self, system: str) -> str:
         return self.placement(system, self.text) if self.text else system

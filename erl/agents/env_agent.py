@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from erl.agents.agent import Actor, CallLog, Key, Lesson, Replay, bounded
+from erl.agents.agent import Actor, CallLog, Key, Lesson, NextTurn, Replay, bounded
 from erl.chat.chat import Chat, Sampled, TooLong
 from erl.chat.messages import reply_message
 from erl.envs.runtime.checks import CheckedStart, EnvFault
@@ -40,6 +40,11 @@ class _Prompt:
 
 async def _play(actor: Actor, env: EnvHandle, key: Key, lesson: Lesson | None) -> Attempt:
     start = await env.reset()
+    if lesson is not None and lesson.next_turn is not None:
+        following = _after_failure(actor, lesson.next_turn, start)
+        if following is not None:
+            lessonless = _opened(actor.chat, start.system, start)
+            return await _sample(actor, env, key, lesson.next_turn.failed.system, following, lessonless)
     system = start.system if lesson is None else lesson.added_to(start.system)
     prompt = _first_prompt(actor, system, start)
     if prompt is None:
@@ -114,6 +119,20 @@ def _first_prompt(actor: Actor, system: str, start: CheckedStart) -> _Prompt | N
     except TooLong:
         return None
     return prompt if len(prompt.ids) < actor.context else None
+
+
+def _after_failure(actor: Actor, turn: NextTurn, start: CheckedStart) -> _Prompt | None:
+    """None if the environment begins otherwise than it did, or a retry as long as the failure would not fit."""
+    failed = turn.failed
+    if start.observation != failed.observation:
+        return None
+    last = failed.calls[-1]
+    row = [call for call in failed.calls if call.row == last.row]
+    earlier_ids = tuple(token for call in row[:-1] for token in (*call.added_ids, *call.completion.ids))
+    before = _Prompt(last.messages, earlier_ids + last.added_ids)
+    prompt = _next_prompt(actor, before, last.completion.ids, last.reply, Answer((turn.message,), ()), start)
+    length = failed.sampled_tokens + sum(len(call.added_ids) for call in row[1:])
+    return prompt if prompt is not None and len(prompt.ids) + length <= actor.context else None
 
 
 def _next_prompt(

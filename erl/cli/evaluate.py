@@ -28,6 +28,7 @@ _RETRIES = {
     "reflection": "retry after own reflection",
     "transcript": "retry after raw transcript",
     "feedback": "retry after feedback alone",
+    "next_turn": "retry as the chat's next turn",
     "placebo": "retry after a placebo lesson",
     "plain": "plain retry",
 }

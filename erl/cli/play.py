@@ -255,7 +255,7 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
     if attempt is None or reason:
         log.warning(f"No prompts follow, as {reason}.")
         return {}
-    kind = config.algorithm.reflection
+    kind = "model" if config.algorithm.may_reflect else config.algorithm.reflection
     keep = config.rollout.max_context_tokens * _CHARACTERS_PER_TOKEN
     chats = {}
     if kind == "model":
@@ -266,6 +266,10 @@ def what_follows(attempt: Attempt | None, prompts: Prompts, config: Config) -> d
         "feedback": prompts.feedback(attempt, keep),
     }
     lesson = prompts.joined([lessons.get(kind)])
+    if config.algorithm.retry_from == "end":
+        chats["retry"] = opening(attempt.system, attempt.history, attempt.observation) + _turns(attempt.calls)
+        chats["retry"][-1]["content"] = prompts.next_turn(attempt, lesson)
+        return chats
     _, replay = resumption(attempt, None, prompts)
     if replay is not None:
         chats["retry"] = opening(attempt.system, attempt.history, attempt.observation) + _replayed(replay, lesson)

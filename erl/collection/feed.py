@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -41,6 +41,14 @@ class Groups(Protocol[T]):
         """Beside those that every batch has."""
         return {}
 
+    def state(self) -> dict[str, Any] | None:
+        """JSON data for a checkpoint: what earlier batches have taught. None if nothing."""
+        return None
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """From the `state` of any groups, since a branch may have other settings."""
+        return
+
 
 @dataclass(eq=False)
 class _Cohort:
@@ -67,6 +75,8 @@ class Feed(Generic[T]):
         self._untrained = _untrained_in(state, schedule.per_step)
         if state and "order" in state:
             schedule.restore(state["order"])
+        if state and "groups" in state:
+            groups.restore(state["groups"])
         self._open: dict[int, tuple[Draw, _Cohort]] = {}  # by the collector's number, oldest first
         self.fresh: list[Sample] = []  # where the last batch may be stale, a few replies that are not
 
@@ -89,14 +99,14 @@ class Feed(Generic[T]):
         self._collector.pause()
 
     def state(self) -> FeedState:
-        """JSON data for a checkpoint: the batch that is begun and not trained, and what the schedule has learned.
+        """JSON data for a checkpoint: the batch that is begun and not trained, and what earlier ones have taught.
 
         None where the step says all.
         """
         state = {"format": FORMAT, "untrained": [list(draw) for draw in self._untrained]}
-        if order := self._schedule.state():
-            return state | {"order": order}
-        return state if self._untrained else None
+        parts = {"order": self._schedule.state(), "groups": self.groups.state()}
+        learned = {name: part for name, part in parts.items() if part}
+        return state | learned if learned or self._untrained else None
 
     def _draws_of(self, step: int) -> list[Draw]:
         return [Draw(step, slot) for slot in range(self._schedule.per_step)]

@@ -65,6 +65,8 @@ def _problems(config: Config) -> Iterator[str]:
         yield from _experience_problems(algorithm)
     if algorithm.name == "erl" and algorithm.retry_from == "mistake":
         yield from _replay_problems(config)
+    if algorithm.name == "erl" and algorithm.retry_from == "end":
+        yield from next_turn_problems(config)
     if config.rollout.max_staleness:
         yield from _staleness_problems(config)
     if train.updates_per_step % train.minibatches:
@@ -109,9 +111,9 @@ def _experience_problems(algorithm: AlgorithmConfig) -> Iterator[str]:
             "algorithm.lesson=replace needs a prompt written by the model: set algorithm.reflection=model, "
             "or algorithm.lesson=append."
         )
-    if algorithm.reflection != "model" and algorithm.reflector != "policy":
+    if not algorithm.may_reflect and algorithm.reflector != "policy":
         yield f"algorithm.reflector has nothing to write with algorithm.reflection={algorithm.reflection}."
-    if algorithm.reflect_in == "attempt" and (algorithm.reflection, algorithm.reflector) != ("model", "policy"):
+    if algorithm.reflect_in == "attempt" and not (algorithm.may_reflect and algorithm.reflector == "policy"):
         yield (
             "algorithm.reflect_in=attempt continues the policy's own chat, so it needs algorithm.reflection=model "
             "and algorithm.reflector=policy."
@@ -146,6 +148,21 @@ def _replay_problems(config: Config) -> Iterator[str]:
         )
 
 
+def next_turn_problems(config: Config) -> Iterator[str]:
+    if config.algorithm.lesson == "replace":
+        yield "algorithm.retry_from=end puts the lesson after the failed turns: set algorithm.lesson=append."
+    if config.algorithm.weights.on_policy:
+        yield (
+            "algorithm.weights.on_policy scores a failed attempt under its retry's prompt, and with "
+            "algorithm.retry_from=end that prompt holds the attempt. Turn one of them off."
+        )
+    if any(source.name in ("agent", "logs") and source.weight for source in config.env.sources.values()):
+        yield (
+            "algorithm.retry_from=end goes on with the chat of an erl.Env, and env.name=agent and env.name=logs have "
+            "none. Use algorithm.retry_from=start."
+        )
+
+
 def _lessons_only_problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if algorithm.name != "erl":
@@ -153,6 +170,7 @@ def _lessons_only_problems(config: Config) -> Iterator[str]:
     if algorithm.memory is False or (algorithm.memory is True and algorithm.reflection != "model"):
         yield "algorithm.lessons_only would keep no lesson with this algorithm.memory. Use `bank`."
     about_training = {
+        "algorithm.reflection=auto": algorithm.reflection == "auto",
         "sft.steps": config.sft.steps,
         "run.keep_best": config.run.keep_best,
         "run.start_from": config.run.start_from,
@@ -177,6 +195,8 @@ def _log_problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if algorithm.name == "rl":
         yield "algorithm.name=rl compares attempts that the model plays, and logs have none. Use erl."
+    if algorithm.reflection == "auto":
+        yield "algorithm.reflection=auto weighs retries against attempts that the model plays, and logs have none."
     if (algorithm.supervised or config.sft.steps) and not config.sft.data:
         yield "Logs have no expert for SFT. To imitate their good replies, name those chats with sft.data."
     if not config.env.played and (algorithm.weights.on_policy or algorithm.weights.teacher):
@@ -208,9 +228,11 @@ def config_warnings(config: Config) -> Iterator[str]:
             yield f"eval.{key} has no effect, as eval.every is 0."
     if algorithm.supervised or algorithm.lessons_only:
         return
-    if algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
+    if algorithm.name == "rl" and algorithm.reflection == "auto":
+        yield "algorithm.name=rl never retries, so algorithm.reflection=auto does nothing. Set algorithm.name=erl."
+    elif algorithm.name == "rl" and (algorithm.chains or algorithm.reflector != "policy" or algorithm.memory == "bank"):
         yield "algorithm.name=rl never retries, so the settings for chains, the reflector and the bank do nothing."
-    if algorithm.name == "rl" and algorithm.retry_from == "mistake":
+    if algorithm.name == "rl" and algorithm.retry_from != "start":
         yield "algorithm.name=rl never retries, so algorithm.retry_from does nothing."
     if not algorithm.served_reflector and algorithm.reflector_server != ReflectorServerConfig():
         yield "algorithm.reflector_server does nothing unless algorithm.reflector is a URL."

@@ -197,8 +197,10 @@ class AlgorithmConfig:
     memory: bool | Literal["bank"] | Code = setting(
         True, "`true` shows the reflector the latest lesson that worked. `bank` gives the first retry the best three."
     )
-    reflection: Literal["model", "feedback", "transcript", "none"] = setting(
-        "model", "What a retry reads: a model's lesson, the feedback alone, the failed transcript, or nothing."
+    reflection: Literal["model", "feedback", "transcript", "none", "auto"] = setting(
+        "model",
+        "What a retry reads: a model's lesson, the feedback alone, the failed transcript, or nothing. `auto` retries "
+        "lost tasks in the way that gains most for its cost, and hardly at all if none pays.",
     )
     reflector: str = setting(
         "policy",
@@ -216,11 +218,15 @@ class AlgorithmConfig:
     retries: int = setting(
         1, "Most retries in a chain. Each reads all lessons so far, and a success ends it.", at_least=1
     )
-    retry_per: Literal["episode", "task"] = setting(
-        "episode", "`task` gives one chain to a task of whose first attempts under half succeeded."
+    retry_per: Literal["episode", "task", "lost_task"] = setting(
+        "episode",
+        "`task` gives one chain to a task of whose first attempts under half succeeded, and `lost_task` to one of "
+        "which none did.",
     )
-    retry_from: Literal["start", "mistake"] = setting(
-        "start", "`mistake` replays the turns before the one that the environment or the reflection blames."
+    retry_from: Literal["start", "mistake", "end"] = setting(
+        "start",
+        "`mistake` replays the turns before the one that the environment or the reflection blames. `end` begins the "
+        "task again as the next turn of the failed chat.",
     )
     lessons_only: bool = setting(False, "Gather lessons in the memory, and train nothing. Evaluation reads them.")
     lesson: Literal["append", "replace"] = setting("append", "Add the lesson to the system prompt, or replace it.")
@@ -279,9 +285,18 @@ class AlgorithmConfig:
         return self.teacher not in ("frozen", "average")
 
     @property
+    def may_reflect(self) -> bool:
+        return self.reflection in ("model", "auto")
+
+    @property
+    def retried(self) -> Literal["episode", "task", "lost_task"]:
+        """`retry_per`, which `reflection: auto` overrules."""
+        return "lost_task" if self.reflection == "auto" else self.retry_per
+
+    @property
     def chains(self) -> bool:
         """Whether a task's retries are links of a chain, and so no group that could be compared within itself."""
-        return self.retries > 1 or self.retry_per == "task"
+        return self.retries > 1 or self.retried != "episode"
 
     @property
     def judges_retries_by_first_attempts(self) -> bool:

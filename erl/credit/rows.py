@@ -107,5 +107,9 @@ def beside_first_attempts(rows: Sequence[Sample], term: str) -> Iterator[tuple[S
 
 
 def shared_ending(one: Ids, other: Ids) -> int:
-    pairs = zip(reversed(one), reversed(other), strict=False)
+    return shared_start(one[::-1], other[::-1])
+
+
+def shared_start(one: Ids, other: Ids) -> int:
+    pairs = zip(one, other, strict=False)
     return next((count for count, (left, right) in enumerate(pairs) if left != right), min(len(one), len(other)))

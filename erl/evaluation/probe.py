@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 
 from erl.agents.agent import Key
 from erl.collection.collector import Collector
+from erl.config.schema import Config
 from erl.evaluation.scores import Played, ReplayingAgent, count_unsolved_faults, evaluation_key
 from erl.evaluation.statistics import Estimate, difference, rate
+from erl.experience.arms import ARMS, Arm, has_next_turn, step_yield, tally_first_attempts, tally_retries
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.lessons import Failure
 from erl.types import Attempt, End, Episode, Round, Task
 
-# Each arm, with its value of `algorithm.reflection`.
-KINDS = {"reflection": "model", "feedback": "feedback", "transcript": "transcript", "plain": "none"}
-_CHEAPEST_FIRST = ("feedback", "transcript", "reflection")
-_NEARLY = 0.8  # of the best gain; a cheaper lesson that reaches this is preferred
 _SELDOM = 0.5  # of informed retries succeed; below this a chain pays
 
 Arms = dict[str, Round | None]  # one failure's retries, by the arm's name
@@ -62,8 +60,21 @@ def probe(experience: Experience, collector: Collector, played: Played) -> Probe
     retries = [round_.retry for round_ in rounds if round_.retry is not None]
     errors = count_unsolved_faults(retries, config, "retries of the probe")
     greedy = config.eval.temperature == 0 or config.eval.top_k == 1
-    metrics = _summary(tasks, _rewards_differ(played, failures, tasks), greedy) | {"probe/errors": errors}
-    return Probed(metrics, _episodes(failures, tasks))
+    episodes = _episodes(failures, tasks)
+    metrics = _summary(tasks, _yields(episodes, config), _rewards_differ(played, failures, tasks), greedy)
+    return Probed(metrics | {"probe/errors": errors}, episodes)
+
+
+def _yields(episodes: Sequence[tuple[str, Episode]], config: Config) -> dict[str, float]:
+    """Each arm's, as `algorithm.reflection=auto` reckons it, in a step whose tasks are all lost as these were."""
+    yields = {}
+    for arm in ARMS:
+        groups = [[episode] for name, episode in episodes if name == arm.name]
+        if groups:
+            first = tally_first_attempts(groups, config)
+            whole_groups = replace(first, tokens=first.tokens * config.rollout.group_size)
+            yields[arm.name] = step_yield(whole_groups, tally_retries(groups, config), 1.0, config)
+    return yields
 
 
 def _episodes(failures: Sequence[Sequence[_Failed]], tasks: Sequence[Sequence[Arms]]) -> list[tuple[str, Episode]]:
@@ -77,9 +88,14 @@ def _episodes(failures: Sequence[Sequence[_Failed]], tasks: Sequence[Sequence[Ar
 
 async def _retry_in_each_way(experience: Experience, failed: _Failed) -> Arms:
     arms: Arms = {}
-    for name, kind in KINDS.items():
-        begun = await experience.write_lesson(kind, Failure(failed.attempt), failed.key)
-        arms[name] = None if begun is None else await experience.retry(failed.task, begun, failed.key)
+    for arm in ARMS:
+        if arm.next_turn and not has_next_turn(experience.config):
+            continue
+        round_ = await experience.write_lesson(arm.reflection, Failure(failed.attempt), failed.key)
+        if round_ is not None:
+            chat = failed.attempt if arm.next_turn else None
+            round_ = await experience.retry(failed.task, round_, failed.key, failed=chat, next_turn=arm.next_turn)
+        arms[arm.name] = round_
     return arms
 
 
@@ -121,7 +137,9 @@ def _nothing_retried(played: Played) -> dict[str, Any]:
     return {"probe/tasks": 0, "probe/failures": 0, "probe/errors": 0, "probe/helps": None, "probe/verdict": verdict}
 
 
-def _summary(tasks: Sequence[Sequence[Arms]], rewards_differ: bool, greedy: bool) -> dict[str, Any]:
+def _summary(
+    tasks: Sequence[Sequence[Arms]], yields: Mapping[str, float], rewards_differ: bool, greedy: bool
+) -> dict[str, Any]:
     metrics: dict[str, Any] = {"probe/tasks": len(tasks), "probe/failures": sum(map(len, tasks))}
     outcomes = {name: [[_succeeded(arms[name]) for arms in task] for task in tasks] for name in tasks[0][0]}
     for name, successes in outcomes.items():
@@ -129,10 +147,11 @@ def _summary(tasks: Sequence[Sequence[Arms]], rewards_differ: bool, greedy: bool
     gains = {name: difference(successes, outcomes["plain"]) for name, successes in outcomes.items()}
     rates = {name: metrics[f"probe/{name}"] for name in outcomes}
     metrics |= gains["reflection"].as_metrics("probe/gain")
+    metrics |= {f"probe/yield/{name}": value for name, value in yields.items()}
     return metrics | {
         "probe/helps": gains["reflection"].low > 0,
         "probe/verdict": _verdict(gains["reflection"], len(tasks)),
-        "probe/advice": advise(gains, rates, rewards_differ=rewards_differ, greedy=greedy),
+        "probe/advice": advise(gains, rates, yields, rewards_differ=rewards_differ, greedy=greedy),
     }
 
 
@@ -153,15 +172,22 @@ def _verdict(gain: Estimate, tasks: int) -> str:
 
 
 def advise(
-    gains: Mapping[str, Estimate], rates: Mapping[str, float], *, rewards_differ: bool = True, greedy: bool = False
+    gains: Mapping[str, Estimate],
+    rates: Mapping[str, float],
+    yields: Mapping[str, float],
+    *,
+    rewards_differ: bool = True,
+    greedy: bool = False,
 ) -> str:
-    """`gains` are each arm's over a plain retry, and `rates` its success. Only what has a gradient is advised.
+    """`gains` are each arm's over a plain retry, `rates` its success, and `yields` that for its cost.
 
+    Only what has a gradient is advised.
     `rewards_differ`: between attempts at one task with no lesson. If those were `greedy`, they hardly could.
     """
-    helpful = [arm for arm in _CHEAPEST_FIRST if gains[arm].low > 0]
+    best_first = sorted((arm for arm in ARMS if arm.name in yields), key=lambda arm: -yields[arm.name])
+    helpful = [arm for arm in best_first if gains[arm.name].low > 0]
     if helpful:
-        return f"Advised: {_settings(helpful, gains, rates)}"
+        return f"Advised: {_settings(helpful[0], gains, rates)}"
     if rewards_differ:
         return (
             "Advised: algorithm.name=rl, as no lesson clearly beat a plain retry. "
@@ -172,10 +198,10 @@ def advise(
             "No advice: no lesson clearly beat a plain retry, and greedy attempts cannot show whether RL has a "
             "gradient. Probe again with eval.temperature=null eval.top_k=0."
         )
-    promising = [arm for arm in _CHEAPEST_FIRST if gains[arm].mean > 0]
+    promising = [arm for arm in best_first if gains[arm.name].mean > 0]
     if promising:
         return (
-            f"Advised, on little evidence: {_settings(promising, gains, rates)} "
+            f"Advised, on little evidence: {_settings(promising[0], gains, rates)} "
             "(plain RL has no gradient here, and some retries with a lesson succeeded)."
         )
     return (
@@ -184,13 +210,11 @@ def advise(
     )
 
 
-def _settings(helpful: Sequence[str], gains: Mapping[str, Estimate], rates: Mapping[str, float]) -> str:
-    best = max(gains[arm].mean for arm in helpful)
-    arm = next(arm for arm in helpful if gains[arm].mean >= _NEARLY * best)
-    settings = [f"algorithm.reflection={KINDS[arm]}"]
+def _settings(arm: Arm, gains: Mapping[str, Estimate], rates: Mapping[str, float]) -> str:
+    settings = arm.settings
     placebo = gains.get("placebo")
-    lessons_carry_over = arm == "reflection" and placebo is not None and placebo.low > 0
-    if rates[arm] < _SELDOM or lessons_carry_over:
+    lessons_carry_over = arm.name == "reflection" and placebo is not None and placebo.low > 0
+    if rates[arm.name] < _SELDOM or lessons_carry_over:
         settings += ["algorithm.retries=3", "algorithm.retry_per=task"]
     if lessons_carry_over:
         settings.append("algorithm.memory=bank")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from erl.agents.agent import Actor, Agent, Key, Lesson
+from erl.agents.agent import Actor, Agent, Key, Lesson, NextTurn
 from erl.config.schema import Config
 from erl.credit.leaks import holds_answer
+from erl.experience.arms import Arm
 from erl.experience.lessons import Failure, ModelReflector, Reflector, quoted, recalled, reflected
 from erl.experience.memory import Memory
 from erl.experience.mistakes import resumption
@@ -36,19 +37,23 @@ class Experience:
         return await self.agent.attempt(self.actor, task, (*key, "first"))
 
     async def reflect_and_retry(
-        self, task: Task, failure: Failure, banked: Sequence[str], key: Key
+        self, task: Task, failure: Failure, banked: Sequence[str], key: Key, arm: Arm | None = None
     ) -> tuple[Round, ...]:
         """Up to `algorithm.retries` rounds; the paper has one. The first reads `banked` lessons if there are any."""
+        arm = arm or Arm.of(self.config.algorithm)
+        if arm.next_turn:  # its chat holds only this failure
+            failure = replace(failure, siblings=())
         rounds: list[Round] = []
         for number in range(self.config.algorithm.retries):
             round_key = (*key, "round", number) if number else key
-            if banked and not number:
+            if banked and arm.reads_bank and not number:
                 begun: Round | None = recalled(banked, failure)
             else:
-                begun = await self.write_lesson(self.config.algorithm.reflection, failure, round_key)
+                begun = await self.write_lesson(arm.reflection, failure, round_key)
             if begun is None:
                 break
-            rounds.append(await self.retry(task, begun, round_key, earlier=rounds, failed=failure.attempt))
+            played = await self.retry(task, begun, round_key, rounds, failure.attempt, arm.next_turn)
+            rounds.append(replace(played, arm=arm.name))
             retry = rounds[-1].retry
             if retry is None:  # the reflection was malformed, and the same failure is reflected on again
                 continue
@@ -72,15 +77,25 @@ class Experience:
         return await reflected(failure, prompts, key, self.reflector or policy, in_attempt)
 
     async def retry(
-        self, task: Task, begun: Round, key: Key, earlier: Sequence[Round] = (), failed: Attempt | None = None
+        self,
+        task: Task,
+        begun: Round,
+        key: Key,
+        earlier: Sequence[Round] = (),
+        failed: Attempt | None = None,
+        next_turn: bool = False,
     ) -> Round:
-        """The round with a retry that has read its lesson, and those of `earlier` ones. It may resume `failed`."""
+        """The round with a retry that has read its lesson, and those of `earlier` ones.
+
+        It may resume `failed`, or be the `next_turn` of its chat.
+        """
         if begun.reflection is not None and begun.lesson is None:
             return Round(None, begun.reflection)
         chain = [*earlier, begun]
         text = self.prompts.joined([round_.lesson for round_ in chain])
-        mistake, replay = resumption(failed, begun.mistake, self.prompts)
-        lesson = Lesson(text, self.prompts.with_lesson, replay) if text or replay else None
+        mistake, replay = resumption(None if next_turn else failed, begun.mistake, self.prompts)
+        turn = NextTurn(failed, self.prompts.next_turn(failed, begun.lesson or "")) if failed and next_turn else None
+        lesson = Lesson(text, self.prompts.with_lesson, replay, turn) if text or replay or turn else None
         retry = await self.play_again(task, (*key, "second"), lesson)
         return replace(begun, retry=retry, leaked=any(round_.leaked for round_ in chain), mistake=mistake)
 

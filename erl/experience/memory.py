@@ -158,7 +158,8 @@ class Bank(Memory):
 
     def _admit(self, episode: Episode) -> list[Remembered]:
         """The new lessons that a successful retry had read."""
-        if not episode.rounds[-1].succeeded:
+        last = episode.rounds[-1]
+        if not last.succeeded or (last.arm and not episode.reflections):  # see `Arm.reads_bank`
             return []
         source = episode.task.source
         admitted = []

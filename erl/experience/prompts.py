@@ -31,6 +31,7 @@ _VARIABLES = {
     "example": ("transcript",),
     "mistake": ("pooled",),
     "resumed": ("observation", "lesson"),
+    "next_turn": ("observation", "lesson"),
     "revision": ("observation", "lesson"),
 }
 _ENDINGS = {End.DONE: "", End.TURNS: "You ran out of turns.", End.CONTEXT: "The conversation grew too long."}
@@ -69,7 +70,7 @@ class Prompts:
         config = self._config
         if not config.memory or config.supervised or config.lessons_only:  # the last shows it in evaluation
             return None
-        reflects = config.name == "erl" and config.reflection == "model"
+        reflects = config.name == "erl" and config.may_reflect
         if config.memory == "bank":
             variable = "lesson"
             templates = ["lesson"] if config.name == "erl" else []
@@ -138,6 +139,11 @@ class Prompts:
     def after_replay(self, observation: str, lesson: str) -> str:
         """The answer to a retry's last replayed turn, with the lesson."""
         return self._render("resumed", observation=observation, lesson=lesson)
+
+    def next_turn(self, failed: Attempt, lesson: str) -> str:
+        """The message that asks for a retry at the end of the failed attempt's own chat."""
+        observation = failed.observation if len(failed.turns) > 1 else ""  # after one turn it is still in view
+        return self._render("next_turn", observation=observation, lesson=lesson)
 
     def for_revision(self, observation: str, lesson: str) -> str:
         """The last message of a logged prompt, with the lesson."""

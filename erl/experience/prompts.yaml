@@ -77,6 +77,15 @@ resumed: |-
   From your earlier attempt, which went wrong from here on:
   {{ lesson }}
 
+next_turn: |-
+  That did not succeed. Try again.
+  {{ lesson }}
+  {%- if observation %}
+
+  The task begins again.
+  {{ observation }}
+  {%- endif %}
+
 revision: |-
   {{ observation }}
 

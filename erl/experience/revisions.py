@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from erl.agents.agent import Actor, Key, Lesson
+from erl.experience.arms import Arm
 from erl.experience.episode import Experience, deserves_retry
 from erl.experience.lessons import Failure, quoted
 from erl.logs.agent import LogAgent, Writer
@@ -24,13 +25,13 @@ class LoggedExperience(Experience):
         return await self.logs.logged(self.actor, task)
 
     async def reflect_and_retry(
-        self, task: Task, failure: Failure, banked: Sequence[str], key: Key
+        self, task: Task, failure: Failure, banked: Sequence[str], key: Key, arm: Arm | None = None
     ) -> tuple[Round, ...]:
         """With no feedback, no grader and no other model, a revision would only be another throw of the dice."""
         can_do_better = failure.attempt.feedback or self.logs.can_grade(task) or self.served_reviser
         if not (self.config.revises and can_do_better):
             return ()
-        return await super().reflect_and_retry(task, failure, banked, key)
+        return await super().reflect_and_retry(task, failure, banked, key, arm)
 
     async def play_again(self, task: Task, key: Key, lesson: Lesson | None) -> Attempt:
         return await self.logs.revision(self.reviser, task, key, lesson, self.served_reviser)

@@ -171,7 +171,7 @@ def _round(round_: Round, episode: int, number: int, credit: _Credit) -> Record:
     return (
         record
         | {"distilled": credit.of(episode, number, "distill")["trained"]}
-        | _if_any(recalled=round_.recalled, mistake=round_.mistake)
+        | _if_any(recalled=round_.recalled, mistake=round_.mistake, arm=round_.arm)
     )
 
 

@@ -15,6 +15,7 @@ from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from erl.report.analysis.retries import choice_after
 from erl.report.analysis.wording import duration, one_line, percent
 from erl.terminal.screen import Draw, bar_width, grid, open_screen, print_plainly
 
@@ -95,11 +96,14 @@ class Display:
             self._step_ends.clear()  # that evaluation says nothing of a step's pace
         self._step_ends.append(time.monotonic())
         self._done = metrics["step"]
+        before = choice_after(self._latest)
         self._remember(metrics)
         new_lesson = lesson if lesson != self._lesson else None
         self._lesson = lesson or self._lesson
         if not self._live:
             print(self._line(metrics, new_lesson), flush=True)
+            if (choice := choice_after(metrics)) and (before is None or choice.what != before.what):
+                print(f"auto chose {choice.what}: {choice.why}", flush=True)
 
     def _remember(self, metrics: Mapping[str, Any]) -> None:
         if metrics["step"] > 0:
@@ -159,6 +163,8 @@ class Display:
         notes = grid(2)
         if speed := _speed(self._latest):
             notes.add_row("last step", ", ".join(speed))
+        if choice := choice_after(self._latest):
+            notes.add_row("auto chose", Text(f"{choice.what}: {choice.why}", no_wrap=False))
         if self._lesson:
             notes.add_row("latest lesson", Text(one_line(self._lesson, 7 * width), "italic", no_wrap=False))
         parts: list[RenderableType] = [Text(self._title, "bold"), rows, notes]

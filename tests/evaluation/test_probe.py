@@ -19,7 +19,9 @@ ARMS = ("feedback", "transcript", "reflection", "placebo")
         ),
     ],
 )
-def test_the_cheapest_lesson_that_nearly_matches_the_best_is_advised(gains, advice):
+def test_the_helpful_lesson_with_the_best_yield_is_advised(gains, advice):
     estimates = {arm: Estimate(gain, gain - 0.05, gain + 0.05) for arm, gain in zip(ARMS, gains, strict=True)}
-    words = advise(estimates, dict(zip(ARMS, gains, strict=True))).split()
+    rates = dict(zip(ARMS, gains, strict=True))
+    costs = {"feedback": 1.0, "transcript": 1.2, "reflection": 2.0}
+    words = advise(estimates, rates, {arm: rates[arm] / cost for arm, cost in costs.items()}).split()
     assert [word for word in words if "=" in word] == advice.split()

@@ -78,7 +78,8 @@ def test_a_retry_of_the_probe_that_faults_twice_is_a_failure():
         return int(lesson == "feedback")
 
     scores = probed(outcome, ["hangs", "blip"])
-    assert (scores["probe/tasks"], scores["probe/feedback"], scores["probe/errors"]) == (2, 0.5, 2)
+    assert (scores["probe/tasks"], scores["probe/feedback"], scores["probe/errors"]) == (2, 0.5, 4)  # next_turn's too
+    assert scores["probe/yield/feedback"] > scores["probe/yield/plain"] == 0
 
 
 def test_the_probe_does_not_say_that_nothing_failed_where_attempts_faulted():

@@ -203,15 +203,15 @@ def test_a_frozen_reflector_stays_the_starting_model_and_is_not_trained(settings
 
 def test_the_probes_placebo_is_another_tasks_lesson(chat):
     tasks = [Task(name, "lock", {"code": WIN}) for name in "AB"]
-    replies = ["Lesson A.", WIN, "x", "x", "x", "Lesson B.", WIN, "x", "x", "x"]
+    replies = ["x", "x", "x", "Lesson A.", WIN, "x", "x", "x", "x", "Lesson B.", WIN, "x"]
     experience, sampler = experience_of(chat, replies, made.config())
     failed = dataclasses.replace(made.attempt(0), feedback="Wrong words.")
     with Collector(made.ALONE, concurrency=1) as collector:
         metrics = probe(experience, collector, [(task, [failed]) for task in tasks]).metrics
     assert [metrics[f"probe/{arm}"] for arm in ("reflection", "feedback", "placebo", "plain")] == [1, 0, 0, 0]
-    assert "Wrong words." in sampler.prompt(2)
-    assert "Lesson B." in sampler.prompt(10)
-    assert "Lesson A." in sampler.prompt(11)
+    assert "Wrong words." in sampler.prompt(0)
+    assert "Lesson B." in sampler.prompt(12)
+    assert "Lesson A." in sampler.prompt(13)
 
 
 @pytest.mark.parametrize(

@@ -72,3 +72,17 @@ def test_no_time_is_left_once_the_goal_is_reached(capsys):
     with Display(1000, 1, "run", Goal(0.8, every=1)) as shown:
         shown.step({"step": 1, "eval/success": 0.8}, None)
     assert capsys.readouterr().out.splitlines()[-1] == "step 1/1000  eval 80%"
+
+
+def test_a_choice_of_retry_is_said_when_it_changes(capsys):
+    grounds = {"auto/searching": 0, "auto/yield/none": 0.5, "auto/yield/feedback": 0.25, "auto/won/feedback": 0.1}
+    paying = {"auto/yield/feedback": 2, "auto/won/feedback": 0.75, "auto/chosen/feedback": 1}
+    with Display(4, 1, "auto") as shown:
+        for step, metrics in enumerate([{"auto/searching": 1}, grounds, grounds, grounds | paying], 1):
+            shown.step({"step": step} | metrics, None)
+    gain = "of lost tasks, so a thousand tokens give {} tasks a gradient, against 0.5 with no retry"
+    assert [line for line in capsys.readouterr().out.splitlines() if "chose" in line] == [
+        "auto chose each lesson in turn: too few tasks have given a gradient yet",
+        f"auto chose no retry: the best, feedback, wins 10% {gain.format(0.25)}",
+        f"auto chose feedback: it wins 75% {gain.format(2)}",
+    ]

@@ -11,6 +11,7 @@ import numpy as np
 
 from erl.errors import warn_once
 from erl.report.analysis.figures import RECENT
+from erl.report.analysis.retries import choice_after
 from erl.report.analysis.runs import History, Run
 from erl.report.analysis.wording import percent, plural
 from erl.runs.endings import MOSTLY_WON
@@ -21,6 +22,7 @@ from erl.runs.scores import TRAINED_ON
 MISMATCH_LIMITS = {32: 1e-4, 16: 0.1}
 
 _ENOUGH_EPISODES = 256  # for a mean over fewer steps than that to be worth saying while a run goes on
+_UNPAID = 0.25  # of what first attempts gain for the same cost
 _CALM_DOWN = "Try a lower train.learning_rate or a higher algorithm.kl."
 
 _TRUNCATIONS = [
@@ -68,7 +70,7 @@ class Finding:
 
 def findings(run: Run, *, patient: bool = False) -> list[Finding]:
     """With `patient`, shares that rest on only a few episodes are not judged yet."""
-    checks = [_taken_back, _collapse, _entropy_collapse, _mismatch, _mishaps]
+    checks = [_taken_back, _collapse, _entropy_collapse, _mismatch, _mishaps, _unpaid_retries]
     enough = np.count_nonzero(run.steps) >= RECENT or run.measured("episodes/total")[1].sum() >= _ENOUGH_EPISODES
     if enough or not patient:
         checks += [_no_signal, _truncation, _malformed]
@@ -76,7 +78,7 @@ def findings(run: Run, *, patient: bool = False) -> list[Finding]:
 
 
 def caveats(run: Run) -> Iterator[Finding]:
-    """What the page's reader must know of its scores. Training says these in its own words, as they come about."""
+    """What the page's reader must know of its scores and retries. Training says these in its own words."""
     steps, counts = run.scores(TRAINED_ON)
     if counts[-1:].any():
         tasks = plural(int(run.at(steps[-1], "eval/tasks") or 0), "evaluation task")
@@ -89,6 +91,7 @@ def caveats(run: Run) -> Iterator[Finding]:
             f"The scores of {_span(others)} are of other tasks than the latest, or had other sampling or code. "
             "The curves show them, and no figure or warning uses them.",
         )
+    yield from _choice_of_retry(run)
     edits = run.facts.get("code_edits")
     for edit in edits if isinstance(edits, list) else ():
         if isinstance(edit, Mapping):
@@ -210,6 +213,39 @@ def _no_signal(run: Run) -> Iterator[Finding]:
     else:
         advice = "Try a larger rollout.group_size, a denser reward, easier tasks, or SFT first (sft.steps)."
         yield Finding("Groups with no signal", fact, advice)
+
+
+def _unpaid_retries(run: Run) -> Iterator[Finding]:
+    """Over the whole run, since retries that got it started have paid, even if it no longer needs them."""
+    first_gains, first_cost, gains, cost = (
+        run.measured(key)[1].sum() for key in ("gain/first", "cost/first", "gain/retry", "cost/retry")
+    )
+    if run.settings.get("algorithm.reflection") == "auto" or not first_cost or not cost:
+        return
+    most_gained = (np.sqrt(gains + 1) + 1) ** 2  # these bounds on a count hold about 39 times in 40
+    least_forgone = max(np.sqrt(first_gains) - 1, 0) ** 2 * cost / first_cost
+    if most_gained < _UNPAID * least_forgone:
+        also = " and algorithm.lesson=append" if run.settings.get("algorithm.lesson") == "replace" else ""
+        yield Finding(
+            "Retries do not pay",
+            f"They took {percent(cost / (cost + first_cost))} of the run's cost in tokens, and gave a gradient at "
+            f"{plural(int(gains), 'task')} with no first success. First attempts gave one at {first_gains:,.0f}.",
+            f"Start a run with algorithm.reflection=auto{also}, which retries only as far as that pays.",
+        )
+
+
+def _choice_of_retry(run: Run) -> Iterator[Finding]:
+    steps, searching = run.measured("auto/searching")
+    if not len(steps):
+        return
+    keys = [key for key in run.columns if key.startswith("auto/")]
+    choice = choice_after({key: run.at(steps[-1], key) for key in keys})
+    assert choice is not None
+    counts = {key.rpartition("/")[2]: run.measured(key)[1].sum() for key in keys if key.startswith("auto/chosen/")}
+    counts |= {"each lesson in turn": searching.sum(), "no retry": len(steps) - searching.sum() - sum(counts.values())}
+    history = ", ".join(f"{what} {count:,.0f}" for what, count in counts.items() if count)
+    fact = f"After step {steps[-1]}, auto chose {choice.what}: {choice.why}. Steps by choice: {history}."
+    yield Finding("Choice of retry", fact)
 
 
 def _truncation(run: Run) -> Iterator[Finding]:

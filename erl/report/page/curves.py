@@ -38,7 +38,7 @@ def charts_of(runs: Sequence[Run]) -> list[Chart]:
     present = [key for key in keys if _worth_a_line(key, np.concatenate([run.measured(key)[1] for run in runs]))]
     with_lessons = any(run.settings.get("algorithm.lessons_only") for run in runs)
     charts = []
-    for chart in [*_learning(present, with_lessons), *_environment(present), *_health(present), *_cost()]:
+    for chart in [*_learning(present, with_lessons), *_environment(present), *_health(present), *_cost(present)]:
         lines = {key: label for key, label in chart.lines.items() if key in present}
         if lines:
             charts.append(dataclasses.replace(chart, lines=lines))
@@ -105,7 +105,7 @@ def _health(present: Sequence[str]) -> list[Chart]:
     ]
 
 
-def _cost() -> list[Chart]:
+def _cost(present: Sequence[str]) -> list[Chart]:
     phases = {f"time/{phase}": phase for phase in _PHASES}
     tokens = {
         "tokens/sampled": "sampled",
@@ -113,10 +113,12 @@ def _cost() -> list[Chart]:
         "replay/tokens": "replayed",
         "tokens/reflector": "outside reflector",
     }
+    yields = _family(present, "auto/yield/(.+)")
     shared = {"tokens/distinct": "distinct", "tokens/total": "total"}
     return [
         Chart("cost", "Time by phase", phases, "seconds", "In a step.", stacked=True),
         Chart("cost", "Tokens", tokens, note="In a step."),
+        Chart("cost", "Yield by kind of retry", yields, note="Tasks with a gradient, for a thousand tokens."),
         Chart("cost", "Distinct against total tokens", shared, note="The learner computes a shared prefix once."),
     ]
 

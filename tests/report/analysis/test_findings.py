@@ -9,6 +9,8 @@ from erl.report.analysis.findings import Alerts, findings
 from erl.report.analysis.runs import load_runs
 from tests.report.folders import steps, write_run
 
+WORTH = {"gain/first": 2, "cost/first": 1000, "cost/retry": 4000}
+
 
 def found(tmp_path, metrics, settings=None):
     (run,) = load_runs([write_run(tmp_path / "run", metrics, settings=settings)])
@@ -34,6 +36,7 @@ def until(last, before, after):
         ),
         ({"entropy": until(20, 2.0, 0.01), "success/first": 0.1}, "Entropy collapse", "from 2 to 0.01 nats"),
         ({"no_signal/first": 0.95, "success/first": 0, "success/retry": None}, "Groups with no signal", "95% of"),
+        (WORTH | {"gain/retry": until(3, 1, 0)}, "Retries do not pay", "80% of the run's cost"),
         ({"truncated/replies": 0.4}, "Heavy truncation", "rollout.max_turn_tokens"),
         ({"truncated/reflections": 0.4}, "Heavy truncation", "rollout.max_reflection_tokens"),
         ({"truncated/context": 0.4}, "Heavy truncation", "40% of attempts ran out of context"),
@@ -160,3 +163,15 @@ def test_a_run_whose_updates_are_dropped_says_so(settings_for, tmp_path, caplog)
     changes = [f"env.name={tmp_path}/huge.py:Huge", "algorithm.name=rl", "algorithm.estimator=rloo", "train.steps=2"]
     erl.train(erl.load_config(None, settings_for(*changes, "sampler.deterministic=true")))
     assert sum("Updates dropped" in message for message in said(caplog)) == 1
+
+
+@pytest.mark.parametrize(
+    ("count", "changes"),
+    [
+        (2, {"gain/retry": 0}),  # too soon to tell
+        (40, {"gain/retry": 3}),
+        (40, {"gain/retry": 0, "gain/first": 0}),  # nothing else would pay either
+    ],
+)
+def test_retries_are_blamed_only_where_they_clearly_do_not_pay(tmp_path, count, changes):
+    assert not found(tmp_path, steps(count, WORTH | changes))

@@ -81,6 +81,7 @@ def test_a_run_leaves_the_documented_folder(train):
 
 def test_with_the_gate_closed_erl_is_exactly_plain_rl(train, monkeypatch):
     monkeypatch.setattr("erl.experience.episode.deserves_retry", lambda first: False)
+    monkeypatch.setattr("erl.collection.groups.worth_metrics", lambda *_: {})  # which plain RL does not log
     assert tiny.outcome(train(*DENSE, run="erl")) == tiny.outcome(train(*DENSE, "algorithm.name=rl", run="rl"))
 
 
