@@ -67,6 +67,7 @@ class Learner:
         self._config = config
         self._ranks = ranks
         self._setup = setup
+        self._shortenings = 0
         self._dtype = arithmetic_dtype(config.model, ranks.device)
         self._is_sharded = setup.zero_stage == 3 and ranks.size > 1
         check_trainable(path)
@@ -89,6 +90,11 @@ class Learner:
             start = self._another_model(whole=not self._is_sharded)
             self._reference = self._frozen_kind()(start, self._fast, self._dtype, self._passes)
         self._teacher = self._open_teacher(checkpoint) if config.algorithm.weights.teacher else None
+
+    @property
+    def revision(self) -> int:
+        """It grows whenever the policy's weights change."""
+        return self.optimizers["policy"].steps + self._shortenings
 
     @property
     def is_untrained(self) -> bool:
@@ -121,6 +127,7 @@ class Learner:
     def shorten_update(self, rate: float) -> None:
         """Make the policy's last update one of this lower rate."""
         self.optimizers["policy"].shorten(rate)
+        self._shortenings += 1
 
     def update_critic(self, samples: Sequence[Sample], tokens: int, rate: float) -> Update:
         return self._update(self.optimizers["critic"], value_loss, samples, tokens, rate)
@@ -141,9 +148,10 @@ class Learner:
         weights = lora.merged_weights(self.model, state, optimizer) if merged else lora.base_weights(state, optimizer)
         return self._exporter.tensors(weights) if checkpoint_format else weights
 
-    def adapter(self) -> dict[str, LowRank] | None:
-        """By the name of each weight in memory. None unless all that is trained is an adapter on linear layers."""
-        return lora.low_rank_changes(self.model, self.optimizers["policy"])
+    def adapter(self, *, checkpoint_format: bool = False) -> dict[str, LowRank] | None:
+        """By the name of each weight. None unless all that is trained is an adapter on linear layers."""
+        adapter = lora.low_rank_changes(self.model, self.optimizers["policy"])
+        return self._exporter.adapter(adapter) if adapter and checkpoint_format else adapter
 
     def shards(self) -> dict[str, list[Shard]]:
         """This rank's part of a checkpoint, by the stem of its files: views, valid until the next update."""

@@ -33,9 +33,13 @@ class Completer(Protocol):
 class Trained(Protocol):
     """All of the learner that a sampler uses. Every rank must ask for the same things, and read them to their end."""
 
+    @property
+    def revision(self) -> int:
+        """While this stays the same, so do the weights."""
+
     def weights(self, *, checkpoint_format: bool, merged: bool = True) -> Tensors: ...
 
-    def adapter(self) -> dict[str, LowRank] | None: ...
+    def adapter(self, *, checkpoint_format: bool = False) -> dict[str, LowRank] | None: ...
 
 
 class Sampler(Completer, Protocol):
@@ -45,8 +49,11 @@ class Sampler(Completer, Protocol):
     def sleep(self) -> None:
         """Give memory back until it next gets weights."""
 
-    def follow(self, learner: Trained, version: int) -> None:
-        """Wake with the learner's weights, of which it takes what it needs. Every rank must call it."""
+    def follow(self, learner: Trained, version: int) -> int | None:
+        """Wake with the learner's weights, of which it takes what it needs. Every rank must call it.
+
+        A server's sampler returns the bytes that it has sent since the last call.
+        """
 
     def load_weights(self, weights: Tensors, version: int) -> None:
         """Wake with new weights. Every rank must call it, and it reads all of `weights`."""

@@ -106,8 +106,8 @@ class Client:
         self._holds: list[float] = []  # when each began, since the last answer
         self._slots = asyncio.Semaphore(server.concurrency) if server.concurrency else contextlib.nullcontext()
 
-    async def call(self, method: str, route: str = "", body: Any = None) -> Any:
-        """The JSON that one request gets, or ServerFailed."""
+    async def call(self, method: str, route: str = "", body: Any = None, *, parsed: bool = True) -> Any:
+        """The JSON that one request gets, or ServerFailed. An answer in plain words is not to be `parsed`."""
         import httpx
 
         await self._wait_for_turn()
@@ -126,7 +126,7 @@ class Client:
             raise self._refusal(response, place)
         self._holds.clear()
         try:
-            return response.json() if response.content else None
+            return response.json() if response.content and parsed else None
         except ValueError as error:
             raise ServerFailed(f"expected JSON{place}, not {self.reason(response.text)!r}") from error
 

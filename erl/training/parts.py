@@ -45,7 +45,6 @@ from erl.runs.checkpoints import Checkpoint
 from erl.sampling.pausable import PausableSampler
 from erl.sampling.protocol import Sampler
 from erl.sft.demonstrations import Demonstration
-from erl.system.loops import run_to_end
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.training.process import have_loaded
@@ -276,11 +275,12 @@ def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks) -> Sampler:
 
 
 def _server(path: str, config: Config, plan: Plan, ranks: Ranks) -> Sampler:
-    from erl.sampling.vllm.server import ServerSampler, check_reloads
+    from erl.sampling.vllm.client import Needs
+    from erl.sampling.vllm.server import ServerSampler
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     weights_dir = Path(config.sampler.weights_dir or config.run.dir)
     model_type = read_model_config(path).get("model_type", "")
     origins = [] if plan.job.learns and not config.model.lora_rank else [path, config.model.name]
-    run_to_end(check_reloads(config.sampler, model_type, plan.job.shape.has_experts, origins))
-    return ServerSampler(config.sampler, weights_dir, ranks, dtype, plan.context, model_type)
+    needs = Needs(plan.context, model_type, plan.job.shape.has_experts, origins)
+    return ServerSampler(config.sampler, weights_dir, ranks, dtype, needs)

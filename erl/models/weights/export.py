@@ -18,7 +18,7 @@ from erl.config.schema import ModelConfig
 from erl.models.internals import as_stored, save_own_code
 from erl.models.loading import load_architecture
 from erl.models.locate import base_model, model_file
-from erl.models.weights.shards import Tensors, read_tensor, tensor_files
+from erl.models.weights.shards import LowRank, Tensors, read_tensor, tensor_files
 from erl.system.text import read_text
 
 _PROCESSOR_FILES = (
@@ -60,6 +60,17 @@ class Exporter:
         """The checkpoint's tensors, from the model's whole `state` under its names in memory."""
         unloaded = ((name, read_tensor(self._stored[name], name)) for name in self._unloaded)
         return itertools.chain(in_checkpoint_format(self._model, state), unloaded)
+
+    def adapter(self, adapter: dict[str, LowRank]) -> dict[str, LowRank] | None:
+        """Under the checkpoint's names. None if that stores one of the adapted matrices in another shape."""
+        renamed = {}
+        for name, change in adapter.items():
+            matrix = torch.empty(len(change.up), change.down.shape[1], device="meta")
+            stored = as_stored(self._model, {name: matrix})
+            if [each.shape for each in stored.values()] != [matrix.shape]:
+                return None
+            renamed[next(iter(stored))] = change
+        return renamed
 
     def describe(self, folder: Path, chat: ServedChat) -> None:
         """Write every file but the weights."""

@@ -5,56 +5,46 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
-import shutil
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import weakref
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from erl.config.schema import SamplerConfig
 from erl.errors import InputError, RunError
-from erl.models.weights.shards import Tensors, write_together
+from erl.models.weights.shards import Tensors
 from erl.sampling.protocol import Request, Trained
-from erl.sampling.vllm.internals import for_reloading
+from erl.sampling.vllm.client import MARK, Needs, ask_version, check_server, connect
+from erl.sampling.vllm.transfers import Adapter, Outbox, Transfer, Whole, choose_transfer
 from erl.system.files import PARTIAL
-from erl.system.http import Client, Server, ServerFailed
+from erl.system.http import Client, ServerFailed
 from erl.system.loops import run_to_end
 from erl.system.processes.ranks import Ranks
 from erl.types import Completion, Stop
 
 log = logging.getLogger(__name__)
 
-
 _CONNECTIONS = 256
 _ASK_EVERY = 0.5  # seconds, while the server gets its weights back
-
-
 _WATCH_EVERY = 2.0  # seconds
 _CLOSE_SECONDS = 3.0
-_MARK = "erl-"
-
-T = TypeVar("T")
-
-_KEY_VARIABLE = "VLLM_API_KEY"
-
-_NOT_RELOADED = {"gpt_oss": "gpt-oss's attention sinks", "phi": "Phi's output bias"}
-_WAY_OUT = "An engine in this process samples it right: set sampler.url=null"
 
 
 class ServerSampler:
-    def __init__(
-        self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, context: int, model_type: str = ""
-    ) -> None:
-        run_to_end(_check_server(config, context))
-        self._model_type = model_type
+    def __init__(self, config: SamplerConfig, folder: Path, ranks: Ranks, dtype: torch.dtype, needs: Needs) -> None:
+        self._abilities = ranks.on_each(lambda: run_to_end(check_server(config, needs)))[0]
         self._config = config
-        self._dtype = dtype
-        self._weights = ServerWeights(config, folder, ranks)
+        run = ranks.on_first(lambda: uuid.uuid4().hex[:8])
+        self._outbox = Outbox(folder / f"weights-{run}{PARTIAL}", ranks, dtype, needs.model_type)
+        self._weights = ServerWeights(config, run, ranks)
+        self._transfer: Transfer = Whole(self._outbox)
+        self._learner: weakref.ref[Trained] | None = None  # whose weights the server has
+        self._revision = 0  # of that learner
         self._version = 0
         self._session: _Session
 
@@ -88,20 +78,28 @@ class ServerSampler:
     def sleep(self) -> None:
         """The server has devices of its own."""
 
-    def follow(self, learner: Trained, version: int) -> None:
-        self.load_weights(learner.weights(checkpoint_format=True), version)
+    def follow(self, learner: Trained, version: int) -> int:
+        is_new = self._learner is None or self._learner() is not learner
+        if is_new:
+            self._transfer = choose_transfer(learner, self._outbox, self._abilities, self._config)
+        if is_new or learner.revision != self._revision:
+            with self._weights.publishing(self._transfer):
+                self._transfer.write(learner)
+        self._learner = weakref.ref(learner)
+        self._revision = learner.revision
+        self._version = version
+        return self._outbox.take_count()
 
     def load_weights(self, weights: Tensors, version: int) -> None:
-        stream = for_reloading(self._model_type, weights)
-        self._weights.publish((name, self._as_served(tensor)) for name, tensor in stream)
+        self._learner = None
+        whole = Whole(self._outbox)
+        with self._weights.publishing(whole):
+            whole.write_weights(weights)
         self._version = version
 
     def close(self) -> None:
         self._weights.close()
-
-    def _as_served(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Vectors stay as they are: a server keeps some in float32, such as a router's bias or a state's decay."""
-        return tensor.to(self._dtype, copy=True) if tensor.ndim > 1 and tensor.is_floating_point() else tensor.clone()
+        self._outbox.remove()
 
 
 class _Session:
@@ -121,6 +119,8 @@ class _Session:
 
     async def _try(self, body: dict[str, Any]) -> Any:
         before = await self._wait_for_weights()
+        if self._weights.has_adapter:
+            body = body | {"model": before}
         try:
             (choice,) = (await self._client.call("POST", "/v1/completions", body))["choices"]
         except ServerFailed:
@@ -160,34 +160,20 @@ class _Session:
             return self._version
 
 
-async def _check_server(config: SamplerConfig, context: int) -> None:
-    async with connect(config) as client:
-        limit = (await client.retrying(client.call, "GET", "/v1/models"))["data"][0].get("max_model_len") or context
-        if limit < context:
-            raise InputError(
-                f"sampler.url: the server takes {limit} tokens, but rollout.max_context_tokens is {context}. "
-                "Lower that, or start the server with a larger --max-model-len."
-            )
-        await client.retrying(ask_version, client)
-
-
-async def ask_version(client: Client) -> str:
-    return (await client.call("GET", "/weight_info"))["weight_version"]
-
-
 class ServerWeights:
-    """Puts a run's weights on the server through a folder that both sides see, and keeps them there.
+    """Puts a run's weights on the server, and keeps them there.
 
     The server's weight version is `erl-RUN-PUBLICATION-RELOAD`, and a restart sets it back to `default`.
     Every reload changes it, so a reply is of one set of weights if the version is the same before and after.
     Only rank 0 reloads. It watches from a thread, since it may have no request of its own to notice a restart by.
     """
 
-    def __init__(self, config: SamplerConfig, folder: Path, ranks: Ranks) -> None:
+    def __init__(self, config: SamplerConfig, run: str, ranks: Ranks) -> None:
         self._config = config
         self._ranks = ranks
-        self._run = ranks.on_first(lambda: uuid.uuid4().hex[:8])
-        self._folder = folder / f"weights-{self._run}{PARTIAL}"
+        self._run = run
+        self._transfer: Transfer | None = None
+        self._announced: str | None = None  # the version under which the server last had all that this transfer sent
         self._publications = 0
         self._reloads = 0
         self._whole = False  # whether the folder holds the latest publication
@@ -197,18 +183,20 @@ class ServerWeights:
         if ranks.rank == 0:
             self._watcher.start()
 
+    @property
+    def has_adapter(self) -> bool:
+        """Requests must then name it. Its name is the version."""
+        return isinstance(self._transfer, Adapter)
+
     def is_latest(self, version: str) -> bool:
         return version.startswith(self._latest)
 
     def is_another_runs(self, version: str) -> bool:
-        return version.startswith(_MARK) and not version.startswith(f"{_MARK}{self._run}-")
+        return version.startswith(MARK) and not version.startswith(f"{MARK}{self._run}-")
 
-    def publish(self, tensors: Tensors) -> None:
-        """Every rank calls it, once it has no request running."""
-
-        def empty_folder() -> None:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._folder.mkdir(parents=True)
+    @contextlib.contextmanager
+    def publishing(self, transfer: Transfer) -> Iterator[None]:
+        """Within this, `transfer` writes its files. Every rank enters it, once it has no request running."""
 
         async def announce() -> None:
             async with connect(self._config) as client:
@@ -217,8 +205,10 @@ class ServerWeights:
         with self._changing:
             self._whole = False
             self._publications += 1
-            self._ranks.on_first(empty_folder)
-            write_together(self._ranks, self._folder, "model", tensors, writers=1)  # others may not see the folder
+            if transfer is not self._transfer:
+                self._transfer = transfer
+                self._announced = None
+            yield
             self._ranks.on_first(lambda: run_to_end(announce()))
             self._whole = True
 
@@ -226,22 +216,22 @@ class ServerWeights:
         self._closed.set()
         if self._ranks.rank == 0:
             self._watcher.join(_CLOSE_SECONDS)
-            shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def _latest(self) -> str:
-        return f"{_MARK}{self._run}-{self._publications}-"
+        return f"{MARK}{self._run}-{self._publications}-"
 
     async def _reload(self, client: Client) -> None:
-        call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        try:
-            await client.call("POST", "/collective_rpc", call)
-        except ServerFailed as error:
-            raise ServerFailed(f"{error}. Can it read {self._folder}?") from error
+        assert self._transfer is not None
+        has_previous = await ask_version(client) == self._announced
+        self._announced = None  # after a failure from here on, nobody knows what it has
+        self._reloads += 1
+        version = f"{self._latest}{self._reloads}"
+        await self._transfer.load(client, version, has_previous)
         if not (await client.call("POST", "/reset_prefix_cache?reset_running_requests=true"))["success"]:
             raise ServerFailed("it did not reset its prefix cache")
-        self._reloads += 1
-        await client.call("POST", "/update_weight_version", {"new_version": f"{self._latest}{self._reloads}"})
+        await client.call("POST", "/update_weight_version", {"new_version": version})
+        self._announced = version
 
     async def _watch(self) -> None:
         """It has its event loop to itself, and so may block. A server that is down is for the requests to report."""
@@ -261,61 +251,5 @@ class ServerWeights:
             log.warning(f"The vLLM server at {self._config.url} has restarted, so it gets the weights again.")
             try:
                 await self._reload(client)
-            except (ServerFailed, InputError) as error:
+            except (OSError, InputError) as error:
                 log.warning(f"That failed, and is tried again: {error}")
-
-
-class VllmClient(Client):
-    async def call(self, method: str, route: str = "", body: Any = None) -> Any:
-        try:
-            return await super().call(method, route, body)
-        except ServerFailed as error:
-            if error.status == 404 and not route.startswith("/v1"):
-                raise InputError(
-                    f"sampler.url: the server takes no weight updates, as it has no {route}. "
-                    "Start vLLM 0.32 with VLLM_SERVER_DEV_MODE=1."
-                ) from error
-            if error.status in (401, 403):
-                raise InputError(f"sampler.url: the server refused the key ({error}). Set {_KEY_VARIABLE}.") from error
-            if error.lasting:
-                raise InputError(f"sampler.url: the server answered with {error}") from error
-            raise
-
-    async def retrying(self, action: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        try:
-            return await super().retrying(action, *arguments)
-        except ServerFailed as error:
-            raise RunError(
-                f"The vLLM server at {self.server.url} keeps failing ({error}). "
-                "Once it is back, the same command resumes from the last checkpoint."
-            ) from error
-
-
-def connect(config: SamplerConfig) -> contextlib.aclosing[VllmClient]:
-    url = str(config.url).rstrip("/").removesuffix("/v1")
-    return contextlib.aclosing(VllmClient(Server("vLLM server", url, config.timeout, config.retries, _KEY_VARIABLE)))
-
-
-async def check_reloads(config: SamplerConfig, model_type: str, has_experts: bool, origins: Sequence[str]) -> None:
-    """Refuses a model that a server would sample wrongly, as it reloads weights without the repairs in `internals`.
-
-    `origins` name the model with which all but the linear layers stay equal. There are none in full training.
-    """
-    lost = _NOT_RELOADED.get(model_type)
-    if lost and not origins:
-        raise InputError(
-            f"sampler.url: a vLLM server does not reload {lost}, which this run trains. {_WAY_OUT}. "
-            "Or train an adapter, with model.lora_rank."
-        )
-    async with connect(config) as client:
-        if has_experts:
-            facts = await client.retrying(client.call, "GET", "/server_info")
-            if "device_config=cpu" in facts["vllm_config"]:
-                raise InputError(f"sampler.url: on a CPU, a vLLM server corrupts this model's experts. {_WAY_OUT}.")
-        if lost:
-            served = (await client.retrying(client.call, "GET", "/v1/models"))["data"][0]["root"]
-            if os.path.realpath(served) not in map(os.path.realpath, origins):
-                raise InputError(
-                    f"sampler.url: a vLLM server does not reload {lost}, and this one began with {served}. "
-                    f"{_WAY_OUT}. Or start the server with {origins[0]}."
-                )

@@ -61,6 +61,7 @@ class Trainer:
     memory: Memory = field(default_factory=Memory)
     done: int = 0  # steps, which is also the version of the learner's weights
     _synced: bool = False
+    _sent: int | None = None  # bytes, to a server, in the last sync
 
     def step(self, before_update: Callable[[], None] = lambda: None) -> StepResult:
         """The learner's weights and moments stay as they are until `before_update` has returned."""
@@ -85,7 +86,7 @@ class Trainer:
         if self.learner is not None and self.sampler is not None and not self._synced:
             report_progress("sending weights to the sampler")
             self.feed.pause()
-            self.sampler.follow(self.learner, self.done)
+            self._sent = self.sampler.follow(self.learner, self.done)
             self._synced = True
 
     def _collect(self, step: int) -> tuple[list[Episode], Metrics]:
@@ -96,6 +97,8 @@ class Trainer:
         version = 0 if self.learner is None else self.done
         self.guards.check_episodes(episodes, version, config.rollout.max_staleness)
         metrics = episode_metrics(episodes, config.rollout)
+        if self._sent is not None:
+            metrics["sampler/sent_bytes"] = self._sent
         if config.rollout.max_staleness:
             metrics |= lag_metrics(episodes, version)
         return episodes, metrics | self.feed.groups.metrics(episodes)

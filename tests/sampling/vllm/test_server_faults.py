@@ -12,6 +12,7 @@ import torch
 
 from erl.config.schema import SamplerConfig
 from erl.errors import RunError
+from erl.sampling.vllm.client import Needs
 from erl.sampling.vllm.server import ServerSampler
 from erl.system.processes.ranks import Ranks
 from tests.processes import wait_until
@@ -85,7 +86,7 @@ def second_rank(server, tmp_path):
 
     def start(rank):
         config = SamplerConfig(url=f"http://127.0.0.1:{server.server_port}")
-        sampler = ServerSampler(config, tmp_path, ThreadRanks(rank, 2, torch.device("cpu")), torch.float32, 99)
+        sampler = ServerSampler(config, tmp_path, ThreadRanks(rank, 2, torch.device("cpu")), torch.float32, Needs(99))
         sampler.load_weights([("w", torch.ones(1))], 1)
         return sampler
 
