@@ -27,9 +27,18 @@ trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # At preemption the step gets its own SIGTERM. This script stays, or Slurm would end the step in mid-save.
 trap : TERM
 
-# Or torchrun kills its ranks 30 seconds after SIGTERM. That of torch 2.11 does so in any case.
+# torchrun kills its ranks 30 seconds after its own SIGTERM. So on each node a shell signals the ranks in its place.
+# The variable is for a cluster that signals every process. torch 2.11 ignores it.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=840
-srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
+on_a_node() {
+    torchrun "$@" &
+    local launcher=$!
+    trap 'pkill -TERM --parent "$launcher" || kill "$launcher"' TERM
+    while kill -0 "$launcher" 2> /dev/null; do wait "$launcher" || true; done
+    wait "$launcher"
+}
+srun bash -c "$(declare -f on_a_node); on_a_node \"\$@\"" erl \
+    --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
     --no-python erl-train "$@" &
 step=$!
