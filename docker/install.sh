@@ -33,6 +33,8 @@ fi
 pins=$(mktemp)
 trap 'rm -f "$pins"' EXIT
 sed -E '/^# GPU stack/,$d; /^(torch|vllm)==/d' "$lock" > "$pins"
+# transformers hands these kernels a CPU's tensors too, so they go only beside a torch that is built for CUDA.
+python -c 'import sys, torch; sys.exit(not torch.version.cuda)' || sed -i -E '/^(flash-linear-attention|fla-core)==/d' "$pins"
 DS_BUILD_OPS=0 python -m pip install --quiet --no-deps --requirement "$pins"
 python -m pip install --quiet --no-deps "$@" .
 

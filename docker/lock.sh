@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 cat > "$work/wanted.txt" <<END
-.[vllm,deepspeed,alfworld,textworld,dense,gymnasium,math,reasoning-gym,tensorboard,wandb]
+.[vllm,deepspeed,linear-attention,alfworld,textworld,dense,gymnasium,math,reasoning-gym,tensorboard,wandb]
 torch==2.13.0
 transformers==5.19.0
 accelerate==1.16.0
