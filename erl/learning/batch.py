@@ -14,6 +14,7 @@ from erl.models.masks import ruled_out, stacked
 from erl.models.matchers import Grammars, Mask
 from erl.models.tree.attention import TreeLayout
 from erl.models.tree.chains import Chain
+from erl.system.cuda import to_device
 from erl.types import Sample
 
 # Trained with no weight in an empty pass, so that a rank with less work still joins every collective.
@@ -45,17 +46,17 @@ class Batch:
         """A per-token array of the samples, as [targets]. It is 0 for a sample that has none."""
         arrays = [(getattr(sample, name), len(sample.positions)) for sample in self.samples]
         joined = np.concatenate([np.zeros(count) if array is None else array for array, count in arrays])
-        return torch.from_numpy(joined.astype(np.float32)).to(self.ids.device)
+        return to_device(joined.astype(np.float32), self.ids.device)
 
     def spread(self, per_sample: Sequence[float] | Sequence[int] | Sequence[bool]) -> Tensor:
         """One value for each sample, as [targets]."""
         values = np.repeat(per_sample, [len(sample.positions) for sample in self.samples])
-        return torch.from_numpy(values.astype(np.float32) if values.dtype == float else values).to(self.ids.device)
+        return to_device(values.astype(np.float32) if values.dtype == float else values, self.ids.device)
 
     def places(self, per_sample: Sequence[bool]) -> Tensor:
         """Where among the targets are those of the samples that are marked."""
         marked = np.repeat(per_sample, [len(sample.positions) for sample in self.samples])
-        return torch.from_numpy(np.flatnonzero(marked)).to(self.ids.device)
+        return to_device(np.flatnonzero(marked), self.ids.device)
 
 
 def make_batch(
@@ -79,7 +80,7 @@ def make_batch(
         ids = np.zeros(filled.shape, np.int64)
         ids[filled] = np.concatenate([row.inputs for row in rows])
         paths = list(np.arange(ids.size).reshape(ids.shape))
-        mask = torch.from_numpy(filled).long().to(device)
+        mask = to_device(filled.astype(np.int64), device)
     else:
         ids, paths, chains = _flatten(rows)
         layout = TreeLayout(chains, len(ids), device, varlen_width=varlen_width)
@@ -98,16 +99,16 @@ def make_batch(
     tokens = [token for sample in members for token in sample.targets]
     return Batch(
         members,
-        torch.from_numpy(ids).to(device),
+        to_device(ids, device),
         layout,
         mask,
-        predictors=torch.from_numpy(predictors).to(device),
-        temperatures=torch.from_numpy(levels[level].astype(np.float32)).to(device),
+        predictors=to_device(predictors, device),
+        temperatures=to_device(levels[level].astype(np.float32), device),
         prediction=prediction,
-        tokens=torch.tensor(tokens, device=device),
+        tokens=to_device(np.array(tokens, np.int64), device),
         long=long,
         masks=stacked(masks, device) if any(masks) else None,
-        mask_numbers=torch.from_numpy(mask_number).to(device) if any(masks) else None,
+        mask_numbers=to_device(mask_number, device) if any(masks) else None,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,7 @@ from erl.models.shape import Sizes
 from erl.models.weights.export import Exporter, ServedChat, distinct_state
 from erl.models.weights.shards import LowRank, Shard, StoredTensors, write_together
 from erl.models.weights.starting_weights import StartingWeights, starting_weights
+from erl.system.cuda import to_host
 from erl.system.processes.ranks import Ranks
 from erl.types import Sample
 
@@ -188,9 +190,8 @@ class Learner:
     ) -> Update:
         """One optimiser step on the summed loss divided by `tokens`. At least one sample must have a target."""
         assignment = self._passes.assign(samples)
-        sums: Counter[str] = Counter()
-        weights = np.zeros(len(samples))
-        own: dict[int, np.ndarray] = {}
+        passes = []
+        results = []  # read only at the end, so that the host prepares a pass while the device runs the one before
         casts = self._config.train.cast_once and self._dtype != torch.float32 and self._setup.zero_stage != 3
         with cast_once(optimizer.network, self._dtype) if casts else contextlib.nullcontext():
             for rows, batch, last in self._passes.own("updating", assignment, samples):
@@ -199,11 +200,19 @@ class Learner:
                     loss = loss_of(batch, self._config.algorithm, *outputs)
                     optimizer.backward(loss.total / tokens, last)
                 if rows:
-                    values = torch.stack([value.float() for value in loss.sums.values()]).tolist()
-                    sums.update(dict(zip(loss.sums, values, strict=True)))
-                    weights[[row.index for row in rows]] = loss.weights.cpu().numpy()[first_targets(batch)]
-                    own |= by_sample(outputs[0], rows, batch)
+                    passes.append((rows, first_targets(batch), list(loss.sums)))
+                    totals = torch.stack([value.float() for value in loss.sums.values()])
+                    results += [totals, loss.weights.detach(), outputs[0].detach()]
         norm = optimizer.step(rate)
+        sums: Counter[str] = Counter()
+        weights = np.zeros(len(samples))
+        own: dict[int, np.ndarray] = {}
+        read = iter(to_host(results))
+        for rows, firsts, names in passes:
+            values, token_weights, output = itertools.islice(read, 3)
+            sums.update(dict(zip(names, values.tolist(), strict=True)))
+            weights[[row.index for row in rows]] = token_weights[firsts]
+            own |= by_sample(output, rows, firsts)
         parts = self._ranks.gather((sums, weights))
         sums = Counter()
         for part, _ in parts:

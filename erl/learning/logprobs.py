@@ -15,6 +15,7 @@ from erl.models.fast_path import LogitRule
 from erl.models.kernels.casts import cast
 from erl.models.kernels.fusion import Fusable
 from erl.models.masks import masked
+from erl.system.cuda import to_device
 
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
 _KEPT_CHUNKS = 4  # whose logits the backward pass need not compute again
@@ -46,7 +47,7 @@ def _chunks(batch: Batch, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tens
     for start in range(0, len(batch.predictors), height):
         targets = np.flatnonzero((batch.prediction >= start) & (batch.prediction < start + height))
         rows = batch.prediction[targets] - start
-        yield slice(start, start + height), torch.from_numpy(targets).to(device), torch.from_numpy(rows).to(device)
+        yield slice(start, start + height), to_device(targets, device), to_device(rows, device)
 
 
 def _entropy_gradient(logits: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from erl.config.schema import AlgorithmConfig
 from erl.learning.batch import Batch
+from erl.system.cuda import to_device
 from erl.system.user_code import Extension
 from erl.types import SoftSample, Tokens
 
@@ -64,7 +65,7 @@ def policy_loss(batch: Batch, config: AlgorithmConfig, logprobs: Tensor, entropy
     sums = {
         "loss": total.detach(),
         **{f"loss/{term}": value for term, value in zip(terms, by_term, strict=True)},
-        "targets": now.new_tensor(sum(len(np.unique(sample.positions)) for sample in samples)),
+        "targets": now.new_full((), sum(len(np.unique(sample.positions)) for sample in samples)),
         "sampled": sampled.sum(),
         "mismatch": ((old - drawn).abs() * sampled).sum(),
         "entropy": (entropy.detach() * sampled).sum(),
@@ -153,7 +154,7 @@ def _token_losses(
     if not len(reinforced):
         return plain
     lengths = [len(sample.positions) for sample in batch.samples if sample.clipped]
-    rows = torch.from_numpy(np.repeat(range(len(lengths)), lengths)).to(logprobs.device)
+    rows = to_device(np.repeat(range(len(lengths)), lengths), logprobs.device)
     tokens = Tokens(logprobs[reinforced], old_logprobs[reinforced], advantages[reinforced], rows)
     own = TOKEN_LOSSES.get(config.loss, _users_loss)(tokens, drawn[reinforced], config)
     return TokenLosses(
@@ -170,11 +171,11 @@ def _with_divergences(batch: Batch, logprobs: Tensor, losses: Tensor) -> tuple[T
         return losses, {}
     places = batch.places([isinstance(sample, SoftSample) for sample in batch.samples])
     candidates = places.view(-1, soft[0].candidates.shape[1])
-    goal = torch.cat([torch.tensor(sample.goal, dtype=torch.float32) for sample in soft]).to(logprobs.device)
+    goal = to_device(np.concatenate([sample.goal for sample in soft], dtype=np.float32), logprobs.device)
     kl = bucketed_kl(logprobs[candidates], goal.view_as(candidates))
     firsts = candidates[:, 0]
     losses = losses.index_fill(0, places, 0.0).index_copy(0, firsts, batch.column("advantages")[firsts] * kl)
-    return losses, {"divergence": kl.detach().sum(), "soft_targets": kl.new_tensor(len(kl))}
+    return losses, {"divergence": kl.detach().sum(), "soft_targets": kl.new_full((), len(kl))}
 
 
 def bucketed_kl(policy: Tensor, goal: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from erl.models.loading import autocast, language_modules
 from erl.models.masks import masked
 from erl.models.tree.attention import run_tree
 from erl.models.tree.rotary import mark_long
+from erl.system.cuda import to_device
 
 
 class Policy(nn.Module):
@@ -36,7 +37,7 @@ class Policy(nn.Module):
             logits = self.model(**_padded_inputs(batch)).logits
         tempered = logits.flatten(0, 1)[batch.predictors].float() / batch.temperatures[:, None]
         logprobs = masked(tempered, batch.ruled_out(slice(None), logits.shape[-1])).log_softmax(-1)
-        prediction = torch.from_numpy(batch.prediction).to(logits.device)
+        prediction = to_device(batch.prediction, logits.device)
         if likeliest:
             return (logprobs.topk(likeliest).indices[prediction],)
         finite = logprobs.clamp(min=-1e4)  # a model may rule tokens out with -inf
@@ -57,7 +58,7 @@ class Critic(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor]:
         with autocast(batch.ids.device, self._dtype):
             hidden = _hidden(self.model, batch)
-        return (self.value(hidden.float())[:, 0].index_select(0, torch.from_numpy(batch.prediction).to(hidden.device)),)
+        return (self.value(hidden.float())[:, 0].index_select(0, to_device(batch.prediction, hidden.device)),)
 
 
 def recompute_layers(model: Any, count: int) -> None:

@@ -13,6 +13,7 @@ from erl.learning.batch import Batch, make_batch
 from erl.learning.packing import Assignment, Packing, Row, assign_passes
 from erl.models.kernels.fusion import fusing
 from erl.models.matchers import Grammars
+from erl.system.cuda import to_host
 from erl.system.processes.ranks import Ranks
 from erl.system.progress import report_progress
 from erl.types import Sample
@@ -34,10 +35,15 @@ class Passes:
     @torch.no_grad()
     def score(self, network: Callable[[Batch], Any], samples: Sequence[Sample]) -> list[np.ndarray]:
         """The network's first output at each sample's targets."""
-        own: dict[int, np.ndarray] = {}
+        passes = []
+        outputs = []
         for rows, batch, _ in self.own("scoring", self.assign(samples), samples):
             with fusing(self.fused):
-                own |= by_sample(network(batch)[0], rows, batch)
+                outputs.append(network(batch)[0])
+            passes.append((rows, first_targets(batch)))
+        own: dict[int, np.ndarray] = {}
+        for (rows, firsts), output in zip(passes, to_host(outputs), strict=True):
+            own |= by_sample(output, rows, firsts)
         return self.gathered(own, samples)
 
     def gathered(self, own: dict[int, np.ndarray], samples: Sequence[Sample]) -> list[np.ndarray]:
@@ -66,9 +72,9 @@ class Passes:
             yield rows, batch, number == len(own)
 
 
-def by_sample(output: torch.Tensor, rows: Sequence[Row], batch: Batch) -> dict[int, np.ndarray]:
+def by_sample(output: np.ndarray, rows: Sequence[Row], firsts: np.ndarray) -> dict[int, np.ndarray]:
     """An output with an entry for each target, by the index of its sample."""
-    parts = np.split(output.detach().double().cpu().numpy(), first_targets(batch)[1:])
+    parts = np.split(output, firsts[1:])
     return dict(zip((row.index for row in rows), parts, strict=False))
 
 

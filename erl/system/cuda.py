@@ -1,14 +1,16 @@
-"""How a process uses its GPU: the allocator, kernels that repeat, and the peak of its memory."""
+"""How a process uses its GPU: the allocator, copies, kernels that repeat, and the peak of its memory."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from erl.system.torch_internals import set_allocator_settings
 
@@ -39,6 +41,21 @@ def _set_expandable(enabled: bool) -> None:
     if enabled != _expandable and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
         set_allocator_settings(f"expandable_segments:{enabled}")
         _expandable = enabled
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would have the host wait for all the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """In float64, and with one wait for them all."""
+    if not tensors:
+        return []
+    joined = torch.cat([tensor.double().flatten() for tensor in tensors]).cpu()
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ def pytest_collection_finish(session):
 
 def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
+    skipped = [report for report in skipped if "needs the stand-in" not in report.longrepr[2]]
     if skipped and os.environ.get("ERL_GPU_TESTS"):
         terminalreporter.section("NOT TESTED", sep="!", red=True, bold=True)
         for report in skipped:

@@ -13,7 +13,7 @@ from erl.runs.history import read_metrics
 from erl.system.cuda import deterministic_kernels, peak_memory
 from erl.system.processes.ranks import Ranks
 from tests import made, naive, needs, tiny
-from tests.gpu.card import HAS_GPU, IS_STAND_IN, gpu, not_on_the_stand_in, warnings_of
+from tests.gpu.card import HAS_GPU, IS_STAND_IN, gpu, not_on_the_stand_in, on_the_stand_in, warnings_of
 
 DEVICE = Ranks(0, 1, torch.device("cuda" if HAS_GPU else "cpu"))
 BACKENDS = ["transformers", pytest.param("vllm", marks=[needs.package("vllm"), gpu, not_on_the_stand_in])]
@@ -138,3 +138,20 @@ def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
     sampler.load_weights(((name, each.detach().cuda()) for name, each in weights.items()), 0)
     assert converse(sampler, prompts()[:1]) == before
     sampler.close()
+
+
+@on_the_stand_in
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "qwen3_5_text"])  # the varlen kernel, masks, recurrent layers
+def test_the_host_waits_for_the_card_only_at_the_end_of_an_update(kind, tmp_path):
+    from sitecustomize import library
+
+    path = tiny.save(tmp_path, kind)
+    samples = made.varied_samples(count=12)
+    waits = {}
+    for budget in (4096, 32):
+        learner = learner_for(path, "model.dtype=bfloat16", "train.compile=false", f"train.micro_batch_tokens={budget}")
+        before = library.host_waits()
+        learner.update(samples, 1, 1e-3)
+        waits[len(learner._passes.assign(samples).passes)] = library.host_waits() - before
+    assert len(waits) == 2
+    assert set(waits.values()) == {3}  # twice for the gradient's norm, and once for all the metrics

@@ -23,6 +23,7 @@ from erl.models.tree import cpu_attention
 from erl.models.tree.chains import Chain, merge_chains
 from erl.models.tree.rotary import mark_long
 from erl.models.tree.segments import Segments, Snapshots
+from erl.system.cuda import to_device
 
 IMPLEMENTATION = "erl_tree"
 
@@ -73,7 +74,7 @@ class TreeLayout:
         self.windows: set[int | None] = set()  # that the model's layers asked for
         counts = np.array([chain.queries for chain in chains])
         positions = _counting(counts) + np.repeat([len(path) - count for path, count in chains], counts)
-        self.positions = torch.from_numpy(positions).to(device)[None]
+        self.positions = to_device(positions, device)[None]
 
         self._span: slice | None = None  # reading a dense stretch of keys in place beats copying a part of it
         block = self._blocks[0]
@@ -83,7 +84,7 @@ class TreeLayout:
             if high - low <= 1.5 * len(block.keys):
                 self._span = slice(low, high)
                 block.keys = np.arange(low, high)
-        self._key_index = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
+        self._key_index = to_device(np.concatenate([block.keys for block in self._blocks]), device)
         has_few_keys = sum(len(chain.path) for chain in chains) <= _VARLEN_KEYS * len(self._key_index)
         self._varlen_width = varlen_width if has_few_keys else None
 
@@ -190,8 +191,8 @@ class TreeLayout:
             depths[np.repeat(members, lengths), columns] = _counting(lengths)
             first = sum(earlier.queries for earlier in self._blocks[:index])
             own = self.positions[0, first : first + block.queries, None].int()
-            rows = torch.from_numpy(np.repeat(members, [chain.queries for chain in block.chains])).to(self._device)
-            seen = torch.from_numpy(depths).to(self._device).index_select(0, rows)
+            rows = to_device(np.repeat(members, [chain.queries for chain in block.chains]), self._device)
+            seen = to_device(depths, self._device).index_select(0, rows)
             hidden = seen > own if window is None else (seen > own) | (seen <= own - window)
             mask = torch.zeros(hidden.shape, dtype=dtype, device=self._device).masked_fill_(hidden, -torch.inf)
             if scoring.sinks is not None:
@@ -245,10 +246,8 @@ class Sequences:
     def __init__(self, chains: Sequence[Chain], device: torch.device) -> None:
         queries = [chain.queries for chain in chains]
         keys = [len(chain.path) for chain in chains]
-        self._key_index = torch.from_numpy(np.concatenate([chain.path for chain in chains])).to(device)
-        self._starts = [
-            torch.tensor(np.cumsum([0, *each]), dtype=torch.int32, device=device) for each in (queries, keys)
-        ]
+        self._key_index = to_device(np.concatenate([chain.path for chain in chains]), device)
+        self._starts = [to_device(np.cumsum([0, *each], dtype=np.int32), device) for each in (queries, keys)]
         self._longest = (max(queries), max(keys))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:

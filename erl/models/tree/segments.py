@@ -19,6 +19,7 @@ from torch.nn.functional import conv2d
 from torch.utils.checkpoint import checkpoint
 
 from erl.models.tree.chains import Chain
+from erl.system.cuda import to_device
 
 # The backward pass of transformers' plain kernels grows with the square of a segment's length.
 _LONGEST = {"cpu": 64, "cuda": 1024}
@@ -90,7 +91,7 @@ class Segments:
         places = np.concatenate([_padded(batch) for batch in self._batches])
         filled = np.flatnonzero(places >= 0)
         self._gather = self._indices(places.clip(min=0))
-        self._filled = torch.from_numpy(places >= 0).to(device)[:, None]
+        self._filled = to_device(places >= 0, device)[:, None]
         self._scatter = self._indices(filled[places[filled].argsort()])
 
     def convolve(self, layer: int, convolution: torch.nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -152,7 +153,7 @@ class Segments:
         )
 
     def _indices(self, values: Sequence[int] | np.ndarray) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self._device)
+        return to_device(np.asarray(values, np.int64), self._device)
 
 
 def _link(chains: Sequence[Chain], token_of: Mapping[int, int], snapshots: Mapping[int, int]) -> list[_Segment]:

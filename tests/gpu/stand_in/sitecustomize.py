@@ -105,5 +105,6 @@ kernels.impl("_flash_attention_forward", flash, "CUDA")
 kernels.impl("_flash_attention_backward", flash_backward, "CUDA")
 kernels.impl("histc", histogram, "CUDA")
 
+torch.Tensor.pin_memory = torch.Tensor.clone
 compiled = torch.compile
 torch.compile = traced
