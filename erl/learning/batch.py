@@ -29,6 +29,7 @@ class Batch:
     padding_mask: Tensor | None
     # Targets that follow the same tokens at the same temperature, and under the same mask, share one prediction.
     predictors: Tensor  # [predictions] index into the flattened ids, ascending
+    distinct_predictors: Tensor
     temperatures: Tensor  # [predictions]
     prediction: np.ndarray  # [targets] index into the predictions
     tokens: Tensor  # [targets]
@@ -103,6 +104,7 @@ def make_batch(
         layout,
         mask,
         predictors=to_device(predictors, device),
+        distinct_predictors=to_device(np.unique(predictors), device),
         temperatures=to_device(levels[level].astype(np.float32), device),
         prediction=prediction,
         tokens=to_device(np.array(tokens, np.int64), device),

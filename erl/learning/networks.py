@@ -74,7 +74,7 @@ def recompute_layers(model: Any, count: int) -> None:
 def _hidden(model: Any, batch: Batch) -> Tensor:
     """[predictions, width]"""
     if batch.layout is not None:
-        return run_tree(model, batch.ids, batch.layout, batch.predictors, batch.long)
+        return run_tree(model, batch.ids, batch.layout, batch.predictors, batch.long, batch.distinct_predictors)
     output = model.base_model(**_padded_inputs(batch))
     return output[0].flatten(0, 1).index_select(0, batch.predictors)
 

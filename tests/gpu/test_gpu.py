@@ -142,7 +142,7 @@ def test_sleep_gives_the_memory_back_and_wake_restores_the_weights(model):
 
 @on_the_stand_in
 @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "qwen3_5_text"])  # the varlen kernel, masks, recurrent layers
-def test_the_host_waits_for_the_card_only_at_the_end_of_an_update(kind, tmp_path):
+def test_the_host_waits_for_the_card_only_at_the_end_of_an_update(kind, tmp_path, caplog):
     from sitecustomize import library
 
     path = tiny.save(tmp_path, kind)
@@ -153,5 +153,6 @@ def test_the_host_waits_for_the_card_only_at_the_end_of_an_update(kind, tmp_path
         before = library.host_waits()
         learner.update(samples, 1, 1e-3)
         waits[len(learner._passes.assign(samples).passes)] = library.host_waits() - before
+    assert warnings_of(caplog) == []
     assert len(waits) == 2
     assert set(waits.values()) == {3}  # twice for the gradient's norm, and once for all the metrics

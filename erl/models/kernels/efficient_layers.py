@@ -53,15 +53,16 @@ class _LastMlp:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._wanted: Tensor | None = None
+        self._distinct: Tensor | None = None
 
     def run_layer(self, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        self._wanted = keywords.get("wanted_tokens")
+        self._wanted, self._distinct = keywords.get("wanted_tokens", (None, None))
         return type(layer).forward(layer, *arguments, **keywords)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._wanted is None or len(self._wanted) >= hidden.shape[-2]:
             return _gated_mlp(self._module, hidden)
-        tokens = self._wanted.unique()
+        tokens = self._wanted.unique() if self._distinct is None else self._distinct
         output = _gated_mlp(self._module, hidden.index_select(-2, tokens))
         return output.new_zeros(hidden.shape).index_copy(-2, tokens, output)
 

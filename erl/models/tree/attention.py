@@ -206,11 +206,25 @@ def _counting(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def run_tree(model: Any, ids: Tensor, layout: TreeLayout, wanted: Tensor, long: Tensor | None = None) -> Tensor:
-    """The last hidden states, [wanted, width], of a model on the fast path. For `long`, see `mark_long`."""
+def run_tree(
+    model: Any,
+    ids: Tensor,
+    layout: TreeLayout,
+    wanted: Tensor,
+    long: Tensor | None = None,
+    distinct: Tensor | None = None,
+) -> Tensor:
+    """The last hidden states, [wanted, width], of a model on the fast path. For `long`, see `mark_long`.
+
+    `distinct` is `wanted.unique()`, which on a GPU would make the host wait.
+    """
     positions = mark_long(layout.positions, long)
     output = model.base_model(
-        input_ids=ids[None], position_ids=positions, use_cache=False, tree_layout=layout, wanted_tokens=wanted
+        input_ids=ids[None],
+        position_ids=positions,
+        use_cache=False,
+        tree_layout=layout,
+        wanted_tokens=(wanted, distinct),
     )
     return output[0][0].index_select(0, wanted)
 
