@@ -20,6 +20,7 @@ TOOLS_TEMPLATE = "tools_template.jinja"
 
 _FORMAT = 1
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the bounds that vLLM takes
+_GRANITE4_PLUGIN = Path(__file__).resolve().parent.parent / "sampling" / "vllm" / "granite4_parser.py"
 _CPU_VARIABLES = ("VLLM_TARGET_DEVICE=cpu", "VLLM_CPU_OMP_THREADS_BIND=nobind", "TORCHDYNAMO_DISABLE=1")
 _CPU_FLAGS = (
     *("--dtype", "float32", "--enforce-eager"),
@@ -71,6 +72,8 @@ class Serving:
         words += ["--host", "127.0.0.1", "--max-model-len", "auto"]
         if self.tool_call_parser:
             words += ["--enable-auto-tool-choice", "--tool-call-parser", str(self.tool_call_parser)]
+        if self.tool_call_parser == "granite4":
+            words += ["--tool-parser-plugin", str(_GRANITE4_PLUGIN)]
         if self.reasoning_parser and self.needs_reasoning_parser:
             words += ["--reasoning-parser", str(self.reasoning_parser)]
         if self.plain_tools:

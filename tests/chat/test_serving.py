@@ -101,6 +101,24 @@ def test_granite_gets_the_parser_that_reads_arguments_written_as_a_string():
 
 
 @needs.package("vllm")
+def test_granite_is_served_a_forced_call_in_its_own_format(monkeypatch):
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser.parser_manager import ParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    chat = Chat(transformers.AutoTokenizer.from_pretrained("ibm-granite/granite-4.0-350m"))
+    flags = dict(itertools.pairwise(shlex.split(chat.serving().command(Path("model")))))
+    monkeypatch.setattr(ToolParserManager, "tool_parsers", {})
+    ToolParserManager.import_tool_parser(flags["--tool-parser-plugin"])
+    request = ChatCompletionRequest(model="any", messages=QUESTION, tools=TOOLS, tool_choice="required")
+    kind = ParserManager.get_parser(flags["--tool-call-parser"], None, enable_auto_tools=True)
+    assert (
+        "<tool_call>" in kind(chat.tokenizer, request.tools).adjust_request(request).structured_outputs.structural_tag
+    )
+    check_replies(chat)
+
+
+@needs.package("vllm")
 def test_a_message_in_parts_is_served_as_it_is_trained():
     """Qwen3.5's template would join them with nothing between."""
     from vllm.renderers.chat_utils import parse_chat_messages
