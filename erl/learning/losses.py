@@ -171,7 +171,7 @@ def _with_divergences(batch: Batch, logprobs: Tensor, losses: Tensor) -> tuple[T
         return losses, {}
     places = batch.places([isinstance(sample, SoftSample) for sample in batch.samples])
     candidates = places.view(-1, soft[0].candidates.shape[1])
-    goal = to_device(np.concatenate([sample.goal for sample in soft], dtype=np.float32), logprobs.device)
+    goal = to_device(np.concatenate([np.asarray(sample.goal, np.float32) for sample in soft]), logprobs.device)
     kl = bucketed_kl(logprobs[candidates], goal.view_as(candidates))
     firsts = candidates[:, 0]
     losses = losses.index_fill(0, places, 0.0).index_copy(0, firsts, batch.column("advantages")[firsts] * kl)
