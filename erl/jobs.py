@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from erl.chat.loading import load_chat
 from erl.collection.faults import CrashWatch
 from erl.errors import InputError, RunError
@@ -105,7 +107,7 @@ def _write_model(export: Export, folder: Path) -> None:
         raise InputError(f"model.name: {base} is not the model that the run in {weights.run} began from.")
     report_progress("exporting")
     try:
-        write_tensors(folder, "model", model.tensors())
+        write_tensors(folder, "model", model.tensors(torch.bfloat16 if export.bits == 16 else torch.float32))
         model.exporter.describe(folder, chat)
     except OSError as error:
         raise RunError(f"Could not write the model of step {weights.step} in {folder.parent}: {error}.") from error

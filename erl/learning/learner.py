@@ -147,7 +147,10 @@ class Learner:
         """
         optimizer = self.optimizers["policy"]
         state = distinct_state(self.model) if checkpoint_format else self.model.named_parameters()
-        weights = lora.merged_weights(self.model, state, optimizer) if merged else lora.base_weights(state, optimizer)
+        if merged:
+            weights = lora.merged_weights(self.model, state, optimizer, self._dtype)
+        else:
+            weights = lora.base_weights(state, optimizer)
         return self._exporter.tensors(weights) if checkpoint_format else weights
 
     def adapter(self, *, checkpoint_format: bool = False) -> dict[str, LowRank] | None:

@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from erl.config.schema import ModelConfig
 from erl.errors import InputError, suggest
 from erl.models.loading import language_modules
+from erl.models.weights.rounding import rounded_without_bias
 from erl.models.weights.shards import LowRank, Tensors
 
 log = logging.getLogger(__name__)
@@ -113,11 +114,14 @@ def base_weights(state: Tensors, holder: Holder) -> Iterator[tuple[str, Tensor]]
     return ((plain_name(name), holder.whole(tensor)) for name, tensor in state if ".lora_" not in name)
 
 
-def merged_weights(model: Any, state: Tensors, holder: Holder) -> Iterator[tuple[str, Tensor]]:
-    """The same, but that an adapted one is a new tensor, W + sBA."""
+def merged_weights(model: Any, state: Tensors, holder: Holder, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The same, but that an adapted one is a new tensor, W + sBA, which arithmetic in `dtype` will not round away."""
     layers = adapted_weights(model)
     for name, whole in base_weights(state, holder):
-        yield name, whole + _change(layers[name], holder) if name in layers else whole
+        if name in layers:
+            yield name, rounded_without_bias(whole + _change(layers[name], holder), dtype)
+        else:
+            yield name, whole
 
 
 @torch.no_grad()

@@ -33,9 +33,9 @@ class CheckpointModel:
         self._values = Values(start, StoredTensors(checkpoint, "policy"))
         self._names = {tensor: f"model.{name}" for name, tensor in distinct_state(self._model)}  # as in a `Policy`
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """All that an export holds."""
-        return self.exporter.tensors(lora.merged_weights(self._model, distinct_state(self._model), self))
+    def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """All that an export holds, of a run whose arithmetic was in `dtype`."""
+        return self.exporter.tensors(lora.merged_weights(self._model, distinct_state(self._model), self, dtype))
 
     def whole(self, parameter: Tensor) -> Tensor:
         return self._values.whole(self._names[parameter], parameter)

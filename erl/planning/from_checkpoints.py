@@ -12,7 +12,7 @@ from erl.errors import InputError
 from erl.experience.memory import Memory, open_memory
 from erl.models.locate import locate_model
 from erl.runs.checkpoints import Checkpoints, Damaged, read_memory_state
-from erl.runs.history import SFT_STAGE, check_run
+from erl.runs.history import SFT_STAGE, check_run, read_metrics
 from erl.runs.settings import config_to_export
 from erl.runs.weights import MODEL, Weights
 from erl.types import Task
@@ -29,6 +29,7 @@ class Export:
     config: Config  # only its seed and its model are the run's
     origin: str | None  # the fingerprint that the base must have
     template: str | None  # the digest that the chat template must have
+    bits: int  # of the arithmetic that trained it
 
 
 def plan_export(weights: Weights, overrides: Sequence[str]) -> Export:
@@ -49,7 +50,8 @@ def plan_export(weights: Weights, overrides: Sequence[str]) -> Export:
         raise InputError(f"model.chat_template: no such file: {template}. If it has moved, set that key.")
     chosen = any(override.startswith("model.chat_template=") for override in overrides)
     config = Config(seed=stored.seed, model=stored.model)
-    return Export(weights, base, config, facts.get("model"), None if chosen else facts.get("chat_template"))
+    bits = next((step.get("model/bits") for step in read_metrics(run) if step["step"] == weights.step), None) or 32
+    return Export(weights, base, config, facts.get("model"), None if chosen else facts.get("chat_template"), bits)
 
 
 def plan_temporary_export(weights: Weights, asked: ModelConfig) -> Export:

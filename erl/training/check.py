@@ -18,8 +18,9 @@ from erl.config.schema import Config, ModelConfig
 from erl.errors import InputError, RunError
 from erl.learning.learner import Learner, Setup
 from erl.models.internals import plain_kernels
-from erl.models.loading import checkpoint_stop_ids, load_model
+from erl.models.loading import arithmetic_dtype, checkpoint_stop_ids, load_model
 from erl.planning.preflight import TrainingInputs
+from erl.report.analysis.findings import MISMATCH_LIMITS
 from erl.runs.checkpoints import Checkpoints
 from erl.runs.history import SFT_STAGE, read_metrics
 from erl.runs.weights import MODEL
@@ -122,7 +123,8 @@ def _check_export(inputs: TrainingInputs, ranks: Ranks) -> float:
     trained = _learner_logprobs(inputs, ranks, row)
     exported = ranks.on_first(lambda: _export_logprobs(run / MODEL, config.model, row, chat.stop_ids))
     gap = float(np.abs(trained - exported).mean())
-    if not gap <= _TOLERANCE:
+    is_rounded = config.model.lora_rank and arithmetic_dtype(config.model, ranks.device) != torch.float32
+    if not gap <= (MISMATCH_LIMITS[16] if is_rounded else _TOLERANCE):
         raise _failure(f"its log-probabilities are {gap:.3g} from the learner's on average")
     return gap
 

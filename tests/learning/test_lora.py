@@ -1,9 +1,14 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from pytest import approx
+from safetensors.torch import load_file
 
+import erl
 from erl.chat.chat import Chat
+from erl.cli import export
 from erl.errors import InputError
 from erl.learning import lora
 from erl.models.weights.shards import write_tensors
@@ -52,10 +57,33 @@ def test_the_base_is_held_in_bfloat16_only_where_that_loses_nothing(stored, tmp_
     write_tensors(tmp_path, "model", original.items())
     learner = made.learner(path, "model={lora_rank: 4, dtype: bfloat16}")
     assert {layer.base_layer.weight.dtype for layer in lora.adapted_weights(learner.model).values()} == {stored}
-    for name, tensor in learner.weights(checkpoint_format=True):
-        assert tensor.dtype == torch.float32
-        assert torch.equal(tensor, original[name].float())
+    for name, tensor in learner.weights(checkpoint_format=True, merged=False):
+        assert torch.equal(tensor.float(), original[name].float())
+    assert {tensor.dtype for _, tensor in learner.weights(checkpoint_format=True)} == {torch.float32}
     assert learner.update(made.varied_samples(), 1, 1e-2).grad_norm > 0
+
+
+def test_an_adapter_too_small_for_bfloat16_survives_in_the_export_and_in_that_of_its_checkpoint(tmp_path):
+    path = tiny.save(tmp_path / "base", intermediate_size=1024)
+    base = {name: tensor.bfloat16() for name, tensor in tiny.tensors(path).items()}
+    write_tensors(tmp_path / "base", "model", base.items())
+    run = tmp_path / "run"
+    settings = ["model={lora_rank: 4, dtype: bfloat16}", "algorithm.entropy_bonus=0.1"]
+    erl.train(erl.load_config(None, tiny.overrides(path, run, *settings, "train={steps: 1, learning_rate: 1.0e-4}")))
+    adapter = load_file(run / "adapter" / "adapter_model.safetensors")
+    name = "model.layers.0.mlp.up_proj"
+    change = 2 * adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]
+    start = base[f"{name}.weight"].float()
+
+    def share_kept(merged):
+        return float(((merged.bfloat16() - start) * change).sum() / change.square().sum())
+
+    exported = tiny.tensors(run / "model")
+    assert share_kept(start + change) < 0.3
+    assert share_kept(exported[f"{name}.weight"]) == approx(1, abs=0.1)
+    shutil.rmtree(run / "model")
+    export.main([str(run), str(tmp_path / "again")])
+    assert torch.equal(tiny.tensors(tmp_path / "again")[f"{name}.weight"], exported[f"{name}.weight"])
 
 
 def adapted(path, *overrides):
