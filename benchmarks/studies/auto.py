@@ -4,9 +4,12 @@ import argparse
 import json
 import math
 import statistics
+from pathlib import Path
 
 from runner import ROOT, curves, table
 
+import erl
+from erl.config.load import read_yaml
 from erl.runs.history import read_metrics
 
 GOAL = 0.8
@@ -45,13 +48,13 @@ def overhead(arguments):
     """
     ROOT.mkdir(parents=True, exist_ok=True)
     prompts = ROOT / "empty_lessons.yaml"
-    templates = {"system": "", "reflection": "{{ observation }} reflect", "lesson": "{{ system }}"}
-    prompts.write_text(json.dumps(templates | {"next_turn": "{{ observation }}"}))
+    bare = read_yaml(Path(erl.__file__).parent / "experience" / "bare_prompts.yaml")
+    prompts.write_text(json.dumps(bare | {"lesson": "{{ system }}", "next_turn": "{{ observation }}"}))
     settings = [
         f"algorithm.prompts={prompts}",
-        "env={max_turns: 3, options: {length: 3}}",
-        "train={steps: 60, learning_rate: 1.0e-7}",
-        "eval={every: 60, tasks: 4, stop_at: null}",
+        "env={max_turns: 2, options: {length: 2}}",
+        "train={steps: 100, learning_rate: 1.0e-7}",
+        "eval={every: 100, tasks: 4, stop_at: null}",
     ]
     methods = {"GRPO": "algorithm.name=rl", "auto": AUTO, "paper": "algorithm.reflection=model"}
     jobs = {

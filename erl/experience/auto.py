@@ -12,6 +12,7 @@ from erl.experience.arms import Arm, Group, Tally, arms_for, is_lost, step_yield
 _KEPT = 0.85  # of a tally, when a step adds to it: what a model can do changes as it learns
 _ENOUGH_GAINS = 3  # of late. With fewer there is hardly a gradient, and so nothing better to spend on than lessons
 _RELIABLE = 0.2  # a retry with this chance is kept at any cost: first attempts may never find what lost tasks need
+_ARM_EVIDENCE = 0.5  # what a retry's gain counts towards those, as the arms must also be told apart
 _TRIAL_SHARE = 0.05  # of the run's cost, for the arms that are not chosen
 _TRIAL_STRIDE = 4  # beside a chosen arm, a trial takes one task in so many
 
@@ -36,9 +37,7 @@ class Chooser:
         place = step + slot  # so that no slot, and with it no source of a mixture, keeps its arm
         chosen = self._chosen()
         if self._is_searching:
-            lessons = self._lessons_to_search()
-            if chosen is not None:  # it gets every other task
-                lessons = [arm for lesson in lessons for arm in (lesson, chosen)]
+            lessons = self._lessons_to_search(chosen)
             return lessons[place % len(lessons)]
         if chosen is not None and place % _TRIAL_STRIDE:
             return chosen
@@ -59,7 +58,7 @@ class Chooser:
             if not tally.tasks:
                 continue
             self._tallies[name] = self._tallies[name] * _KEPT + tally
-            self._gains += tally.gains
+            self._gains += tally.gains * _ARM_EVIDENCE
             if was_searching or (chosen is not None and name == chosen.name):
                 self._cost += tally.cost(tally.tasks, config)
             else:
@@ -104,12 +103,17 @@ class Chooser:
     def _lost_share(self) -> float:
         return self._lost / self._first.tasks if self._first.tasks else 0.0
 
-    def _lessons_to_search(self) -> list[Arm]:
-        """A written lesson may cost more than a step, so it waits until first attempts have no gradient."""
+    def _lessons_to_search(self, best: Arm | None) -> list[Arm]:
+        """Every other task goes to the best so far, or to the arm with a bank, which pays only once that is filled.
+
+        Any other written lesson may cost more than a step, so it waits until first attempts have no gradient.
+        """
         has_no_gradient = self._first.tasks > 0 and self._first.gains < 1
         fills_bank = self._config.algorithm.memory == "bank"
         left_out = ("none",) if has_no_gradient or fills_bank else ("none", "model")
-        return [arm for arm in self._arms if arm.reflection not in left_out]
+        lessons = [arm for arm in self._arms if arm.reflection not in left_out]
+        favourite = next(arm for arm in lessons if arm.reads_bank) if fills_bank else best
+        return [arm for lesson in lessons for arm in (lesson, favourite)] if favourite else lessons
 
     def _yield(self, retries: Tally) -> float:
         return step_yield(self._first, retries, self._lost_share, self._config)

@@ -95,6 +95,11 @@ def test_while_nothing_succeeds_every_lost_task_gets_a_lesson():
     assert tried(history[1:]) == dict.fromkeys(["feedback", "transcript", "next_turn", "reflection"], 40)
 
 
+def test_the_search_favours_the_arm_that_fills_a_bank():
+    counts = tried(simulate(chooser_of("algorithm={memory: bank, retries: 2}"), [1], mixed=0, wins={}))
+    assert counts == {"feedback": 1, "transcript": 1, "next_turn": 1, "reflection": 5}
+
+
 def test_it_spends_on_the_arm_that_wins_and_follows_when_that_changes():
     chooser = chooser_of()
     counts = tried(simulate(chooser, range(1, 31), mixed=0.1, wins={"transcript": 0.8, "feedback": 0.1})[10:])
