@@ -6,10 +6,11 @@ set -euo pipefail
 
 logs=${1:?usage: weekly.sh LOGS [settings for erl-eval ...]}
 shift
-agent=$(realpath -m "${AGENT:-agent}") # holds the runs, and the link to the live model
+agent=$(realpath -m "${AGENT:-agent}") # holds the runs, the shipped models, and a link to the live one
 recipe=${RECIPE:-logs}
 model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-run=$agent/runs/$(date +%G-W%V) # the same week's command resumes
+week=$(date +%G-W%V)
+run=$agent/runs/$week # the same week's command resumes
 old=$model
 if [ -e "$agent/live" ]; then old=$agent/live; fi
 
@@ -21,13 +22,14 @@ if ! erl-eval "$recipe" "env.train=$logs" "model.name=$run" "$@" \
     exit 1
 fi
 
-ln -sfn "$run/model" "$agent/live"
+shipped=$agent/models/$week # apart from the run, which holds the logs
+serve=$(erl-export "$run" "$shipped" | grep 'vllm serve') # with the parsers and the template that it was trained with
+ln -sfn "$shipped" "$agent/live"
 server=$(cat "$agent/server.pid" 2>/dev/null || true)
-if grep -qsF "$agent/live" "/proc/${server:-0}/cmdline"; then # last week's, and not a process that has its number now
+if grep -qsF "$agent/models/" "/proc/${server:-0}/cmdline"; then # last week's, and not a process that has its number now
     kill "$server"
-    while grep -qsF "$agent/live" "/proc/$server/cmdline"; do sleep 1; done
+    while grep -qsF "$agent/models/" "/proc/$server/cmdline"; do sleep 1; done
 fi
-nohup "${VLLM:-vllm}" serve "$agent/live" --served-model-name agent --host 127.0.0.1 --port "${PORT:-8000}" \
-    >"$agent/server.log" 2>&1 &
+nohup bash -c "exec env $serve --served-model-name agent --port ${PORT:-8000}" >"$agent/server.log" 2>&1 &
 echo $! >"$agent/server.pid"
-echo "Shipped $run. Its server is starting: see $agent/server.log."
+echo "Shipped $shipped. Its server is starting: see $agent/server.log."

@@ -148,7 +148,9 @@ class Desk:
         def measure():
             home = self.folder / f"weekly-{wrong:g}"
             shutil.rmtree(home, ignore_errors=True)
-            variables = os.environ | {"AGENT": str(home), "VLLM": "true"}
+            home.mkdir()
+            (home / "vllm").symlink_to(shutil.which("true"))
+            variables = os.environ | {"AGENT": str(home), "PATH": f"{home}:{os.environ['PATH']}"}
             done, cost = run(WEEKLY, self.logs(wrong), *self.check(), env=variables, check=False)
             (gate,) = home.glob("runs/*/gate.json")
             note = "shipped" if (home / "live").exists() else "not shipped"

@@ -12,6 +12,7 @@ STAND_INS = {
     "erl-data": "",
     "erl-train": 'mkdir -p "${4#run.dir=}/model"',
     "erl-eval": 'echo "$@"; exit "$VERDICT"',
+    "erl-export": 'mkdir -p "$2"; printf "Serve it with:\\n  A=1 vllm serve %q --tool-call-parser hermes\\n" "$2"',
     "date": 'echo "$WEEK"',
     "vllm": 'echo "$@"; while sleep 0.05; do :; done',
 }
@@ -30,7 +31,8 @@ def test_only_a_better_model_replaces_the_live_one_and_its_server(tmp_path):
         status = subprocess.run(command, env=variables | {"MODEL": "start"}, timeout=60).returncode
         if not status:
             servers.append(psutil.Process(int((agent / "server.pid").read_text())))
-            wait_until(lambda: (agent / "server.log").read_text().startswith(f"serve {agent}/live"), seconds=60)
+            served = f"serve {agent}/models/{name} --tool-call-parser hermes --served-model-name agent"
+            wait_until(lambda: (agent / "server.log").read_text().startswith(served), seconds=60)
         return status, (agent / "runs" / name / "gate.json").read_text()
 
     def is_serving(server):
@@ -43,9 +45,9 @@ def test_only_a_better_model_replaces_the_live_one_and_its_server(tmp_path):
         assert week("two", verdict="0")[0] == 0
         status, asked = week("three", verdict="1")
         assert f"--against {agent}/live" in asked
-        assert (status, (agent / "live").resolve().parent.name, is_serving(servers[0])) == (1, "two", True)
+        assert (status, (agent / "live").resolve().name, is_serving(servers[0])) == (1, "two", True)
         assert week("four", verdict="0")[0] == 0
-        assert ((agent / "live").resolve().parent.name, list(map(is_serving, servers))) == ("four", [False, True])
+        assert ((agent / "live").resolve().name, list(map(is_serving, servers))) == ("four", [False, True])
     finally:
         for server in filter(is_serving, servers):
             server.kill()

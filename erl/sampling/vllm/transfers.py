@@ -172,7 +172,7 @@ class Patches:
 
 
 class Adapter:
-    """The base once, then the adapter, which vLLM runs beside it. Merged, bfloat16 would round small updates away."""
+    """The base once, then the adapter, which vLLM runs beside it."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
@@ -199,7 +199,7 @@ def choose_transfer(learner: Trained, outbox: Outbox, abilities: Abilities, conf
     """The one that sends least. One line says how a server could be sent less. Every rank calls it."""
     adapter = learner.adapter(checkpoint_format=True)
     takes_patches = abilities.extension == patches.EXTENSION
-    merged = "The vLLM server gets this adapter merged into the weights, where bfloat16 rounds small updates away."
+    merged = "The vLLM server gets this adapter merged into the weights."
     if adapter is not None and _rank(adapter) <= abilities.adapter_rank:
         ignored = outbox.ranks.on_first(lambda: run_to_end(_ignored_layers(config, outbox, adapter)))
         if not ignored:
