@@ -29,6 +29,13 @@ def reply_message(reply: Reply, call_ids: Sequence[str] = ()) -> Message:
     return message
 
 
+def split_system(messages: Sequence[Message]) -> tuple[str, list[Message]]:
+    """The system prompt, which may be empty, and the other messages."""
+    if messages and messages[0]["role"] == "system":
+        return messages[0]["content"], list(messages[1:])
+    return "", list(messages)
+
+
 def with_calls_as_text(message: Message) -> str:
     """Its content and its calls, for a reader that is offered no tools, as the reflector is."""
     functions = [call["function"] for call in message.get("tool_calls") or ()]

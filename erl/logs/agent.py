@@ -10,7 +10,7 @@ from typing import Any
 from erl.agents.agent import Actor, CallLog, Key, Lesson, bounded
 from erl.chat.call_formats import Tools
 from erl.chat.chat import Chat, TooLong
-from erl.chat.messages import reply_message, with_calls_as_text
+from erl.chat.messages import reply_message, split_system, with_calls_as_text
 from erl.envs.runtime.checks import EnvFault
 from erl.envs.runtime.pool import EnvPool
 from erl.errors import InputError
@@ -91,7 +91,7 @@ class LogAgent:
             messages[-1] = messages[-1].copy()
             messages[-1]["content"] = self.placement(messages[-1]["content"], lesson.text)
             return messages
-        system, history = _split_system(prompt)
+        system, history = split_system(prompt)
         return [Message(role="system", content=lesson.added_to(system)), *history]
 
     async def _new_reply(
@@ -139,7 +139,7 @@ class LogAgent:
 
 async def _one_turn(actor: Actor, logged: LoggedTask, reply: Callable[[], Awaitable[Call]]) -> Attempt:
     """A failure, until something says otherwise. A chat that the template refuses is a fault, and the run goes on."""
-    system, history = _split_system(logged.prompt)
+    system, history = split_system(logged.prompt)
     observation = history.pop()["content"] if history and history[-1]["role"] == "user" else ""
     attempt = Attempt(bounded(actor, system), bounded(actor, observation), (), End.CONTEXT, success=False, feedback="")
     try:
@@ -148,11 +148,6 @@ async def _one_turn(actor: Actor, logged: LoggedTask, reply: Callable[[], Awaita
     except InputError as error:
         return Attempt.fault(f"{logged.where}: {error}")
     return attempt
-
-
-def _split_system(prompt: Sequence[Message]) -> tuple[str, list[Message]]:
-    has_system = prompt[0]["role"] == "system"
-    return prompt[0]["content"] if has_system else "", list(prompt[has_system:])
 
 
 def _rendered(actor: Actor, prompt: Sequence[Message], tools: Tools) -> Ids:
@@ -194,7 +189,7 @@ def _flaw(reply: Reply, tools: Tools) -> str:
 
 def _for_grader(logged: LoggedTask, attempt: Attempt) -> dict[str, Any]:
     """The `task` of a reward function, in a table's words. docs/logs.md lists its keys."""
-    system, history = _split_system(logged.prompt)
+    system, history = split_system(logged.prompt)
     turns = [{"role": message["role"], "content": with_calls_as_text(message)} for message in history]
     task = {
         **logged.conversation.columns_of(logged.turn),

@@ -62,6 +62,8 @@ class Pairs:
             if not (refusal.param or "").endswith(".type"):
                 raise InputError(f"{row.where}: {refusal.message}") from refusal
             call = replace(call, reply=unusable_reply(NOT_TEXT))
+        if call.reply is not None and _continues_a_thread(request):
+            call = replace(call, reply=unusable_reply("it continues a thread, whose prompt and tools the server kept"))
         if kept := _kept_conversation(request):
             call = replace(call, conversation=kept, previous_id=self._latest.get(kept, ""))
             if call.reply is not None:
@@ -120,6 +122,12 @@ def _own_columns(row: Row) -> dict[str, Any]:
     marks = {name: value for name, value in row.values.items() if column_name(name) in _MARKS}
     others = {name: value for name, value in row.values.items() if column_name(name) not in _MARKS | _BODIES}
     return marks | {"columns": others}
+
+
+def _continues_a_thread(request: Body) -> bool:
+    """Anthropic's, where the request holds only the newest message."""
+    thread = request.get("thread")
+    return isinstance(thread, dict) and thread.get("type") == "continue"
 
 
 def _kept_conversation(request: Body) -> str:

@@ -172,9 +172,14 @@ def test_what_real_logs_hold_is_unusable_and_stops_nothing(read):
             {"request": {"messages": [user("A tale?")]}, "response": cut, "label": False},
             {"request": {"messages": [user("Pick.")]}, "response": several, "label": True},
             {"request": {"input": "More.", "previous_response_id": "gone"}, "response": {"output": []}},
+            {
+                "request": {"messages": [user("And?")], "thread": {"type": "continue", "previous_message_id": "m"}},
+                "response": {"role": "assistant", "content": [{"type": "text", "text": "So."}]},
+            },
         ]
     )
     words = ["no message", "", "picture", "empty", "weight", "picture", "length", "", "several", "do not hold"]
+    words.append("thread")
     for word, reason, mark in zip(words, reasons(found), marks(found), strict=True):
         assert word in reason
         assert (mark is Mark.UNUSABLE) == bool(word)

@@ -11,7 +11,7 @@ from erl.agents.agent import Actor, CallLog, Key, Lesson, bounded
 from erl.agents.endpoint.requests import ChatRequest, ChatResponse, Refusal, read_arguments
 from erl.chat.call_formats import Tools
 from erl.chat.chat import Chat, Sampled, TooLong
-from erl.chat.messages import arguments_text, reply_message, with_calls_as_text
+from erl.chat.messages import arguments_text, reply_message, split_system, with_calls_as_text
 from erl.envs.protocol import Step, succeeded
 from erl.system.schemas import BadSchema
 from erl.types import Attempt, Completion, Constraint, End, Ids, Message, Reply, Stop, ToolCall
@@ -122,7 +122,7 @@ class Recording:
         if self.calls:
             observation = _joined(self.calls.calls[-1].observation, self._unread, step.observation)
             self.calls.answer(len(self.calls) - 1, observation, step.reward)
-        system, turns = _split_system(self._with_lesson(self._opening))
+        system, turns = split_system(self._with_lesson(self._opening))
         return Attempt(
             system=bounded(self._actor, system),
             observation=bounded(self._actor, _as_text(turns[-1])) if turns else "",
@@ -162,9 +162,9 @@ class Recording:
         """A lesson is added to every system prompt. If it replaces the prompt, then only the first request's."""
         if self._lesson is None:
             return messages
-        system, turns = _split_system(messages)
+        system, turns = split_system(messages)
         taught = self._lesson.added_to(system)
-        first_system, _ = _split_system(self._opening)
+        first_system, _ = split_system(self._opening)
         if system != first_system and self._lesson.added_to(first_system) == taught:
             return messages
         return [Message(role="system", content=taught), *turns]
@@ -196,12 +196,6 @@ def _constraint(chat: Chat, prompt_ids: Ids, request: ChatRequest) -> Constraint
         return chat.constraint(prompt_ids, request.schema, request.tools if request.may_call else (), request.must_call)
     except BadSchema as error:
         raise Refusal(f"A schema of this request cannot be enforced: {error}.", code="invalid_schema") from error
-
-
-def _split_system(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
-    if messages and messages[0]["role"] == "system":
-        return messages[0]["content"], messages[1:]
-    return "", messages
 
 
 def _as_text(message: Message) -> str:
