@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -118,7 +119,7 @@ def words():
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False)
-    core.train(list(map(str, sorted((needs.ROOT / "docs").glob("*.md")))), trainer)
+    core.train_from_iterator(topics.values(), trainer)  # Python's own help
     return json.loads(core.to_str())["model"]
 
 
