@@ -125,11 +125,11 @@ class Desk:
     def trained(self, name, *overrides, wrong=0.0):
         def measure():
             folder = self.folder / name
-            shutil.rmtree(folder, ignore_errors=True)  # a resumed run would have only a part of its time
+            note = {"note": "resumed, so its time is a part of the whole"} if (folder / "checkpoints").exists() else {}
             logs = f"env.train={self.logs(wrong)}"
             _, cost = run("erl-train", "logs", logs, f"seed={self.seed}", f"run.dir={folder}", *overrides)
             shutil.rmtree(folder / "checkpoints")
-            return self.score(folder) | cost
+            return self.score(folder) | cost | note
 
         return kept(self.folder / f"{name}.json", measure)
 
@@ -171,6 +171,7 @@ def main():
     parser.add_argument("study", choices=["recipe", "baselines", "wrong", "tune"])
     parser.add_argument("overrides", nargs="*", help="for tune: a trial's changes to the recipe")
     parser.add_argument("--desks", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="of the recipe")
     parser.add_argument("--data", type=Path, default=default_folder("banking77"), help="has train.csv and test.csv")
     parser.add_argument("--root", type=Path, default=Path("runs/studies/logs"))
     arguments = parser.parse_args()
@@ -185,7 +186,7 @@ def main():
         for desk in desks([TUNING_SEED]):
             show(desk, name, desk.trained("".join(filter(str.isalnum, name)), *arguments.overrides))
     elif arguments.study == "recipe":
-        for desk in desks(SEEDS):
+        for desk in desks(arguments.seeds):
             show(desk, "the recipe", desk.trained("recipe"))
     elif arguments.study == "baselines":
         for desk in desks(SEEDS[:1]):
