@@ -79,6 +79,15 @@ def return_freed_memory() -> None:
     _tune_malloc(_MMAP_THRESHOLD, 1 << 20)
 
 
+def keep_few_kernels() -> None:
+    """oneDNN builds a kernel for each new shape, and it and torch each keep 1,024, scattered all over the heap.
+
+    Call it before the first matrix product.
+    """
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "384")
+
+
 def _tune_malloc(parameter: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(parameter, value)

@@ -21,7 +21,7 @@ from erl.planning.preflight import AnyInputs, Inputs
 from erl.system.cuda import tuned_for_gpu
 from erl.system.files import cache_folder, require_utf8
 from erl.system.given import GivenRows
-from erl.system.hardware import keep_freed_memory, return_freed_memory
+from erl.system.hardware import keep_few_kernels, keep_freed_memory, return_freed_memory
 from erl.system.processes.ranks import Ranks, joined_ranks
 from erl.system.progress import report_progress
 from erl.tasks.listed import Listed
@@ -50,6 +50,7 @@ def working(inputs: AnyInputs) -> Iterator[tuple[AnyInputs, Ranks]]:
         if ranks.size > 1:
             _require_same_rows(inputs, ranks)
         if ranks.device.type == "cpu":
+            keep_few_kernels()
             if inputs.plan.parameters < _TINY:
                 torch.set_num_threads(1)
                 keep_freed_memory()
