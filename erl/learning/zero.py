@@ -111,7 +111,10 @@ class ZeroOptimizer(Optimizer):
         with self.gathered([parameter]):
             return parameter.detach()  # which keeps the gathered memory once the parameter has let go of it
 
-    def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    def gathered(self, parameters: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        # A pass that only scores has begun to fetch the weights for a backward pass, which never comes.
+        if self._stage == 3 and any(each.ds_status.name == "INFLIGHT" for each in parameters):
+            self._engine.empty_partition_cache()
         return self._deepspeed.zero.GatheredParameters(list(parameters), enabled=self._stage == 3)
 
     def _stepped(self) -> list[Tensor]:
