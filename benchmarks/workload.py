@@ -52,7 +52,7 @@ def workload(folder, model, shape, tasks, steps):
     (folder / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "bare.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
     return [
-        f"model={{name: '{model}', chat_template: '{folder}/bare.jinja'}}",
+        f"model={{name: '{model}', chat_template: '{folder}/bare.jinja', history: sampled}}",
         f"env={{name: '{Path(__file__).resolve()}:Fixed', train: '{folder}/tasks.jsonl', max_turns: {turns}}}",
         f"env.options.turns={turns}",
         f"rollout={{group_size: {group}, temperature: 1, max_turn_tokens: {reply_tokens}, ignore_eos: true}}",
