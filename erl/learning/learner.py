@@ -27,7 +27,7 @@ from erl.learning.passes import Passes, by_sample, first_targets
 from erl.learning.teachers import AnotherModel, MovingAverage, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
 from erl.models.fast_path import checked_varlen_width, enable_fast_path
-from erl.models.kernels.casts import cast_once
+from erl.models.kernels.casts import cast_for_good, cast_once
 from erl.models.kernels.fusion import fusing
 from erl.models.loading import arithmetic_dtype, freeze_towers, load_tokenizer
 from erl.models.locate import check_trainable
@@ -83,6 +83,9 @@ class Learner:
         self._adapter = self._make_trainable(self.model)
         policy = Policy(self.model, self._fast, self._dtype)
         self.optimizers = {"policy": self._optimize("policy", policy, start, checkpoint)}
+        self._casts = config.train.cast_once and self._dtype != torch.float32 and setup.zero_stage != 3
+        if self._casts and self._adapter is not None:  # or every pass that scores would cast it
+            cast_for_good(self.model.get_output_embeddings(), self._dtype)
         if setup.critic:
             start = self._another_model(whole=not self._is_sharded)
             self._make_trainable(start.model)
@@ -195,8 +198,7 @@ class Learner:
         assignment = self._passes.assign(samples)
         passes = []
         results = []  # read only at the end, so that the host prepares a pass while the device runs the one before
-        casts = self._config.train.cast_once and self._dtype != torch.float32 and self._setup.zero_stage != 3
-        with cast_once(optimizer.network, self._dtype) if casts else contextlib.nullcontext():
+        with cast_once(optimizer.network, self._dtype) if self._casts else contextlib.nullcontext():
             for rows, batch, last in self._passes.own("updating", assignment, samples):
                 with fusing(self._passes.fused):
                     outputs = optimizer.forward(batch)

@@ -35,10 +35,16 @@ def _has_copy(weight: Tensor, dtype: torch.dtype) -> bool:
     return hasattr(weight, _COPY) and getattr(weight, _COPY).dtype == dtype
 
 
+def cast_for_good(layer: nn.Linear, dtype: torch.dtype) -> None:
+    """For a layer on its device, whose weight is never trained."""
+    setattr(layer.weight, _COPY, cast(layer.weight, dtype))
+
+
 @contextlib.contextmanager
 def cast_once(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """The copies go stale when the weights change, so no pass may follow an optimiser step within this."""
     layers = [module for module in model.modules() if type(module) is nn.Linear]
+    layers = [layer for layer in layers if layer.weight.dtype != dtype and not _has_copy(layer.weight, dtype)]
     plain = [layer for layer in layers if "forward" not in vars(layer)]
     try:
         for layer in layers:

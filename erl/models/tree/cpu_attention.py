@@ -16,7 +16,7 @@ from erl.system.hardware import cpu_has_amx, cpu_has_bfloat16
 from erl.system.torch_internals import softmax_gradient
 
 _QUERIES = 128  # tokens at a time
-_FEWEST_SCORES = 1 << 15  # below this the kernel's single call is quicker
+_FEWEST_SCORES = 1 << 17  # below this the kernel's single call is quicker
 _LARGEST_MASK = 1 << 22  # beyond this the kernel is better, as it needs none for a plain row
 
 Strips = list[Tensor]  # of an additive mask: [some queries, 1, the keys up to the last that one of them sees]

@@ -49,7 +49,7 @@ class Product:
         self._matrix = self._nothing
         self._awaited = len(self.layers)
         self._bias: Tensor | None = None
-        self._adapter: LowRank | None = None
+        self._adapter: tuple[Tensor, Tensor] | None = None  # its two factors, transposed
         self._rows: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
         for layer in self.layers:
@@ -71,10 +71,10 @@ class Product:
         """Each layer's adapter. It stays apart from the matrix, in whose bfloat16 a small change would be lost."""
         none = [LowRank(torch.empty(0, self._shape[1]), torch.empty(height, 0)) for height in self._heights]
         parts = [change or empty for change, empty in zip(changes, none, strict=True)]
-        down = torch.cat([part.down.to(self._nothing) for part in parts])
-        up = torch.block_diag(*(part.up.to(self._nothing) for part in parts))
-        factors = map(pack_matrix, (down, up)) if self._packs else (down, up)
-        self._adapter = LowRank(*factors) if len(down) else None
+        like = self._nothing.float() if self._nothing.is_cpu else self._nothing  # oneDNN's calls cost more than these
+        down = torch.cat([part.down.to(like) for part in parts])
+        up = torch.block_diag(*(part.up.to(like) for part in parts))
+        self._adapter = (down.T.contiguous(), up.T.contiguous()) if len(down) else None
 
     def give_back(self) -> None:
         """Leave the layers with their own weights."""
@@ -107,11 +107,12 @@ class Product:
         if self._has_bias and self._bias is None:
             self._bias = torch.cat([layer.bias for layer in self.layers]).to(self._nothing)
         rows = rows.to(self._nothing.dtype)
-        linear = packed_linear if self._packs else nn.functional.linear
-        output = linear(rows, self._matrix, self._bias)
-        if self._adapter is not None:
-            output += linear(linear(rows, self._adapter.down, None), self._adapter.up, None)
-        return output
+        output = (packed_linear if self._packs else nn.functional.linear)(rows, self._matrix, self._bias)
+        if self._adapter is None:
+            return output
+        down, up = self._adapter
+        low = torch.mm(rows.flatten(0, -2).to(down.dtype), down, out=down.new_empty(0))  # `out` keeps autocast away
+        return output.flatten(0, -2).to(up.dtype).addmm_(low, up).to(output.dtype).view(output.shape)
 
 
 def _can_pack(weight: Tensor) -> bool:
