@@ -11,7 +11,6 @@ HERE = Path(__file__).resolve().parent
 # Those that the docs cite. The other files here are their parts.
 NAMES = [
     "speed",
-    "drafts",
     "gpu",
     "waiting",
     "scaling",

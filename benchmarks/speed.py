@@ -73,7 +73,7 @@ def real(folder, arguments):
         flags = ["--steps", arguments.real_steps, "--model", real_job.MODEL, "--tasks", real_job.TASKS]
         flags += ["--geoquery", arguments.geoquery] if arguments.geoquery else []
         flags += ["--precision", "bf16" if NARROW else "fp32", "--micro-batch", 32 if gpu_memory() else 4]
-        beside_trl("real", ours, flags + (["--gpu"] if gpu_memory() else []))
+        beside_trl("real", ours, [*flags, "--gpu" if gpu_memory() else "--continuous-batching"])
 
 
 def show(name, ours, floor):
@@ -131,7 +131,7 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--model", default="Qwen/Qwen2.5-1.5B-Instruct" if gigabytes > 60 else SMALL)
     parser.add_argument("--tasks", type=int, default=32 if gigabytes else 2, help="tasks a step")
-    parser.add_argument("--real-steps", type=int, default=8, help="timed steps of `real`, whose work varies")
+    parser.add_argument("--real-steps", type=int, default=6, help="timed steps of `real`, whose work varies")
     parser.add_argument("--geoquery", help="its folder, if not the one that erl-data download makes")
     parser.add_argument("--alfworld", help="a folder of ALFWorld games")
     parser.add_argument("--no-trl", action="store_true", help="leave out the baseline")

@@ -113,6 +113,9 @@ class SamplerConfig:
     fused: bool = setting(
         True, "Let the `transformers` sampler join its matrix products, and pack them for a CPU.", free=True
     )
+    drafts: bool = setting(
+        True, "Let that sampler guess tokens from the step's other replies. The draws stay the same.", free=True
+    )
     url: str | None = setting(None, "A vLLM server to sample from.", free=True)
     weights_dir: str | None = setting(None, "A folder that the server reads too; null is in the run.", free=True)
     timeout: float = setting(600.0, "Seconds to wait for one answer from the server.", free=True, above=0)

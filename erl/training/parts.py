@@ -273,7 +273,8 @@ def _transformers(path: str, config: Config, ranks: Ranks, cache_tokens: int) ->
     model = load_model(path, config.model)
     _keep_adapter(model, path, dtype)
     grammars = Grammars(lambda: load_tokenizer(path, config.model))
-    return TransformersSampler(model, ranks.device, dtype, cache_tokens, config.sampler.fused, grammars)
+    sampler = config.sampler
+    return TransformersSampler(model, ranks.device, dtype, cache_tokens, sampler.fused, grammars, sampler.drafts)
 
 
 def _vllm(path: str, config: Config, plan: Plan, ranks: Ranks) -> Sampler:

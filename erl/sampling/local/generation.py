@@ -24,6 +24,7 @@ class Generation:
     matcher: Matcher | None = None  # of the request's constraint
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    draft: Ids = ()  # guesses at its next tokens, for one pass
     state: Any = None  # the decoder's own
 
     @property
@@ -48,8 +49,13 @@ class Generation:
 
 
 class Decoder(Protocol):
+    takes_drafts: bool
+
     def advance(self, running: list[Generation], queue: deque[Generation]) -> Tensor:
-        """Move requests from `queue` to `running` while they fit. Returns the logits for each running one."""
+        """Move requests from `queue` to `running` while they fit, and drop drafts that do not.
+
+        Returns logits for each running one in turn: after its last token, and after each token of its draft.
+        """
 
     def release(self, generation: Generation) -> None:
         """It has ended."""

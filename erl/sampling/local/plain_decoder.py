@@ -54,6 +54,8 @@ class _Place(NamedTuple):
 class PlainDecoder:
     """No prompt is ever padded, as recurrent and convolution layers may ignore masks. Nothing outlives a request."""
 
+    takes_drafts = False
+
     def __init__(self, model: Any, cache_tokens: int, long_after: int | None, batching: Batching) -> None:
         self._model = model
         self._cache_tokens = cache_tokens

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from erl.models.loading import autocast, freeze
 from erl.models.masks import masked, ruled_out, stacked
 from erl.models.matchers import Grammars
 from erl.models.weights.shards import Tensors
+from erl.sampling.local.drafts import FEW_ROWS, Drafts
 from erl.sampling.local.draw import draw
 from erl.sampling.local.generation import Decoder, Generation, forced_logits
 from erl.sampling.local.plain_decoder import PlainDecoder, best_batching
@@ -21,7 +23,7 @@ from erl.sampling.local.products import fast_products, plain_products
 from erl.sampling.local.tree_decoder import TreeDecoder
 from erl.sampling.protocol import Request, Trained
 from erl.sampling.pump import PumpedSampler
-from erl.types import Completion, Stop
+from erl.types import Completion, Ids, Stop
 
 
 class TransformersSampler(PumpedSampler):
@@ -35,6 +37,7 @@ class TransformersSampler(PumpedSampler):
         cache_tokens: int,
         fused: bool = True,
         grammars: Grammars | None = None,
+        drafts: bool = True,
     ) -> None:
         super().__init__()
         self._model = model
@@ -51,6 +54,8 @@ class TransformersSampler(PumpedSampler):
         model.to(device)
         self.products = fast_products(model, self._trial_logits, dtype) if fused else plain_products(model)
         self.decoder = self._decoder(cache_tokens)
+        self._uses_drafts = drafts and self.decoder.takes_drafts
+        self.drafts = Drafts()
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._names = {module: f"{name}.weight" for name, module in model.named_modules()}
         self._loaders = {name: functools.partial(_share, parameter) for name, parameter in self._parameters.items()}
@@ -123,18 +128,22 @@ class TransformersSampler(PumpedSampler):
         self._queue.clear()
         self._running.clear()
         self.decoder.clear()
+        self.drafts = Drafts()  # a batch decides how sums are rounded, so it may not depend on earlier sessions
 
     def _step(self) -> Iterable[tuple[int, Completion]]:
+        for generation in self._running:
+            generation.draft = self._draft_for(generation)
         with torch.inference_mode():
             with autocast(self._device, self._dtype):
                 logits = self.decoder.advance(self._running, self._queue)
             batch = self._running
             self._running = []
-            logits = _constrained(logits, batch)
-            tokens, logprobs = draw(logits, [each.request for each in batch], [len(each.ids) for each in batch])
-        for generation, token, logprob in zip(batch, tokens, logprobs, strict=True):
-            generation.ids.append(token)
-            generation.logprobs.append(logprob)
+            rows = [each for each in batch for _ in range(1 + len(each.draft))]
+            places = [len(each.ids) + ahead for each in batch for ahead in range(1 + len(each.draft))]
+            drawn = zip(*draw(_constrained(logits, rows), [each.request for each in rows], places), strict=True)
+        for generation in batch:
+            self._take(generation, list(itertools.islice(drawn, 1 + len(generation.draft))))
+            token = generation.ids[-1]
             stop = Stop.EOS if token in generation.request.stop_ids else Stop.LENGTH
             if stop is Stop.EOS or len(generation.ids) == generation.request.max_tokens:
                 self.decoder.release(generation)
@@ -146,6 +155,24 @@ class TransformersSampler(PumpedSampler):
                 if generation.matcher is not None:
                     generation.matcher.advance(token)
                 self._running.append(generation)
+
+    def _draft_for(self, generation: Generation) -> Ids:
+        if not self._uses_drafts or len(self._running) > FEW_ROWS or generation.matcher is not None:
+            return ()
+        request = generation.request
+        return self.drafts.after(generation.ids, request.max_tokens - len(generation.ids) - 1, request.stop_ids)
+
+    def _take(self, generation: Generation, drawn: list[tuple[int, float]]) -> None:
+        """Its tokens and their log-probabilities, up to the first that is not its draft's. No draft ends a reply."""
+        self.drafts.drafted += len(generation.draft)
+        for (token, logprob), guess in zip(drawn, (*generation.draft, None), strict=True):
+            generation.ids.append(token)
+            generation.logprobs.append(logprob)
+            self.drafts.observe(generation.ids)
+            if token != guess:
+                break
+            self.drafts.accepted += 1
+        generation.draft = ()
 
 
 def _constrained(logits: torch.Tensor, batch: list[Generation]) -> torch.Tensor:

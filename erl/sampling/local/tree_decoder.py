@@ -37,6 +37,7 @@ class TreeDecoder:
         self.cache = PrefixCache(cache_tokens)
         self.states = _state_cache(model, cache_tokens, dtype)
         self._max_running = MAX_RUNNING if self.states is None else min(MAX_RUNNING, self.states.capacity)
+        self.takes_drafts = self.states is None and fast.long_after is None  # neither can go back a token
         self.computed = 0  # tokens, ever
 
     def clear(self) -> None:
@@ -55,10 +56,14 @@ class TreeDecoder:
             self.release(generation)
             queue.appendleft(generation)
         batch = _Pass(self.cache, self.states)
-        promised = 0  # slots that running requests may still need
+        promised = sum(each.longest - each.length - 1 for each in running)  # slots that they may need after this pass
+        has_room = promised + sum(1 + len(each.draft) for each in running) <= self.cache.available
         for generation in running:
-            batch.extend(generation.state, generation.ids[-1])
-            promised += generation.longest - generation.length - 1
+            if not has_room:
+                generation.draft = ()
+            self._drop_wrong_draft(generation)
+            for token in (generation.ids[-1], *generation.draft):
+                batch.extend(generation.state, token)
         while queue and len(running) < self._max_running and len(batch.tokens) < _PREFILL_TOKENS:
             generation = queue[0]
             root = LONG_ROOT if generation.is_long(self._long_after) else ROOT
@@ -74,6 +79,13 @@ class TreeDecoder:
             generation.state = batch.begin(generation, root, found)
             promised += generation.longest - generation.length - 1
         return self._run(batch)
+
+    def _drop_wrong_draft(self, generation: Generation) -> None:
+        """Its tokens stay in the cache, which can evict only what has been touched."""
+        path = generation.state
+        if path.length >= generation.length:
+            self.cache.touch(path.slots)
+            path.length = generation.length - 1
 
     def _make_room(self, wanted: int, found: list[int], running: list[Generation]) -> bool:
         if wanted > self.cache.available:
@@ -119,7 +131,7 @@ class _Pass:
         self.slots: list[int] = []
         self.long: list[bool] = []
         self.chains: list[Chain] = []
-        self.ends: list[int] = []  # for each request, the index of its last token
+        self.ends: list[int] = []  # the index of each token whose logits are wanted
 
     def begin(self, generation: Generation, root: int, found: list[int]) -> _Path:
         """Add a request whose first tokens are cached in the slots `found`."""

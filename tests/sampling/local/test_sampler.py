@@ -18,8 +18,8 @@ from erl.system.loops import run_to_end
 from tests import made, naive, tiny
 
 
-def sampler_for(path, cache_tokens=10_000, dtype=torch.float32):
-    return TransformersSampler(load_model(path, ModelConfig()), torch.device("cpu"), dtype, cache_tokens)
+def sampler_for(path, cache_tokens=10_000, dtype=torch.float32, **options):
+    return TransformersSampler(load_model(path, ModelConfig()), torch.device("cpu"), dtype, cache_tokens, **options)
 
 
 def converse(sampler, prompts, turns=3):
@@ -91,7 +91,7 @@ def test_the_states_of_a_recurrent_layer_take_no_more_room_than_an_attention_lay
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "nemotron_h"])
 def test_requests_that_come_later_continue_from_a_shared_prefix(kind, tmp_path):
     path = tiny.save(tmp_path, kind)
-    sampler = sampler_for(path)
+    sampler = sampler_for(path, drafts=False)
     system = (3, 9, 4, 10, 5, 11, 6, 12)
     tasks = [(*system, task, 7, 8) for task in (13, 13, 14, 15)]
 
@@ -128,7 +128,7 @@ def test_a_request_that_the_cache_cannot_hold_names_the_key(model):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "nemotron_h"])
 def test_each_distinct_token_is_computed_once_across_turns_members_and_tasks(kind, tmp_path):
-    sampler = sampler_for(tiny.save(tmp_path, kind))
+    sampler = sampler_for(tiny.save(tmp_path, kind), drafts=False)
     rows = [prompt + completion.ids[:-1] for prompt, completion in converse(sampler, prompts())]
     distinct = len({row[: end + 1] for row in rows for end in range(len(row))})
     assert (
