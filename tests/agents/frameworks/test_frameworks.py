@@ -69,10 +69,11 @@ def example(name):
 QUERY = call("query", sql=SQL)
 FORCED_QUERY = forced("query", sql=SQL)
 IN_TEXT = [QUERY, *answers("It is {}.".format)]
+LONGER = {"train.steps": 4}  # until a retry wins, and so is distilled
 AGENTS = {  # how each is run, and the replies from which its model draws
     "langchain": (example("on_langchain.py:solve"), IN_TEXT),
     "langchain-by-tool": (
-        example("on_langchain.py:solve_by_tool"),
+        example("on_langchain.py:solve_by_tool") | LONGER,
         [FORCED_QUERY, PROSE, *answers(lambda number: forced("Answer", number=number))],
     ),
     "langchain-by-provider": (
@@ -80,7 +81,7 @@ AGENTS = {  # how each is run, and the replies from which its model draws
         [QUERY, PROSE, *answers(lambda number: json.dumps({"number": number}))],
     ),
     "smolagents-tools": (
-        example("on_smolagents.py:solve"),
+        example("on_smolagents.py:solve") | LONGER,
         [FORCED_QUERY, PROSE, *answers(lambda number: forced("final_answer", answer=str(number)))],
     ),
     "smolagents-code": (
@@ -88,7 +89,7 @@ AGENTS = {  # how each is run, and the replies from which its model draws
         [f"<code>print(query({SQL!r}))</code>", *answers("<code>final_answer({})</code>".format)],
     ),
     "pydantic-ai": (
-        example("on_pydantic_ai.py:solve"),
+        example("on_pydantic_ai.py:solve") | LONGER,
         [FORCED_QUERY, PROSE, *answers(lambda number: forced("final_result", number=number))],
     ),
     "openai-agents": (example("on_openai_agents.py:solve"), IN_TEXT),
