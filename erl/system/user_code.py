@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -35,6 +36,7 @@ _imports: dict[UserModule, set[UserModule]] = {}
 
 def load_object(reference: str, key: str) -> Any:
     """What `reference` names. `key` is where it stands in the config."""
+    _make_parsing_thread_safe()
     if isinstance(reference, GivenCode) and is_unnamed(reference):
         return reference.code
     place, _, name = reference.rpartition(":")
@@ -63,6 +65,24 @@ def import_place(place: str, key: str) -> ModuleType:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
             at = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
             raise InputError(f"{key}: importing {place} failed{at}: {type(error).__name__}: {error}") from error
+
+
+@functools.cache
+def _make_parsing_thread_safe() -> None:
+    """Attempts run on threads, and frameworks parse their tools and the model's code.
+
+    Before Python 3.11.8, two parses at once can end in a SystemError, which an agent would hold against the model.
+    """
+    parse = ast.parse
+    parsing = threading.RLock()
+
+    @functools.wraps(parse)
+    def parse_alone(*arguments: Any, **options: Any) -> Any:
+        with parsing:
+            return parse(*arguments, **options)
+
+    if sys.version_info[:3] < (3, 11, 8):
+        ast.parse = parse_alone
 
 
 def forget_edited(places: Sequence[str]) -> None:

@@ -95,3 +95,26 @@ def test_libraries_are_not_the_users_code_and_nothing_is_run_to_find_that_out(tm
     write(tmp_path, {"my_main.py": main, "my_helper.py": "import my_main (", "erl/__init__.py": "", "my_unused.py": ""})
     graph = import_graph(["my_main.py", "yaml", "json", "erl.envs.answers", "my_gone.py"])
     assert {module.name for module in graph} == {"my_main", "my_helper"}
+
+
+PARSING = """
+import ast, gc, time
+
+def parse_at(depth):
+    if depth:
+        return parse_at(depth - 1)
+    return [len(ast.parse("x = [1, [2]]\\n" * 300).body) for _ in range(5)]
+
+gc.callbacks.append(lambda *_: time.sleep(0.001))  # as a finalizer would, it lets another thread run in mid-parse
+"""
+
+
+def test_the_users_code_may_parse_python_on_several_threads(tmp_path):
+    (tmp_path / "my_parsing.py").write_text(PARSING)
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from erl.system.user_code import load_object
+parse_at = load_object("my_parsing.py:parse_at", "env.name")
+assert list(ThreadPoolExecutor(4).map(parse_at, range(16))) == [[300] * 5] * 16
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
