@@ -5,8 +5,7 @@ env:
   name: sql
   options:
     distinct: true  # GeoQuery's answers are sets: `river` repeats a river for each state that it crosses
-    glossary:
-      major: A major city has population > 150000, a major river length > 750, and a major lake area > 750.
+    glossary: {major city: population > 150000, major river: length > 750, major lake: area > 750}
 rollout: {group_size: 4, temperature: 0.8, max_turn_tokens: 48, max_context_tokens: 1024}
 algorithm: {name: rl, kl: 0}
 train: {steps: 30, tasks_per_step: 8, learning_rate: 2.0e-5, micro_batch_tokens: 2048}

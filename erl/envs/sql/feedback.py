@@ -14,6 +14,7 @@ _SHOWN = 3  # rows, or near names
 _SHOWN_PLACES = 6
 _LONGEST_VALUE = 4  # words of the question that are looked up as one value
 _MOST_VALUES = 400  # in one search
+_ALIKE = 0.9  # the share of a column's texts that another must hold
 _COMPARISON = re.compile(r"""(\w+)["`\]]?\s*==?\s*(?:'((?:[^']|'')+)'|"([^"]+)"(?!\.))""")
 _UNKNOWN = re.compile(r"no such (column|table): (?:.*\.)?(.+)")
 
@@ -28,7 +29,7 @@ def feedback(
         lines = [f"The query failed: {_short(str(outcome)).rstrip('.')}.", *_names(database, tables, str(outcome))]
     else:
         lines = [_wrong(outcome)]
-    lines += meanings({term: meaning for term, meaning in glossary.items() if _holds(question, term, "(?:e?s)?")})
+    lines += meanings({term: meaning for term, meaning in glossary.items() if _uses(question, term)})
     return "\n".join([*lines, *dict.fromkeys(_values(database, tables, question, query))])
 
 
@@ -56,6 +57,9 @@ def _names(database: Database, tables: Sequence[str], error: str) -> Iterator[st
     if unknown is None:
         return
     kind, name = unknown.groups()
+    if kind == "column" and (stand_in := _stand_in(database, tables, name)):
+        yield f"Use {written(stand_in)} in place of {written(name)}."
+        return
     if kind == "table":
         known = [(table, outline(database, table)) for table in database.tables]
     else:
@@ -65,6 +69,22 @@ def _names(database: Database, tables: Sequence[str], error: str) -> Iterator[st
         yield f"The nearest {kind} is {_listed([shown for each, shown in known if each.casefold() in near], 'or')}."
     if kind == "column":
         yield from (f"There is {outline(database, table)}." for table in tables[:_SHOWN])
+
+
+def _stand_in(database: Database, tables: Sequence[str], column: str) -> str | None:
+    """A column of the query's tables whose texts are those that other tables keep under this name."""
+    owners = [table for table, columns in database.tables.items() if column.casefold() in map(str.casefold, columns)]
+    if not owners or not set(owners).isdisjoint(tables):
+        return None
+    known = " UNION ALL ".join(f"SELECT {quoted(column)} FROM {quoted(table)}" for table in owners[:_SHOWN_PLACES])
+    with contextlib.suppress(QueryFailed):
+        for table in tables[:_SHOWN]:
+            for each in database.tables[table]:
+                texts = f"SELECT DISTINCT {quoted(each)} AS text FROM {quoted(table)} WHERE typeof(text) = 'text'"
+                [(share,)] = database.run(f"SELECT avg(text IN ({known})) FROM ({texts} LIMIT {_MOST_VALUES})").rows
+                if share and share >= _ALIKE:
+                    return each
+    return None
 
 
 def _values(database: Database, tables: Sequence[str], question: str, query: str) -> Iterator[str]:
@@ -84,10 +104,15 @@ def _values(database: Database, tables: Sequence[str], question: str, query: str
         found = [place for place in places if place.value.casefold() == value.casefold()]
         return [place for place in found if place.table in tables] or found
 
+    labelled = [place for place in places if _is_labelled(question, place)]
     named = dict.fromkeys(place.value.casefold() for place in places if _holds(question, place.value))
     for value in named:
-        if not _holds(query, value) and not any(other != value and _holds(other, value) for other in named):
+        is_part = any(other != value and _holds(other, value) for other in named)
+        if not (is_part or _holds(query, value) or any(_holds(value, place.value) for place in labelled)):
             yield _occurrences(where(value))
+    for place in labelled:
+        if place.table not in tables or not _holds(query, place.value):
+            yield f"Use {_dotted(place.table, place.column)} = {_short(literal(place.value))}."
     for column, value in compared[:_SHOWN_PLACES]:
         found = where(value)
         own = [place for place in found if place.table in tables]
@@ -124,8 +149,19 @@ def _occurrences(places: Sequence[Place]) -> str:
     return f"{_short(literal(places[0].value))} is in {_listed(columns, 'and')}."
 
 
-def _holds(text: str, phrase: str, ending: str = "") -> bool:
-    return re.search(rf"(?<!\w){re.escape(phrase.casefold())}{ending}(?!\w)", text.casefold()) is not None
+def _is_labelled(question: str, place: Place) -> bool:
+    """As in "the ohio river", where the table `river` has it in `river_name` or `name`."""
+    is_name = place.column.casefold() in ("name", f"{place.table}_name".casefold())
+    return is_name and _holds(question, f"{place.value} {place.table}")
+
+
+def _uses(question: str, term: str) -> bool:
+    forms = (term, f"{term}s", f"{term}es", re.sub("y$", "ies", term))
+    return any(_holds(question, form) for form in forms)
+
+
+def _holds(text: str, phrase: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(phrase.casefold())}(?!\w)", text.casefold()) is not None
 
 
 def _dotted(table: str, column: str) -> str:

@@ -164,6 +164,28 @@ def test_feedback_comes_from_the_database_and_is_the_same_whatever_the_gold_quer
     assert "wet" not in step.feedback
 
 
+def feedback_on(query, question, **options):
+    return started(question=question, **options)[0].step(query).feedback
+
+
+def test_an_unknown_column_is_answered_by_the_one_that_holds_its_values(database):
+    assert "in place of" not in feedback_on("SELECT state FROM river", "Where?")
+    with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("INSERT INTO city VALUES ('Taos', 'new mexico', 5, 0.1)")
+    assert feedback_on("SELECT state FROM river", "Where?").endswith("Use traverse in place of state.")
+    assert "in place of" not in feedback_on("SELECT people FROM river", "Where?")
+
+
+def test_a_value_that_the_question_labels_with_a_table_is_looked_for_there():
+    assert feedback_on("SELECT area FROM city", "How long is the Red River?").endswith("Use river.name = 'red'.")
+    assert "Use" not in feedback_on("SELECT traverse FROM river WHERE name = 'red'", "How long is the Red River?")
+
+
+@pytest.mark.parametrize(("question", "uses"), [("Big cities?", True), ("A big city?", True), ("A big river?", False)])
+def test_a_term_of_the_glossary_is_known_in_its_plural(question, uses):
+    assert ("over 500" in feedback_on("SELECT area FROM city", question, glossary={"big city": "over 500"})) == uses
+
+
 def test_the_glossary_and_a_second_try_are_given_only_when_asked_for():
     env, start = started(glossary={"big": "over 500"})
     assert "city(name, state, people, area)" in start.system
