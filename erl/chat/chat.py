@@ -194,10 +194,10 @@ class Chat:
             takes_parts=template.takes_parts and template.has_tools,
         )
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, float32: bool = False) -> None:
         """What a server needs to write the prompts that training did."""
         self.tokenizer.save_pretrained(folder)
-        self.serving().save(folder)
+        replace(self.serving(), float32=float32).save(folder)
         if not self._template.has_tools:
             (folder / TOOLS_TEMPLATE).write_text(self._template.with_plain_tools, encoding="utf-8")
 

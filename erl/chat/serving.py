@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from erl.errors import InputError
+from erl.sampling.vllm.limits import max_lora_rank
 from erl.system.hardware import gpu_memory
 from erl.system.secrets import without_secrets
 from erl.system.text import read_text
@@ -19,11 +20,10 @@ SERVING = "serving.json"
 TOOLS_TEMPLATE = "tools_template.jinja"
 
 _FORMAT = 1
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the bounds that vLLM takes
 _GRANITE4_PLUGIN = Path(__file__).resolve().parent.parent / "sampling" / "vllm" / "granite4_parser.py"
 _CPU_VARIABLES = ("VLLM_TARGET_DEVICE=cpu", "VLLM_CPU_OMP_THREADS_BIND=nobind", "TORCHDYNAMO_DISABLE=1")
 _CPU_FLAGS = (
-    *("--dtype", "float32", "--enforce-eager"),
+    "--enforce-eager",
     *("--kv-cache-memory-bytes", "2G", "--gpu-memory-utilization", "0.05"),  # or it wants most of the machine's memory
 )
 
@@ -43,6 +43,7 @@ class Serving:
     plain_tools: bool  # they are written by TOOLS_TEMPLATE
     template_options: Mapping[str, Any]
     takes_parts: bool  # the template that is served takes no strings as content
+    float32: bool = False  # as it was trained. vLLM would round it to 16 bits, and with it small changes away
 
     def save(self, folder: Path) -> None:
         shareable = {"template_options": without_secrets(dict(self.template_options))}
@@ -65,8 +66,7 @@ class Serving:
         """For a shell on this machine. With `adapter`, `folder` gives only the tokenizer, template and stop tokens."""
         words = ["vllm", "serve", _argument(folder if adapter is None else adapter.base)]
         if adapter is not None:
-            rank = next((bound for bound in _LORA_RANKS if bound >= adapter.rank), adapter.rank)
-            words += ["--enable-lora", "--max-lora-rank", str(rank)]
+            words += ["--enable-lora", "--max-lora-rank", str(max_lora_rank(adapter.rank) or adapter.rank)]
             words += ["--lora-modules", json.dumps({"name": "adapter", "path": str(adapter.folder)})]
             words += ["--tokenizer", _argument(folder), "--generation-config", _argument(folder)]
         words += ["--host", "127.0.0.1", "--max-model-len", "auto"]
@@ -84,6 +84,8 @@ class Serving:
             words += ["--default-chat-template-kwargs", json.dumps(self.template_options)]
         if any(folder.glob("*.py")):
             words.append("--trust-remote-code")
+        if self.float32 or not gpu_memory():
+            words += ["--dtype", "float32"]
         return shlex.join(words if gpu_memory() else [*_CPU_VARIABLES, *words, *_CPU_FLAGS])
 
     def advice(self, folder: Path, adapter: Adapter | None = None) -> list[str]:

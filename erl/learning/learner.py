@@ -178,7 +178,7 @@ class Learner:
     def export_model(self, folder: Path, chat: ServedChat) -> None:
         """A plain Hugging Face folder, in float32: bfloat16 would round small updates away."""
         write_together(self._ranks, folder, "model", self.weights(checkpoint_format=True))
-        self._ranks.on_first(lambda: self._exporter.describe(folder, chat))
+        self._ranks.on_first(lambda: self._exporter.describe(folder, chat, self._dtype))
 
     def export_adapter(self, folder: Path) -> None:
         self._adapter.base_model_name_or_path = self._path  # which may itself be an adapter

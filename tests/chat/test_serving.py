@@ -147,6 +147,13 @@ def test_a_model_that_may_not_think_gets_no_reasoning_parser(name, options, pars
     assert (json.dumps(options) in shlex.split(command)) == bool(options)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gpu_serves_a_float32_run_in_float32(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "gpu_memory", lambda: (2**36,))
+    published.chat("gemma").save(tmp_path, float32=dtype == "float32")
+    assert ("--dtype float32" in Serving.read(tmp_path).command(tmp_path)) == (dtype == "float32")
+
+
 @pytest.mark.parametrize("gpus", [(), (2**36,)], ids=["cpu", "gpu"])
 def test_a_shell_hands_vllm_every_word_as_it_was_meant(gpus, tmp_path, monkeypatch):
     monkeypatch.setattr(serving, "gpu_memory", lambda: gpus)

@@ -36,7 +36,7 @@ class ServedChat(Protocol):
 
     stop_ids: frozenset[int]
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path, *, float32: bool) -> None: ...
 
 
 class Exporter:
@@ -72,8 +72,8 @@ class Exporter:
             renamed[next(iter(stored))] = change
         return renamed
 
-    def describe(self, folder: Path, chat: ServedChat) -> None:
-        """Write every file but the weights."""
+    def describe(self, folder: Path, chat: ServedChat, dtype: torch.dtype) -> None:
+        """Write every file but the weights. `dtype` is that of training's arithmetic."""
         if self._model.is_remote_code():
             save_own_code(self._model, folder, self._architecture)
         self._architecture.save_pretrained(folder)
@@ -83,7 +83,7 @@ class Exporter:
         generation.to_json_file(folder / "generation_config.json")
         for file in self._processor_files:
             shutil.copyfile(file, folder / file.name)
-        chat.save(folder)
+        chat.save(folder, float32=dtype == torch.float32)
 
 
 def distinct_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -23,13 +23,13 @@ from erl.sampling.protocol import Trained
 from erl.sampling.vllm import patches
 from erl.sampling.vllm.client import MARK, Abilities, connect
 from erl.sampling.vllm.internals import for_reloading
+from erl.sampling.vllm.limits import max_lora_rank
 from erl.system.http import Client, ServerFailed
 from erl.system.loops import run_to_end
 from erl.system.processes.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _TRIAL = {"prompt": list(range(1, 9)), "max_tokens": 2, "temperature": 0.0, "ignore_eos": True, "logprobs": 0}
 _LEAST_EFFECT = 1e-4  # of a trial adapter on a log-probability
 
@@ -205,8 +205,7 @@ def choose_transfer(learner: Trained, outbox: Outbox, abilities: Abilities, conf
         if not ignored:
             return Adapter(outbox)
         log.warning(f"{merged} Beside them it would ignore the adapter of {some_of(ignored)}.")
-    elif adapter is not None and _rank(adapter) <= _RANK_LIMITS[-1]:
-        limit = next(limit for limit in _RANK_LIMITS if limit >= _rank(adapter))
+    elif adapter is not None and (limit := max_lora_rank(_rank(adapter))):
         log.warning(
             f"{merged} To send only the adapter, start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and "
             f"--enable-lora --max-lora-rank {limit}."
