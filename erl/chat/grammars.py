@@ -22,6 +22,7 @@ from erl.chat.messages import reply_message
 from erl.chat.template import REPLY, Template
 from erl.models.matchers import Grammars
 from erl.system.schemas import BadSchema, check_schemas
+from erl.system.sequences import shared_start
 from erl.types import Constraint, Reply, ToolCall
 
 _NAME = "erl_tool"
@@ -215,12 +216,8 @@ def _bare_call(example: Mapping[str, Any], name: str, parameters: Schema) -> Sch
 
 def _added(short: str, long: str) -> tuple[int, int]:
     """Where `long` has what `short` lacks."""
-    start = _shared_length(short, long)
-    return start, len(long) - _shared_length(short[start:][::-1], long[::-1])
-
-
-def _shared_length(short: str, long: str) -> int:
-    return next((place for place, character in enumerate(short) if character != long[place]), len(short))
+    start = shared_start(short, long)
+    return start, len(long) - shared_start(short[start:][::-1], long[::-1])
 
 
 @dataclass(frozen=True)

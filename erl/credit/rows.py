@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from erl.system.sequences import shared_start
 from erl.types import Attempt, Call, ConstrainedReply, End, Episode, Ids, Sample
 
 Group = tuple[str, str]
@@ -108,8 +109,3 @@ def beside_first_attempts(rows: Sequence[Sample], term: str) -> Iterator[tuple[S
 
 def shared_ending(one: Ids, other: Ids) -> int:
     return shared_start(one[::-1], other[::-1])
-
-
-def shared_start(one: Ids, other: Ids) -> int:
-    pairs = zip(one, other, strict=False)
-    return next((count for count, (left, right) in enumerate(pairs) if left != right), min(len(one), len(other)))

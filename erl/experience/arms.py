@@ -13,7 +13,8 @@ from dataclasses import astuple, dataclass
 from erl.config.checks import GROUP_ESTIMATORS, next_turn_problems
 from erl.config.schema import AlgorithmConfig, Config
 from erl.credit.distillation import retry_to_distil
-from erl.credit.rows import groups_of, shared_start
+from erl.credit.rows import groups_of
+from erl.system.sequences import shared_start
 from erl.types import Attempt, Call, Episode, Ids
 
 Group = Sequence[Episode]  # a task's, without those whose first attempt ended in a fault

@@ -22,7 +22,7 @@ _LOG_RATIO_BOUND = 20.0  # keeps exp, and so the gradient, finite
 _CISPO_CAP = 5.0
 _DPPO_MOVE = 0.2  # in probability
 _DPPO_PENALTY = 1e-3
-_LEAST_LOGPROB = -80.0  # a model may rule tokens out with -inf
+LEAST_LOGPROB = -80.0  # a model may rule tokens out with -inf
 _LEAST_REST = 1e-6  # below this, float32 cannot tell what the likeliest tokens leave
 
 
@@ -185,6 +185,6 @@ def bucketed_kl(policy: Tensor, goal: Tensor) -> Tensor:
 
 
 def _with_rest(logprobs: Tensor) -> Tensor:
-    logprobs = logprobs.clamp(min=_LEAST_LOGPROB)
+    logprobs = logprobs.clamp(min=LEAST_LOGPROB)
     rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=_LEAST_REST)
     return torch.cat([logprobs, rest.log()], -1)

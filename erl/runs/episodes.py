@@ -5,7 +5,6 @@ docs/formats.md has the format.
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 from collections import defaultdict
@@ -20,6 +19,7 @@ from erl.chat.messages import reply_message
 from erl.envs.runtime.turns import opening
 from erl.runs.history import Record
 from erl.system.secrets import redacted
+from erl.system.sequences import shared_start
 from erl.types import Attempt, Call, Completion, Episode, Message, Reflection, Reply, Round, Sample, Task, ToolCall
 
 Stored = Mapping[str, Any]
@@ -102,7 +102,7 @@ def _pieces(
         turn = last_read_in.get(_gist(message))
         earlier = [] if turn is None else prompts[turn]
         runs = [
-            (_shared_length(messages[place:], earlier[start:]), start)
+            (shared_start(messages[place:], earlier[start:]), start)
             for start, other in enumerate(earlier)
             if other == message
         ]
@@ -113,10 +113,6 @@ def _pieces(
 
 def _gist(message: Message) -> tuple[str, str]:
     return message["role"], message["content"]
-
-
-def _shared_length(one: Sequence[Message], other: Sequence[Message]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 class _Credit:

@@ -7,12 +7,12 @@ import time
 from typing import Any
 
 from erl.agents.endpoint.requests import (
-    ANY_OBJECT,
     Body,
     ChatRequest,
     ChatResponse,
     Refusal,
     checked,
+    format_schema,
     function_call,
     function_tool,
     ignored,
@@ -62,7 +62,7 @@ def read_request(body: Body) -> ChatRequest:
         tools=tools,
         may_call=body.get("tool_choice") != "none",
         must_call=_must_call(body.get("tool_choice"), tools),
-        schema=_schema(optional(body, "response_format", dict)),
+        schema=format_schema(optional(body, "response_format", dict), "response_format", inside="json_schema"),
         max_tokens=read_limit(
             body, "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
         ),
@@ -140,17 +140,6 @@ def _must_call(choice: Any, tools: tuple[dict[str, Any], ...]) -> tuple[str, ...
     if not isinstance(choice, dict):
         raise Refusal("tool_choice must be auto, none, required or a function.", "tool_choice")
     return required_tools(tools, _function_of(choice, "tool_choice")["name"])
-
-
-def _schema(given: dict[str, Any] | None) -> dict[str, Any] | None:
-    if given is None or given.get("type") == "text":
-        return None
-    if given.get("type") == "json_object":
-        return ANY_OBJECT
-    if given.get("type") != "json_schema":
-        raise Refusal("response_format.type must be text, json_object or json_schema.", "response_format.type")
-    named = checked(given.get("json_schema"), dict, "response_format.json_schema")
-    return checked(named.get("schema"), dict, "response_format.json_schema.schema")
 
 
 def response_body(answer: ChatResponse, body: Body) -> dict[str, Any]:

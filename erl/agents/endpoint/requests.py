@@ -12,8 +12,6 @@ from erl.types import Message, Reply
 
 MODEL = "erl-policy"  # with no slash, which clients read as a provider's prefix
 
-ANY_OBJECT = {"type": "object"}  # the schema of `json_object`
-
 Body = dict[str, Any]  # a JSON object: of a request or a response, or one within them
 
 _MAX_STOPS = 16
@@ -53,6 +51,19 @@ class ChatResponse:
     completion_tokens: int
     stop: str | None = None  # the stop string at which the reply was cut
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def format_schema(given: Body | None, where: str, inside: str | None = None) -> dict[str, Any] | None:
+    """What a format of OpenAI's asks for. Its `schema` may be `inside` another field."""
+    if given is None or given.get("type") == "text":
+        return None
+    if given.get("type") == "json_object":
+        return {"type": "object"}
+    if given.get("type") != "json_schema":
+        raise Refusal(f"{where}.type must be text, json_object or json_schema.", f"{where}.type")
+    if inside is not None:
+        return required(required(given, inside, dict, where), "schema", dict, f"{where}.{inside}")
+    return required(given, "schema", dict, where)
 
 
 def read_arguments(text: str) -> dict[str, Any] | str:

@@ -9,11 +9,11 @@ from typing import Any
 
 from erl.agents.endpoint import chat_completions
 from erl.agents.endpoint.requests import (
-    ANY_OBJECT,
     Body,
     ChatRequest,
     ChatResponse,
     Refusal,
+    format_schema,
     function_call,
     function_tool,
     ignored,
@@ -90,7 +90,7 @@ def read_request(body: Body) -> ChatRequest:
         tools=tools,
         may_call=choice != "none",
         must_call=_must_call(body, tools),
-        schema=_schema(optional(optional(body, "text", dict) or {}, "format", dict, "text")),
+        schema=format_schema(optional(optional(body, "text", dict) or {}, "format", dict, "text"), "text.format"),
         max_tokens=read_limit(body, "max_output_tokens"),
         stream=bool(optional(body, "stream", bool)),
         ignored=_ignored(body),
@@ -220,16 +220,6 @@ def _must_call(body: Body, tools: tuple[dict[str, Any], ...]) -> tuple[str, ...]
     given = [required(tool, "name", str, where) for tool, where in chosen]
     names = tuple(name for each in given for name in required_tools(tools, known_as.get(each, each)))
     return () if kind == "allowed_tools" and choice.get("mode") != "required" else names
-
-
-def _schema(given: Body | None) -> dict[str, Any] | None:
-    if given is None or given.get("type") == "text":
-        return None
-    if given.get("type") == "json_object":
-        return ANY_OBJECT
-    if given.get("type") != "json_schema":
-        raise Refusal("text.format.type must be text, json_object or json_schema.", "text.format.type")
-    return required(given, "schema", dict, "text.format")
 
 
 def _ignored(body: Body) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from erl.config.schema import Config
 from erl.learning.learner import Learner
+from erl.learning.losses import LEAST_LOGPROB
 from erl.training.step.metrics import Metrics
 from erl.types import Episode, Sample, SoftSample
 
@@ -31,7 +32,6 @@ _HARMLESS = 1 / 8  # a rate that only just passes would wear the policy down in 
 _FIRST_LOOK = 4  # replies that are scored after every update
 _SECOND_LOOK = 16  # and where those have fallen
 _MOST_HALVINGS = 10  # in one update
-_LEAST_LOGPROB = -80.0  # stands for -inf and NaN
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _fall(learner: Learner, witnesses: Sequence[Witness]) -> float:
     lost = 0.0
     allowed = 0.0
     for witness, after in zip(witnesses, learner.logprobs([each.row for each in witnesses]), strict=True):
-        lost += (np.fmax(witness.before, _LEAST_LOGPROB) - np.fmax(after[witness.good], _LEAST_LOGPROB)).sum()
+        lost += (np.fmax(witness.before, LEAST_LOGPROB) - np.fmax(after[witness.good], LEAST_LOGPROB)).sum()
         allowed += _NATS_A_REPLY + _NATS_A_TOKEN * len(witness.before)
     return float(lost / allowed)
 
