@@ -26,6 +26,7 @@ NAMES = [
     "experts",
     "search_recall",
     "swe_rewards",
+    "studies/geoquery",
     "studies/helpdesk",
     "studies/tickets",
     "studies/demo",

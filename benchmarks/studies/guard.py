@@ -11,14 +11,13 @@ HEALTHY = ("demo", "paint", "helpdesk")
 
 
 def rescue(arguments):
-    """Plain GRPO on GeoQuery, scored on the dev questions."""
+    """Plain GRPO on GeoQuery, with small steps, scored on the dev questions."""
     settings = [
         *arguments.settings,
         "env.options.eval_split=dev",
-        "model.lora_rank=16",
         "algorithm={name: rl, kl: 0}",
-        "rollout.group_size=4",
-        f"train={{steps: 30, tasks_per_step: 8, learning_rate: {FATAL_RATE}, warmup_steps: 0, schedule: constant}}",
+        "rollout={group_size: 4, temperature: 0.8}",
+        f"train={{steps: 30, tasks_per_step: 8, learning_rate: {FATAL_RATE}, task_order: shuffled}}",
         "eval.every=30",
     ]
     jobs = {on: (f"guard/geoquery-{on}", "geoquery", [*settings, f"train.guard={on}"]) for on in (True, False)}

@@ -41,7 +41,7 @@ def curve(job):
     folder = ROOT / name
     if not (folder / "finished").exists():
         config = erl.load_config(
-            recipe, [*overrides, f"run={{dir: '{folder}', checkpoint_every: 0, episodes_every: 0}}"]
+            recipe, [f"run={{dir: '{folder}', checkpoint_every: 0, episodes_every: 0}}", *overrides]
         )
         logging.getLogger("erl").setLevel(logging.ERROR)
         # Steps are timed in CPU seconds, so that other work on the machine counts against no method.
