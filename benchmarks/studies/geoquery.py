@@ -14,7 +14,11 @@ from erl.evaluation.statistics import difference
 from erl.runs.history import EVALUATIONS, read_episodes
 from erl.tasks.downloads import GEOQUERY, default_folder
 
-GRPO = ("algorithm.name=rl", "env.options.glossary_in_prompt=true")
+GRPO = (
+    "algorithm.name=rl",
+    "env.options.glossary_in_prompt=true",
+    "train={learning_rate: 1.0e-4, warmup_steps: 4, task_order: shuffled}",
+)
 HELD_BACK = 120  # training questions that join the 48 of `dev` in tuning
 
 
