@@ -17,7 +17,8 @@ from erl.tasks.downloads import GEOQUERY, default_folder
 GRPO = (
     "algorithm.name=rl",
     "env.options.glossary_in_prompt=true",
-    "train={learning_rate: 1.0e-4, warmup_steps: 4, task_order: shuffled}",
+    "train={steps: 70, task_order: shuffled}",  # which take at least the recipe's time
+    "eval.every=70",
 )
 HELD_BACK = 120  # training questions that join the 48 of `dev` in tuning
 
@@ -35,14 +36,7 @@ def recipe_runs(data, seeds):
 
 
 def grpo_runs(data, seeds):
-    """Each gets the seconds that the recipe's steps took on its seed."""
-    endless = ("train.steps=1000", "eval.every=1000")
-    return curves(
-        {
-            seed: job(data, "grpo", seed, *GRPO, *endless, f"train.max_seconds={points[-1].seconds:.0f}")
-            for seed, points in recipe_runs(data, seeds).items()
-        }
-    )
+    return curves({seed: job(data, "grpo", seed, *GRPO) for seed in seeds})
 
 
 def outcomes(method, seed, step):
@@ -69,7 +63,7 @@ def race(arguments):
 def auto(arguments):
     """Until it has GRPO's final score."""
     goals = {seed: points[-1] for seed, points in grpo_runs(arguments.data, arguments.seeds).items()}
-    settings = ("algorithm.reflection=auto", "train.steps=60", "eval.every=15")
+    settings = ("algorithm.reflection=auto", "eval.every=14")
     runs = curves(
         {seed: job(arguments.data, "auto", seed, *settings, f"eval.stop_at={goals[seed].success}") for seed in goals}
     )

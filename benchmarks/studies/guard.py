@@ -15,9 +15,10 @@ def rescue(arguments):
     settings = [
         *arguments.settings,
         "env.options.eval_split=dev",
-        "algorithm={name: rl, kl: 0}",
+        "algorithm={name: rl, length_penalty: 0, divide_by_std: true}",
         "rollout={group_size: 4, temperature: 0.8}",
         f"train={{steps: 30, tasks_per_step: 8, learning_rate: {FATAL_RATE}, task_order: shuffled}}",
+        "train={warmup_steps: 0, schedule: constant}",
         "eval.every=30",
     ]
     jobs = {on: (f"guard/geoquery-{on}", "geoquery", [*settings, f"train.guard={on}"]) for on in (True, False)}
