@@ -69,12 +69,12 @@ def test_witnesses_are_the_favoured_tokens_of_each_term_and_fresh_replies_that_w
         (lambda rate: [-50] * 5, 1, []),
         (lambda rate: [3.1] * 5, 1, []),
         (lambda rate: [14, 0, 0, 0, 0], 1, []),
-        (lambda rate: [3.3 * rate] * 5, 1 / 16, [1 / 2, 1 / 4, 1 / 8, 1 / 16]),
-        (lambda rate: [math.nan] * 5, 1 / 1024, [*(0.5**count for count in range(1, 11)), 0]),
+        (lambda rate: [3.3 * rate] * 5, 1 / 16, [1 / 4, 1 / 16]),
+        (lambda rate: [math.nan] * 5, 1 / 1024, [*(0.25**count for count in range(1, 6)), 0]),
     ],
     ids=["a rise", "within the allowance", "one of five", "a wreck", "at any rate"],
 )
-def test_the_rate_is_halved_until_the_update_is_harmless(losses, rate, shortened_to):
+def test_the_rate_is_cut_until_the_update_is_harmless(losses, rate, shortened_to):
     rates = [1]
     learner = SimpleNamespace(
         shorten_update=rates.append,

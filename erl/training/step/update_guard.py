@@ -31,7 +31,8 @@ _NATS_A_TOKEN = 0.2
 _HARMLESS = 1 / 8  # a rate that only just passes would wear the policy down in a few steps
 _FIRST_LOOK = 4  # replies that are scored after every update
 _SECOND_LOOK = 16  # and where those have fallen
-_MOST_HALVINGS = 10  # in one update
+_CUT = 4  # of the rate. Half of a fatal one may pass, and yet be too high to learn at
+_MOST_CUTS = 5  # in one update
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ class UpdateGuard:
         self._falls.append(fall)
         if fall <= 1:
             return rate
-        for _ in range(_MOST_HALVINGS):
-            rate /= 2
-            self._share /= 2
+        for _ in range(_MOST_CUTS):
+            rate /= _CUT
+            self._share /= _CUT
             learner.shorten_update(rate)
             if _fall(learner, witnesses) <= _HARMLESS:
                 return rate
