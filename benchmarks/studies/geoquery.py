@@ -17,7 +17,7 @@ from erl.tasks.downloads import GEOQUERY, default_folder
 GRPO = (
     "algorithm.name=rl",
     "env.options.glossary_in_prompt=true",
-    "train={steps: 70, task_order: shuffled}",  # which take at least the recipe's time
+    "train={steps: 70, task_order: shuffled}",  # which take about the recipe's time
     "eval.every=70",
 )
 HELD_BACK = 120  # training questions that join the 48 of `dev` in tuning

@@ -92,6 +92,7 @@ def settings(model, tmp_path):
             "algorithm.prompts=bare",
             "rollout={temperature: 1, max_turn_tokens: 24, max_reflection_tokens: 3, max_context_tokens: 128}",
             "train={steps: 2, tasks_per_step: 3, learning_rate: 3e-3, schedule: constant, warmup_steps: 0}",
+            "train={minibatches: 1, updates_per_step: 1}",
             f"run.dir={tmp_path / run}",
             *overrides,
         ]
@@ -312,7 +313,7 @@ def test_a_resumed_run_is_the_same_run_and_other_logs_are_refused(train):
 
 
 def test_a_run_makes_one_pass_over_the_logs_unless_it_is_given_its_steps(settings):
-    given = [each for each in settings(complaints() * 3) if not each.startswith("train=")] + ["train.tasks_per_step=2"]
+    given = [each for each in settings(complaints() * 3) if "{steps" not in each] + ["train.tasks_per_step=2"]
     run = erl.train(erl.load_config("logs", given))
     assert len(read_metrics(run)) == 5
     assert len({each["task"] for step in range(1, 6) for each in read_episodes(run, step)}) == 9
