@@ -106,8 +106,9 @@ def _write_model(export: Export, folder: Path) -> None:
     if export.origin not in (None, model.origin):
         raise InputError(f"model.name: {base} is not the model that the run in {weights.run} began from.")
     report_progress("exporting")
+    dtype = torch.bfloat16 if export.bits == 16 else torch.float32
     try:
-        write_tensors(folder, "model", model.tensors(torch.bfloat16 if export.bits == 16 else torch.float32))
-        model.exporter.describe(folder, chat)
+        write_tensors(folder, "model", model.tensors(dtype))
+        model.exporter.describe(folder, chat, dtype)
     except OSError as error:
         raise RunError(f"Could not write the model of step {weights.step} in {folder.parent}: {error}.") from error
