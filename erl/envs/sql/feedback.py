@@ -80,7 +80,8 @@ def _stand_in(database: Database, tables: Sequence[str], column: str) -> str | N
     with contextlib.suppress(QueryFailed):
         for table in tables[:_SHOWN]:
             for each in database.tables[table]:
-                texts = f"SELECT DISTINCT {quoted(each)} AS text FROM {quoted(table)} WHERE typeof(text) = 'text'"
+                name = quoted(each)
+                texts = f"SELECT DISTINCT {name} AS text FROM {quoted(table)} WHERE typeof({name}) = 'text'"
                 [(share,)] = database.run(f"SELECT avg(text IN ({known})) FROM ({texts} LIMIT {_MOST_VALUES})").rows
                 if share and share >= _ALIKE:
                     return each
