@@ -1,4 +1,4 @@
-"""`erl-train geoquery` beside tuned GRPO that is given the same glossary and time, and beside `reflection=auto`."""
+"""`erl-train geoquery` beside tuned GRPO that is given the same glossary, and beside `reflection=auto`."""
 
 import argparse
 import json
