@@ -15,7 +15,8 @@ from torch import Tensor
 from erl.models.internals import attention_implementation, plain_kernels
 from erl.models.kernels.efficient_layers import use_efficient_layers
 from erl.models.shape import Sizes
-from erl.models.tree.attention import IMPLEMENTATION, Scoring, TreeLayout, run_tree
+from erl.models.tree.attention import IMPLEMENTATION, TreeLayout, run_tree
+from erl.models.tree.blocks import Scoring
 from erl.models.tree.chains import Chain
 from erl.models.tree.recurrent import follow_trees, recurrent_layers
 from erl.models.tree.rotary import choose_frequencies_by_token, short_limit

@@ -11,7 +11,7 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from erl.learning import logprobs
-from erl.models.tree import attention, chains, segments
+from erl.models.tree import blocks, chains, segments, strips
 from tests import made, naive, tiny
 
 HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"]
@@ -61,14 +61,20 @@ def prefix_trees(draw):
     budget=st.sampled_from([6, 20, 1000]),
     alone_from=st.sampled_from([1, 4, 128]),
     few=st.sampled_from([0, 64]),
+    in_strips=st.booleans(),
 )
-def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(models, kind, samples, budget, alone_from, few):
+def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(
+    models, kind, samples, budget, alone_from, few, in_strips
+):
     with pytest.MonkeyPatch.context() as patch:  # so that short rows also take the paths that long ones do
         patch.setitem(chains._ALONE_FROM, "cpu", alone_from)
         patch.setitem(chains._CALL_COST, "cpu", alone_from**2 // 2)
         patch.setitem(segments._LONGEST, "cpu", alone_from + 2)
-        patch.setattr(attention, "_FEW_QUERIES", few)
-        patch.setattr(attention, "_CAUSAL_SLACK", 0)
+        patch.setattr(blocks, "_FEW_QUERIES", few)
+        patch.setattr(blocks, "_CAUSAL_SLACK", 0)
+        patch.setattr(strips, "suit", lambda *_: in_strips)
+        patch.setattr(strips, "_QUERIES", alone_from)
+        patch.setattr(strips, "_ALIGNMENT", 3)
         check_against_naive(models(kind), samples, f"train.micro_batch_tokens={budget}")
 
 

@@ -11,7 +11,7 @@ from erl.learning.logprobs import target_logprobs
 from erl.learning.losses import policy_loss, value_loss
 from erl.learning.packing import Packing, assign_passes
 from erl.models.fast_path import LogitRule
-from erl.models.tree.attention import Scoring
+from erl.models.tree.blocks import Scoring
 from tests import made
 
 

@@ -14,7 +14,7 @@ from erl.learning.packing import Packing, assign_passes
 from erl.models.fast_path import checked_varlen_width
 from erl.models.kernels.fusion import Fusable, fusing
 from erl.models.shape import Sizes
-from erl.models.tree import attention
+from erl.models.tree import sequences
 from tests import made, naive, needs, tiny
 
 CPU = torch.device("cpu")
@@ -103,7 +103,7 @@ def flash(query, key, value, query_starts, key_starts, *_, scale, window_size, e
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3"])
 def test_one_varlen_call_a_layer_gives_the_gradient_of_blocks(kind, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(attention, "varlen_attn", lambda *some, **named: calls.append(1) or flash(*some, **named))
+    monkeypatch.setattr(sequences, "varlen_attn", lambda *some, **named: calls.append(1) or flash(*some, **named))
     path = tiny.save(tmp_path, kind)
     learner = made.learner(path)
     width = checked_varlen_width(Sizes(learner.model.config.to_dict()), CPU, torch.float32)
@@ -116,6 +116,6 @@ def test_one_varlen_call_a_layer_gives_the_gradient_of_blocks(kind, tmp_path, mo
 def test_a_varlen_kernel_that_is_missing_or_aligns_its_mask_otherwise_is_not_used(monkeypatch, caplog):
     assert checked_varlen_width(Sizes(tiny.SIZES), CPU, torch.float32) is None
     assert "trying it raised" in caplog.text
-    monkeypatch.setattr(attention, "varlen_attn", lambda *some, **named: flash(*some, **named, from_top=True))
+    monkeypatch.setattr(sequences, "varlen_attn", lambda *some, **named: flash(*some, **named, from_top=True))
     assert checked_varlen_width(Sizes(tiny.SIZES), CPU, torch.float32) is None
     assert "other numbers" in caplog.text

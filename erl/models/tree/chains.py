@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from erl.system.cuda import to_device
 
 # Costs, counted in attention scores, that decide whether two chains share a block.
 _READ_COST = 16  # of fetching one key and value
@@ -24,6 +28,31 @@ class Block:
     chains: list[Chain]
     queries: int
     keys: np.ndarray
+
+    def hidden(self, window: int | None, device: torch.device) -> Tensor:
+        """[queries, keys]: where a query does not see a key."""
+        column = np.empty(self.keys.max() + 1, np.int64)
+        column[self.keys] = np.arange(len(self.keys))
+        members = np.arange(len(self.chains))
+        lengths = np.array([len(path) for path, _ in self.chains])
+        depths = np.full((len(members), len(self.keys)), np.iinfo(np.int32).max, np.int32)  # off the path
+        columns = column[np.concatenate([path for path, _ in self.chains])]
+        depths[np.repeat(members, lengths), columns] = _counting(lengths)
+        rows = to_device(np.repeat(members, [chain.queries for chain in self.chains]), device)
+        seen = to_device(depths, device).index_select(0, rows)
+        own = to_device(positions_of(self.chains).astype(np.int32), device)[:, None]
+        return seen > own if window is None else (seen > own) | (seen <= own - window)
+
+
+def positions_of(chains: Sequence[Chain]) -> np.ndarray:
+    """Each query's, in its own row."""
+    counts = np.array([chain.queries for chain in chains])
+    return _counting(counts) + np.repeat([len(path) - count for path, count in chains], counts)
+
+
+def _counting(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, ... up to each length in turn."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
 def merge_chains(chains: Sequence[Chain], size: int, device: str) -> list[Block]:

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from erl.models.tree import cpu_attention
-from erl.models.tree.attention import Scoring, TreeLayout
+from erl.models.tree import strips
+from erl.models.tree.attention import TreeLayout
+from erl.models.tree.blocks import Scoring
 from erl.models.tree.chains import Chain
 
 # A row of several strips, a long branch that leaves it, and two short ones that share a block.
@@ -29,7 +30,7 @@ def attended(dtype, window, has_sinks):
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (37, False), (37, True)])
 def test_products_give_the_kernels_float32_numbers_but_for_rounding(window, has_sinks, monkeypatch):
     expected = attended(torch.float32, window, has_sinks)
-    monkeypatch.setattr(cpu_attention, "suits", lambda query, keys: True)
+    monkeypatch.setattr(strips, "suit", lambda *_: True)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 0.02)):
         for found, wanted in zip(attended(dtype, window, has_sinks), expected, strict=True):
             assert (found - wanted).norm() < tolerance * wanted.norm()
