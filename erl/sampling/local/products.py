@@ -49,7 +49,7 @@ class Product:
         self._matrix = self._nothing
         self._awaited = len(self.layers)
         self._bias: Tensor | None = None
-        self._adapter: tuple[Tensor, Tensor] | None = None  # its two factors, transposed
+        self._adapter: tuple[Tensor, Tensor] | None = None  # its two factors
         self._rows: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
         for layer in self.layers:
@@ -71,10 +71,12 @@ class Product:
         """Each layer's adapter. It stays apart from the matrix, in whose bfloat16 a small change would be lost."""
         none = [LowRank(torch.empty(0, self._shape[1]), torch.empty(height, 0)) for height in self._heights]
         parts = [change or empty for change, empty in zip(changes, none, strict=True)]
-        like = self._nothing.float() if self._nothing.is_cpu else self._nothing  # oneDNN's calls cost more than these
-        down = torch.cat([part.down.to(like) for part in parts])
-        up = torch.block_diag(*(part.up.to(like) for part in parts))
-        self._adapter = (down.T.contiguous(), up.T.contiguous()) if len(down) else None
+        down = torch.cat([part.down.to(self._nothing) for part in parts])
+        up = torch.block_diag(*(part.up.to(self._nothing) for part in parts))
+        if self._packs and len(down):
+            down = pack_matrix(down)
+            up = pack_matrix(up)
+        self._adapter = (down, up) if len(down) else None
 
     def give_back(self) -> None:
         """Leave the layers with their own weights."""
@@ -107,12 +109,12 @@ class Product:
         if self._has_bias and self._bias is None:
             self._bias = torch.cat([layer.bias for layer in self.layers]).to(self._nothing)
         rows = rows.to(self._nothing.dtype)
-        output = (packed_linear if self._packs else nn.functional.linear)(rows, self._matrix, self._bias)
+        linear = packed_linear if self._packs else nn.functional.linear
         if self._adapter is None:
-            return output
+            return linear(rows, self._matrix, self._bias)
         down, up = self._adapter
-        low = torch.mm(rows.flatten(0, -2).to(down.dtype), down, out=down.new_empty(0))  # `out` keeps autocast away
-        return output.flatten(0, -2).to(up.dtype).addmm_(low, up).to(output.dtype).view(output.shape)
+        change = linear(linear(rows, down, None), up, None)
+        return linear(rows, self._matrix, self._bias).add_(change)
 
 
 def _can_pack(weight: Tensor) -> bool:
