@@ -10,39 +10,51 @@ from collections.abc import Sequence
 
 from erl.types import Ids
 
-FEW_ROWS = 16  # a pass with more gets no drafts
-_MOST = 2  # tokens in a draft
+_PASS_COST = {"cpu": 8, "cuda": 64}  # the rows that take as long as a pass with none
+_MOST = 8  # tokens in a draft
 _LONGEST_MATCH = 4
 _MOST_ENDINGS = 1 << 18  # that are remembered
-_LEAST_SHARE = 0.2  # of drafted tokens, that must be right for drafting to go on
-_ALLOWANCE = 8  # right ones that are assumed at the start
+_FIRST_CHANCE = 0.4  # that a guess is right, which counts as one trial
 
 
 class Drafts:
-    def __init__(self) -> None:
+    """Every token that is drawn tests the guess that would have been made, so it knows each kind's chance."""
+
+    def __init__(self, device: str) -> None:
+        self._pass_cost = _PASS_COST.get(device, _PASS_COST["cpu"])
         self._next: dict[Ids, int] = {}  # what last followed each short run of tokens
-        self.drafted = 0
-        self.accepted = 0
+        self._right = [_FIRST_CHANCE] * (_LONGEST_MATCH + 1)  # by the length of the run that a guess follows
+        self._tried = [1] * (_LONGEST_MATCH + 1)
 
     def observe(self, reply: Sequence[int]) -> None:
         """It has just got its last token."""
         if len(self._next) > _MOST_ENDINGS:
             self._next.clear()
         before = tuple(reply[-_LONGEST_MATCH - 1 : -1])
+        if match := self._longest_match(before):
+            self._right[len(match)] += self._next[match] == reply[-1]
+            self._tried[len(match)] += 1
         for start in range(len(before)):
             self._next[before[start:]] = reply[-1]
 
-    def after(self, reply: Sequence[int], room: int, stop_ids: frozenset[int]) -> Ids:
-        """At most `room` tokens."""
-        if self.accepted + _ALLOWANCE < _LEAST_SHARE * self.drafted:
-            return ()
+    def after(self, reply: Sequence[int], room: int, stop_ids: frozenset[int], running: int) -> Ids:
+        """At most `room` tokens, while one is likely to save more than the row that it costs.
+
+        A right one saves a later row, and this reply's share of a pass.
+        """
+        saving = 1 + self._pass_cost / running
         ending = tuple(reply[-_LONGEST_MATCH:])
         draft: Ids = ()
-        while len(draft) < min(room, _MOST):
-            runs = (ending[start:] for start in range(len(ending)))
-            token = next((self._next[run] for run in runs if run in self._next), None)
-            if token is None or token in stop_ids:
+        while len(draft) < min(room, _MOST) and (match := self._longest_match(ending)):
+            token = self._next[match]
+            saving *= self._right[len(match)] / self._tried[len(match)]
+            if saving < 1 or token in stop_ids:
                 break
             draft += (token,)
             ending = (*ending, token)[-_LONGEST_MATCH:]
         return draft
+
+    def _longest_match(self, ending: Ids) -> Ids:
+        while ending and ending not in self._next:
+            ending = ending[1:]
+        return ending

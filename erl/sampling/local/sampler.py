@@ -15,9 +15,9 @@ from erl.models.loading import autocast, freeze
 from erl.models.masks import masked, ruled_out, stacked
 from erl.models.matchers import Grammars
 from erl.models.weights.shards import Tensors
-from erl.sampling.local.drafts import FEW_ROWS, Drafts
+from erl.sampling.local.drafts import Drafts
 from erl.sampling.local.draw import draw
-from erl.sampling.local.generation import Decoder, Generation, forced_logits
+from erl.sampling.local.generation import MAX_RUNNING, Decoder, Generation, forced_logits
 from erl.sampling.local.plain_decoder import PlainDecoder, best_batching
 from erl.sampling.local.products import fast_products, plain_products
 from erl.sampling.local.tree_decoder import TreeDecoder
@@ -55,7 +55,7 @@ class TransformersSampler(PumpedSampler):
         self.products = fast_products(model, self._trial_logits, dtype) if fused else plain_products(model)
         self.decoder = self._decoder(cache_tokens)
         self._uses_drafts = drafts and self.decoder.takes_drafts
-        self.drafts = Drafts()
+        self._drafts = Drafts(device.type)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._names = {module: f"{name}.weight" for name, module in model.named_modules()}
         self._loaders = {name: functools.partial(_share, parameter) for name, parameter in self._parameters.items()}
@@ -128,7 +128,7 @@ class TransformersSampler(PumpedSampler):
         self._queue.clear()
         self._running.clear()
         self.decoder.clear()
-        self.drafts = Drafts()  # a batch decides how sums are rounded, so it may not depend on earlier sessions
+        self._drafts = Drafts(self._device.type)  # drafts change how sums are rounded, so none outlives its session
 
     def _step(self) -> Iterable[tuple[int, Completion]]:
         for generation in self._running:
@@ -157,21 +157,21 @@ class TransformersSampler(PumpedSampler):
                 self._running.append(generation)
 
     def _draft_for(self, generation: Generation) -> Ids:
-        if not self._uses_drafts or len(self._running) > FEW_ROWS or generation.matcher is not None:
+        if not self._uses_drafts or generation.matcher is not None:
             return ()
         request = generation.request
-        return self.drafts.after(generation.ids, request.max_tokens - len(generation.ids) - 1, request.stop_ids)
+        running = len(self._running)
+        room = min(request.max_tokens - len(generation.ids), MAX_RUNNING // running) - 1
+        return self._drafts.after(generation.ids, room, request.stop_ids, running)
 
     def _take(self, generation: Generation, drawn: list[tuple[int, float]]) -> None:
         """Its tokens and their log-probabilities, up to the first that is not its draft's. No draft ends a reply."""
-        self.drafts.drafted += len(generation.draft)
         for (token, logprob), guess in zip(drawn, (*generation.draft, None), strict=True):
             generation.ids.append(token)
             generation.logprobs.append(logprob)
-            self.drafts.observe(generation.ids)
+            self._drafts.observe(generation.ids)
             if token != guess:
                 break
-            self.drafts.accepted += 1
         generation.draft = ()
 
 

@@ -64,7 +64,7 @@ class TreeDecoder:
             self._drop_wrong_draft(generation)
             for token in (generation.ids[-1], *generation.draft):
                 batch.extend(generation.state, token)
-        while queue and len(running) < self._max_running and len(batch.tokens) < _PREFILL_TOKENS:
+        while queue and len(batch.ends) < self._max_running and len(batch.tokens) < _PREFILL_TOKENS:
             generation = queue[0]
             root = LONG_ROOT if generation.is_long(self._long_after) else ROOT
             found = self.cache.find(root, generation.tokens)

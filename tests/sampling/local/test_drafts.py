@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
-from erl.sampling.local.drafts import FEW_ROWS, Drafts
+from erl.sampling.local.drafts import Drafts
 from erl.sampling.protocol import Request
 from erl.system.loops import run_to_end
 from tests import naive, tiny
@@ -17,16 +17,24 @@ PROMPTS = [(3, 9, 4), (3, 9, 5), (3, 10, 11, 6)]
 
 def replies(sampler, requests):
     """A few at a time, so that they are drafted for. Also gives how many tokens were drafted, and accepted."""
+    counts = collections.Counter()
+
+    def take(generation, drawn):
+        before = len(generation.ids)
+        type(sampler)._take(sampler, generation, drawn)
+        counts.update(drafted=len(drawn) - 1, accepted=len(generation.ids) - before - 1)
+
+    sampler._take = take
 
     async def everything():
-        slots = asyncio.Semaphore(FEW_ROWS)
+        slots = asyncio.Semaphore(4)
 
         async def one(request):
             async with slots:
                 return await sampler.sample(request)
 
         async with sampler.session():
-            return await asyncio.gather(*map(one, requests)), sampler.drafts.drafted, sampler.drafts.accepted
+            return await asyncio.gather(*map(one, requests)), counts["drafted"], counts["accepted"]
 
     return run_to_end(everything())
 
@@ -64,14 +72,24 @@ def test_drafted_replies_have_the_models_distribution(model):
     assert chi_square < freedom + 3 * (2 * freedom) ** 0.5
 
 
-def test_a_draft_follows_the_longest_match_and_drafting_ends_where_it_does_not_pay():
-    drafts = Drafts()
-    for reply in ([1, 2, 3, 4, 9], [7, 2, 5, 6]):
+def having_seen(*replies):
+    drafts = Drafts("cpu")
+    for reply in replies:
         for length in range(1, len(reply) + 1):
             drafts.observe(reply[:length])
-    assert drafts.after([1, 2], 5, frozenset()) == (3, 4)
-    assert drafts.after([8, 2], 5, frozenset()) == (5, 6)
-    assert drafts.after([1, 2], 1, frozenset()) == (3,)
-    assert drafts.after([2, 3], 5, frozenset({9})) == (4,)
-    drafts.drafted = 100
-    assert drafts.after([1, 2], 5, frozenset()) == ()
+    return drafts
+
+
+def test_a_draft_follows_the_longest_match():
+    drafts = having_seen([1, 2, 3, 4, 9], [1, 2, 3, 4, 9], [7, 2, 5, 6])
+    assert drafts.after([1, 2], 5, frozenset(), 1) == (3, 4, 9)
+    assert drafts.after([8, 2], 5, frozenset(), 1) == (5, 6)
+    assert drafts.after([1, 2], 1, frozenset(), 1) == (3,)
+    assert drafts.after([2, 3], 5, frozenset({9}), 1) == (4,)
+
+
+def test_drafts_are_longer_where_guesses_were_right_and_where_few_replies_run():
+    alike = having_seen(*[list(range(20))] * 5)
+    assert [len(alike.after([0], 20, frozenset(), running)) for running in (1, 30, 200)] == [8, 1, 0]
+    unlike = having_seen(*([0, other] for other in range(1, 30)))
+    assert unlike.after([0], 20, frozenset(), 1) == ()
