@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from erl.models.kernels.fusion import Fusable
 from erl.models.masks import masked
 from erl.system.cuda import to_device
 
-CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}  # held at a time
-_KEPT_CHUNKS = 4  # whose logits the backward pass need not compute again
+CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}  # that are widened to float32 at a time
+_CHUNKS = {"cpu": 32, "cuda": 4}  # in a span, whose logits are made by one product and held in its type
 
 
 def target_logprobs(
@@ -34,20 +34,61 @@ def likeliest_tokens(
     """From [predictions, width] to [targets, count] ids."""
     hidden, weight, bias = _cast(dtype, hidden, weight, bias)
     ids = batch.tokens.new_empty(len(batch.tokens), count)
-    for span, targets, rows in _chunks(batch, len(weight)):
-        logits = masked(rule(linear(hidden[span], weight, bias)), batch.ruled_out(span, len(weight)))
-        ids[targets] = logits.topk(count).indices[rows]
+    for span in _spans(batch, len(weight)):
+        for chunk in _chunks(batch, span, linear(hidden[span], weight, bias)):
+            ids[chunk.targets] = masked(rule(chunk.output), chunk.ruled_out).topk(count).indices[chunk.rows]
     return ids
 
 
-def _chunks(batch: Batch, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each chunk's predictions, its targets, and their rows in it."""
-    device = batch.tokens.device
-    height = max(1, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"]) // vocabulary)
-    for start in range(0, len(batch.predictors), height):
+class _Chunk(NamedTuple):
+    """Some predictions."""
+
+    output: Tensor  # the output layer's
+    temperatures: Tensor
+    ruled_out: Tensor | None
+    targets: Tensor
+    rows: Tensor  # the targets' in the chunk
+
+
+def _heights(batch: Batch, vocabulary: int) -> tuple[int, int]:
+    """The predictions in a span, and in a chunk."""
+    device = "cuda" if batch.tokens.device.type == "cuda" else "cpu"
+    chunk = max(1, CHUNK_LOGITS[device] // vocabulary)
+    return chunk * _CHUNKS[device], chunk
+
+
+def _spans(batch: Batch, vocabulary: int) -> list[slice]:
+    """The predictions of each product with the output layer."""
+    height, _ = _heights(batch, vocabulary)
+    return [slice(start, start + height) for start in range(0, len(batch.predictors), height)]
+
+
+def _chunks(batch: Batch, span: slice, output: Tensor) -> Iterator[_Chunk]:
+    vocabulary = output.shape[1]
+    _, height = _heights(batch, vocabulary)
+    for start, part in zip(range(span.start, span.stop, height), output.split(height), strict=False):
+        predictions = slice(start, start + height)
         targets = np.flatnonzero((batch.prediction >= start) & (batch.prediction < start + height))
-        rows = batch.prediction[targets] - start
-        yield slice(start, start + height), to_device(targets, device), to_device(rows, device)
+        yield _Chunk(
+            part,
+            batch.temperatures[predictions],
+            batch.ruled_out(predictions, vocabulary),
+            to_device(targets, output.device),
+            to_device(batch.prediction[targets] - start, output.device),
+        )
+
+
+def _multiply_into(buffer: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer's output, in the buffer's first rows."""
+    output = torch.mm(rows, weight.T, out=buffer[: len(rows)])
+    return output if bias is None else output.add_(bias)
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In float32."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
 
 def _entropy_gradient(logits: Tensor) -> Tensor:
@@ -109,18 +150,15 @@ class _ChunkedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight, bias)
         ctx.settings = (batch, rule, dtype)
-        ctx.kept = []
         hidden, weight, bias = _cast(dtype, hidden, weight, bias)
         picked, entropy = (torch.empty(len(batch.tokens), device=hidden.device) for _ in range(2))
-        for span, targets, rows in _chunks(batch, len(weight)):
-            output = linear(hidden[span], weight, bias)
-            ruled_out = batch.ruled_out(span, len(weight))
-            scores = logprobs_and_entropy(
-                output, rule, batch.temperatures[span], ruled_out, rows, batch.tokens[targets]
-            )
-            picked[targets], entropy[targets] = scores
-            if len(ctx.kept) < _KEPT_CHUNKS and any(ctx.needs_input_grad):
-                ctx.kept.append(output)
+        spans = _spans(batch, len(weight))
+        ctx.buffer = hidden.new_empty(len(hidden[spans[0]]), len(weight))
+        for span in reversed(spans):  # so that the first is left for the backward pass
+            output = _multiply_into(ctx.buffer, hidden[span], weight, bias)
+            for part, temperatures, ruled_out, targets, rows in _chunks(batch, span, output):
+                scores = logprobs_and_entropy(part, rule, temperatures, ruled_out, rows, batch.tokens[targets])
+                picked[targets], entropy[targets] = scores
         ctx.set_materialize_grads(False)  # so that an entropy that is only logged costs nothing
         return picked, entropy
 
@@ -131,21 +169,18 @@ class _ChunkedHead(torch.autograd.Function):
         if upstream is None:
             upstream = torch.zeros(len(batch.tokens), device=hidden.device)
         hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        weight_gradient = None
         bias_gradient = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         hidden, weight, bias = _cast(dtype, hidden, weight, bias)
-        for span, targets, rows in _chunks(batch, len(weight)):
-            output = ctx.kept.pop(0) if ctx.kept else linear(hidden[span], weight, bias)
-            upstreams = (upstream[targets], None if entropy_upstream is None else entropy_upstream[targets])
-            ruled_out = batch.ruled_out(span, len(weight))
-            gradient = output_gradient(
-                output, rule, batch.temperatures[span], ruled_out, rows, batch.tokens[targets], *upstreams
-            )
+        buffer = vars(ctx).pop("buffer")
+        for span in _spans(batch, len(weight)):
+            gradient = _multiply_into(buffer, hidden[span], weight, bias) if span.start else buffer
+            for part, temperatures, ruled_out, targets, rows in _chunks(batch, span, gradient):
+                upstreams = (upstream[targets], None if entropy_upstream is None else entropy_upstream[targets])
+                part[:] = output_gradient(part, rule, temperatures, ruled_out, rows, batch.tokens[targets], *upstreams)
             hidden_gradient[span] = gradient @ weight
-            if weight_gradient is not None and weight_gradient.dtype == dtype:
-                weight_gradient.addmm_(gradient.T, hidden[span])
-            elif weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[span]
+            if ctx.needs_input_grad[1]:
+                weight_gradient = _add_product(weight_gradient, gradient.T, hidden[span])
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(0)
         return hidden_gradient, weight_gradient, bias_gradient, None, None, None

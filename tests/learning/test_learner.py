@@ -112,6 +112,7 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
 @pytest.mark.parametrize("recompute", [0, made.ALL_LAYERS])
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
+    monkeypatch.setitem(logprobs._CHUNKS, "cpu", 2)
     check_against_naive(model, made.varied_samples(), *overrides, recomputed_layers=recompute)
 
 
@@ -227,6 +228,7 @@ def test_no_tensor_grows_with_vocabulary_times_tokens(tmp_path, monkeypatch):
             return result
 
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 32 * 4096)
+    monkeypatch.setitem(logprobs._CHUNKS, "cpu", 2)
     learner = made.learner(tiny.save(tmp_path, vocab_size=4096))
     with Largest() as largest:
         learner.update([made.sample(range(400), range(1, 400))], 399, 1e-3)

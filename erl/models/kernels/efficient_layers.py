@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -92,11 +93,21 @@ def _down(layer: nn.Linear, rows: Tensor, up: Tensor | None = None) -> Tensor:
 
 def _norm(module: Any, epsilon: float, hidden: Tensor) -> Tensor:
     """In the type of the arithmetic, so that the layers that read it need not each cast it."""
-    if torch.is_inference_mode_enabled():  # the sampler's few rows cost less than the calls
-        return nn.functional.rms_norm(hidden.float(), hidden.shape[-1:], module.weight, epsilon).to(
-            arithmetic_of(hidden)
-        )
-    return Norm.apply(hidden, module.weight, epsilon, arithmetic_of(hidden))
+    dtype = arithmetic_of(hidden)
+    if not torch.is_inference_mode_enabled():
+        return Norm.apply(hidden, module.weight, epsilon, dtype)
+    width = hidden.shape[-1]  # the sampler's few rows cost less than the calls, so it makes the fewest
+    if not hidden.is_cpu:
+        return nn.functional.rms_norm(hidden.float(), (width,), module.weight, epsilon).to(dtype)
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    root_mean_square = length.div_(_root(width)).hypot_(_root(epsilon))
+    return (hidden * module.weight).div_(root_mean_square).to(dtype)
+
+
+@functools.cache
+def _root(value: float) -> Tensor:
+    """An operation would make a new tensor of a number in every call."""
+    return torch.tensor(math.sqrt(value))
 
 
 def _use_our_rotation(module: nn.Module, generator: torch.Generator) -> None:
@@ -117,7 +128,7 @@ def _rotation(
     if more or named or cos.ndim != 3 or cos.shape[-1] != query.shape[-1]:  # only a part of each head turns
         return own(query, key, cos, sin, *more, **named)
     if torch.is_inference_mode_enabled():
-        both = rotate(torch.cat([query, key], 1).float(), cos, sin).to(query.dtype)
+        both = rotate(torch.cat([query, key], 1), cos, sin)
         return both.split_with_sizes((query.shape[1], key.shape[1]), 1)
     return Rotation.apply(query, cos, sin), Rotation.apply(key, cos, sin)
 
@@ -150,6 +161,7 @@ def rms_norm(rows: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -
 @Fusable
 def rms_norm_backward(upstream: Tensor, rows: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     wide = rows.float()
+    upstream = upstream.float()
     product = upstream * wide
     along = (product @ weight)[:, None] * scale.square() / len(weight)
     gradient = (upstream * weight).addcmul_(wide, along, value=-1).mul_(scale)
@@ -202,9 +214,10 @@ class Rotation(torch.autograd.Function):
 
 @Fusable
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
+    wide = heads.float()
+    first, second = wide.chunk(2, -1)
     turned = torch.cat([-second, first], -1)
-    return (heads * cos[:, None]).addcmul_(turned, sin[:, None]).to(heads.dtype)
+    return (wide * cos[:, None]).addcmul_(turned, sin[:, None]).to(heads.dtype)
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -182,8 +182,9 @@ class Footprint:
         recomputed = self.recomputed_layers
         in_work = (2 if recomputed else 1) * max(whole)  # a layer's gradients, and a recomputed one's activations
         per_token = sum(whole[recomputed:]) + recomputed * 4 * shape.hidden + in_work
-        chunk = min(job.pass_tokens * shape.vocabulary, 1 << (27 if self._on_gpu else 23))
-        logits = (3 * 4 + 4 * job.width) * chunk
+        chunk = min(job.pass_tokens * shape.vocabulary, 1 << (27 if self._on_gpu else 20))
+        span = min(job.pass_tokens * shape.vocabulary, 1 << (29 if self._on_gpu else 25))
+        logits = 3 * 4 * chunk + job.width * span
         weight_gradient = 0 if job.config.model.lora_rank else 4 * shape.largest_module
         return job.pass_tokens * per_token + logits + weight_gradient
 
