@@ -34,6 +34,7 @@ from erl.models.locate import check_trainable
 from erl.models.matchers import Grammars
 from erl.models.shape import Sizes
 from erl.models.weights.export import Exporter, ServedChat, distinct_state
+from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.shards import LowRank, Shard, StoredTensors, write_together
 from erl.models.weights.starting_weights import StartingWeights, starting_weights
 from erl.system.cuda import to_host
@@ -77,6 +78,7 @@ class Learner:
         self.model = start.model
         self._exporter = Exporter(self.model, path, config.model)
         self.origin = start.fingerprint()
+        keep_adapter(self.model, path, self._dtype)
         self._fast = enable_fast_path(self.model, "learner", setup.vllm_context)
         self._passes = self._make_passes()
 
@@ -261,6 +263,7 @@ class Learner:
 
     def _another_model(self, *, whole: bool) -> StartingWeights:
         start = starting_weights(self._path, self._config.model, whole=whole)
+        keep_adapter(start.model, self._path, self._dtype)
         self._fast.apply(start.model)
         return start
 

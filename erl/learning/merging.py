@@ -15,6 +15,7 @@ from erl.learning import lora
 from erl.learning.optimizer import Values
 from erl.models.loading import freeze_towers
 from erl.models.weights.export import Exporter, distinct_state
+from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.shards import StoredTensors
 from erl.models.weights.starting_weights import starting_weights
 
@@ -24,6 +25,7 @@ class CheckpointModel:
 
     def __init__(self, base: str, config: ModelConfig, checkpoint: Path) -> None:
         start = starting_weights(base, config, whole=False)
+        self._base = base
         self._model = start.model
         self.exporter = Exporter(self._model, base, config)
         self.origin = start.fingerprint()
@@ -35,6 +37,7 @@ class CheckpointModel:
 
     def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """All that an export holds, of a run whose arithmetic was in `dtype`."""
+        keep_adapter(self._model, self._base, dtype)
         return self.exporter.tensors(lora.merged_weights(self._model, distinct_state(self._model), self, dtype))
 
     def whole(self, parameter: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from erl.learning.sharding import own_part
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, load_tokenizer
 from erl.models.locate import blaming_the_teacher, locate_teacher
+from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.shards import Shard, StoredTensors, Tensors
 from erl.models.weights.starting_weights import starting_weights
 from erl.types import Sample
@@ -75,10 +76,12 @@ class AnotherModel:
         self.identity = {"name": config.algorithm.teacher, "weights": start.fingerprint()}
         if checkpoint is not None:
             self._check_unchanged(checkpoint / f"{_STEM}.json")
+        dtype = arithmetic_dtype(config.model, passes.ranks.device)
+        keep_adapter(start.model, path, dtype)
         fast = enable_fast_path(start.model, "learner")
         packing = Packing.of(tree=fast.tree, share_prefixes=config.train.share_prefixes)
         passes = dataclasses.replace(passes, packing=packing, long_after=fast.long_after)
-        self._frozen = kind(start, fast, arithmetic_dtype(config.model, passes.ranks.device), passes)
+        self._frozen = kind(start, fast, dtype, passes)
 
     def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         return self._frozen.logprobs(samples)

@@ -37,7 +37,7 @@ from erl.models.loading import arithmetic_dtype, load_model, load_tokenizer
 from erl.models.locate import check_trainable, lineage, read_model_config
 from erl.models.matchers import Grammars
 from erl.models.weights.export import Exporter
-from erl.models.weights.rounding import rounded_without_bias
+from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.starting_weights import starting_weights
 from erl.planning.from_checkpoints import Lessons
 from erl.planning.memory.plan import Plan
@@ -244,7 +244,7 @@ def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks) -> Iterato
             sampler.sleep()
         elif _needs_weights(path, plan):
             start = starting_weights(path, config.model, whole=False)
-            _keep_adapter(start.model, path, arithmetic_dtype(config.model, ranks.device))
+            keep_adapter(start.model, path, arithmetic_dtype(config.model, ranks.device))
             sampler.load_weights(Exporter(start.model, path, config.model).tensors(start.state()), version=0)
         yield sampler
 
@@ -259,19 +259,12 @@ def _needs_weights(path: str, plan: Plan) -> bool:
     return plan.backend == "server" or (plan.backend == "vllm" and len(lineage(path)) > 1)
 
 
-def _keep_adapter(model: torch.nn.Module, path: str, dtype: torch.dtype) -> None:
-    """An adapter's folder is loaded merged into its base, which the sampler is about to round."""
-    if len(lineage(path)) > 1:
-        for parameter in model.parameters():
-            parameter.data = rounded_without_bias(parameter.data, dtype)
-
-
 def _transformers(path: str, config: Config, ranks: Ranks, cache_tokens: int) -> Sampler:
     from erl.sampling.local.sampler import TransformersSampler
 
     dtype = arithmetic_dtype(config.model, ranks.device)
     model = load_model(path, config.model)
-    _keep_adapter(model, path, dtype)
+    keep_adapter(model, path, dtype)
     grammars = Grammars(lambda: load_tokenizer(path, config.model))
     sampler = config.sampler
     return TransformersSampler(model, ranks.device, dtype, cache_tokens, sampler.fused, grammars, sampler.drafts)

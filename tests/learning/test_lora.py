@@ -63,27 +63,58 @@ def test_the_base_is_held_in_bfloat16_only_where_that_loses_nothing(stored, tmp_
     assert learner.update(made.varied_samples(), 1, 1e-2).grad_norm > 0
 
 
-def test_an_adapter_too_small_for_bfloat16_survives_in_the_export_and_in_that_of_its_checkpoint(tmp_path):
+SLIGHTLY = "model.layers.0.mlp.up_proj"
+
+
+def train_slightly(path, run, rank):
+    settings = [f"model={{lora_rank: {rank}, dtype: bfloat16}}", "algorithm.entropy_bonus=0.1"]
+    erl.train(erl.load_config(None, tiny.overrides(path, run, *settings, "train={steps: 1, learning_rate: 1.0e-4}")))
+
+
+@pytest.fixture
+def slight(tmp_path):
+    """A run on a model in bfloat16, and the share of its adapter's change that a weight keeps in that type."""
     path = tiny.save(tmp_path / "base", intermediate_size=1024)
     base = {name: tensor.bfloat16() for name, tensor in tiny.tensors(path).items()}
     write_tensors(tmp_path / "base", "model", base.items())
     run = tmp_path / "run"
-    settings = ["model={lora_rank: 4, dtype: bfloat16}", "algorithm.entropy_bonus=0.1"]
-    erl.train(erl.load_config(None, tiny.overrides(path, run, *settings, "train={steps: 1, learning_rate: 1.0e-4}")))
+    train_slightly(path, run, 4)
     adapter = load_file(run / "adapter" / "adapter_model.safetensors")
-    name = "model.layers.0.mlp.up_proj"
-    change = 2 * adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]
-    start = base[f"{name}.weight"].float()
+    down, up = (adapter[f"base_model.model.{SLIGHTLY}.lora_{factor}.weight"] for factor in "AB")
+    change = 2 * up @ down
+    start = base[f"{SLIGHTLY}.weight"].float()
 
     def share_kept(merged):
         return float(((merged.bfloat16() - start) * change).sum() / change.square().sum())
 
-    exported = tiny.tensors(run / "model")
     assert share_kept(start + change) < 0.3
-    assert share_kept(exported[f"{name}.weight"]) == approx(1, abs=0.1)
+    return run, share_kept
+
+
+def exported_twice(run):
+    """The weight in `model/`, which an export of the checkpoint must repeat."""
+    exported = tiny.tensors(run / "model")[f"{SLIGHTLY}.weight"].clone()
     shutil.rmtree(run / "model")
-    export.main([str(run), str(tmp_path / "again")])
-    assert torch.equal(tiny.tensors(tmp_path / "again")[f"{name}.weight"], exported[f"{name}.weight"])
+    export.main([str(run), str(run.parent / "again")])
+    assert torch.equal(tiny.tensors(run.parent / "again")[f"{SLIGHTLY}.weight"], exported)
+    return exported
+
+
+def test_an_adapter_too_small_for_bfloat16_survives_in_the_export_and_in_that_of_its_checkpoint(slight):
+    run, share_kept = slight
+    assert share_kept(exported_twice(run)) == approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_it_also_survives_in_a_run_that_starts_from_it(slight, rank):
+    run, share_kept = slight
+    learner = made.learner(str(run / "adapter"), f"model={{lora_rank: {rank}, dtype: bfloat16}}", reference=True)
+    weights = dict(learner.weights(checkpoint_format=False, merged=False))
+    assert share_kept(weights[f"{SLIGHTLY}.weight"]) == approx(1, abs=0.1)
+    samples = made.varied_samples()
+    assert np.array_equal(*map(np.concatenate, (learner.logprobs(samples), learner.reference_logprobs(samples))))
+    train_slightly(str(run / "adapter"), run.parent / "second", rank)
+    exported_twice(run.parent / "second")
 
 
 def adapted(path, *overrides):
