@@ -70,9 +70,17 @@ def test_witnesses_are_the_favoured_tokens_of_each_term_and_fresh_replies_that_w
         (lambda rate: [3.1] * 5, 1, []),
         (lambda rate: [14, 0, 0, 0, 0], 1, []),
         (lambda rate: [3.3 * rate] * 5, 1 / 16, [1 / 4, 1 / 16]),
+        (lambda rate: [2 * rate] * 4 + [9 * rate], 1 / 16, [1 / 4, 1 / 16]),
         (lambda rate: [math.nan] * 5, 1 / 1024, [*(0.25**count for count in range(1, 6)), 0]),
     ],
-    ids=["a rise", "within the allowance", "one of five", "a wreck", "at any rate"],
+    ids=[
+        "a rise",
+        "within the allowance",
+        "one of five",
+        "a wreck",
+        "understated at first",
+        "at any rate",
+    ],
 )
 def test_the_rate_is_cut_until_the_update_is_harmless(losses, rate, shortened_to):
     rates = [1]
@@ -84,6 +92,16 @@ def test_the_rate_is_cut_until_the_update_is_harmless(losses, rate, shortened_to
     witnesses = [Witness(made.sample([1, 2], [1]), np.array([True]), np.array([-60.0]))] * 5
     assert guard.check(learner, witnesses, 1) == guard.config.train.learning_rate == rate
     assert rates[1:] == shortened_to
+
+
+@pytest.mark.parametrize(("positions", "rows"), [([1, 2, 3], 4), ([1, 2, 4], 2), ([1, 3, 5, 7], 2)])
+def test_the_first_look_is_at_four_replies_in_at_least_two_rows(positions, rows):
+    scored = []
+    before = np.zeros(len(positions))
+    learner = SimpleNamespace(logprobs=lambda samples: scored.append(len(samples)) or [before] * len(samples))
+    witness = Witness(made.sample(range(8), positions), before == 0, before)
+    UpdateGuard(made.config()).check(learner, [witness] * 9, 1)
+    assert scored == [rows]
 
 
 def test_a_healthy_run_is_bit_for_bit_the_run_without_a_guard(train):

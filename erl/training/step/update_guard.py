@@ -29,19 +29,24 @@ _FILE = "guard.json"
 _NATS_A_REPLY = 3.0
 _NATS_A_TOKEN = 0.2
 _HARMLESS = 1 / 8  # a rate that only just passes would wear the policy down in a few steps
-_FIRST_LOOK = 4  # replies that are scored after every update
-_SECOND_LOOK = 16  # and where those have fallen
+_FIRST_LOOK = 4  # replies that are scored after every update, in at least two rows
+_SUSPECT = 1 / 2  # so few replies may fall only this far in a wreck
+_SECOND_LOOK = 16  # rows that are scored then
 _CUT = 4  # of the rate. Half of a fatal one may pass, and yet be too high to learn at
 _MOST_CUTS = 5  # in one update
 
 
 @dataclass(frozen=True)
 class Witness:
-    """A reply that the update should not harm."""
+    """A row whose replies the update should not harm."""
 
     row: Sample
     good: np.ndarray  # which of its targets
     before: np.ndarray  # their log-probabilities
+
+    @property
+    def replies(self) -> int:
+        return 1 + int((np.diff(self.row.positions[self.good]) > 1).sum())
 
 
 class UpdateGuard:
@@ -62,8 +67,9 @@ class UpdateGuard:
         """After an update at `rate`. Returns the rate to go on with, at which a wrecking update has been made anew."""
         if not witnesses:
             return rate
-        fall = _fall(learner, witnesses[:_FIRST_LOOK])
-        if fall > 1 and len(witnesses) > _FIRST_LOOK:
+        first = _first_look(witnesses)
+        fall = _fall(learner, first)
+        if fall > _SUSPECT and len(witnesses) > len(first):
             fall = _fall(learner, witnesses)
         self._falls.append(fall)
         if fall <= 1:
@@ -93,7 +99,7 @@ class UpdateGuard:
 def witnesses_of(
     episodes: Sequence[Episode], trained: Sequence[Sample], before: Sequence[np.ndarray], fresh: Sequence[Sample]
 ) -> list[Witness]:
-    """A few distinct replies, taken in turn from each term and from those that won with no advantage.
+    """A few distinct rows, taken in turn from each term and from those that won with no advantage.
 
     `before` are the log-probabilities that the update found in its rows, `trained`. Other rows can serve only if they
     are `fresh`: drawn from the weights that the update began with, so that the sampler's stand in.
@@ -117,6 +123,12 @@ def _across_tasks(witnesses: dict[Any, Witness]) -> list[Witness]:
     listed = list(witnesses.values())
     stride = max(len(listed) // _FIRST_LOOK, 1)
     return [witness for start in range(stride) for witness in listed[start::stride]]
+
+
+def _first_look(witnesses: Sequence[Witness]) -> Sequence[Witness]:
+    """A row of many turns costs all that lies between them."""
+    enough = 1 + int(np.searchsorted(np.cumsum([each.replies for each in witnesses]), _FIRST_LOOK))
+    return witnesses[: max(enough, 2)]
 
 
 def _fall(learner: Learner, witnesses: Sequence[Witness]) -> float:
