@@ -20,12 +20,12 @@ NARROW = bool(gpu_memory()) or cpu_has_bfloat16()
 PARTS = ("real", "single", "multi", "samplers", "sokoban", "alfworld")
 
 
-def matmul_peak():
+def matmul_peak(narrow=NARROW):
     """Floating-point operations a second, at the best of a few large products."""
     import torch
 
     size, device = (8192, "cuda") if gpu_memory() else (2048, "cpu")
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if NARROW else torch.float32)
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if narrow else torch.float32)
     return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=8))
 
 
@@ -37,27 +37,30 @@ def memory_peak():
     return values.nbytes / min(timeit.repeat(lambda: values.sum().item(), number=1, repeat=8))
 
 
+def dtype(arguments):
+    return ["model.dtype=float32"] if arguments.float32 else []
+
+
 def phases(ours):
     return " + ".join(f"{ours[f'time/{phase}']:.2f} {phase}" for phase in ("sync", "collect", "score", "update"))
 
 
 def against_trl(name, folder, arguments):
     group, turns, reply_tokens = WORKLOADS[name]
-    ours = train(
-        folder / "run", *workload(folder, arguments.model, WORKLOADS[name], arguments.tasks, arguments.steps + 1)
-    )
+    settings = workload(folder, arguments.model, WORKLOADS[name], arguments.tasks, arguments.steps + 1)
+    ours = train(folder / "run", *settings, *dtype(arguments))
     sampled = arguments.tasks * group * turns * reply_tokens
     length = SYSTEM_TOKENS + TASK_TOKENS + turns * reply_tokens + (turns - 1) * 40
     assert ours["tokens/sampled"] == ours["tokens/trained"] == sampled, ours
     assert ours["tokens/total"] == arguments.tasks * group * (length - 1), ours
     shape = Shape.of(read_model_config(arguments.model))
-    floor = 8 * (shape.layers * shape.layer * ours["tokens/distinct"] + shape.embedding * sampled) / matmul_peak()
-    show(name, ours, floor)
+    operations = 8 * (shape.layers * shape.layer * ours["tokens/distinct"] + shape.embedding * sampled)
+    show(name, ours, operations / matmul_peak(arguments.narrow))
     if not arguments.no_trl:
         flags = ["--steps", arguments.steps, "--model", arguments.model, "--tasks", arguments.tasks]
         flags += [
             "--precision",
-            "mixed" if NARROW else "fp32",
+            "mixed" if arguments.narrow else "fp32",
             *(["--gpu", "--micro-batch", 16] if gpu_memory() else []),
         ]
         beside_trl(name, ours, flags)
@@ -66,13 +69,13 @@ def against_trl(name, folder, arguments):
 def real(folder, arguments):
     """Steps differ in their work, so times are means. Under LoRA nothing is lost if TRL's base is in bfloat16 too."""
     settings = real_job.overrides(arguments.geoquery, real_job.TASKS, arguments.real_steps + 1)
-    ours = train(folder / "run", *settings, typical=statistics.mean)
-    numbers_read = memory_peak() / (2 if NARROW else 4)
-    show("real", ours, real_job.floor(folder / "run", matmul_peak(), numbers_read))
+    ours = train(folder / "run", *settings, *dtype(arguments), typical=statistics.mean)
+    numbers_read = memory_peak() / (2 if arguments.narrow else 4)
+    show("real", ours, real_job.floor(folder / "run", matmul_peak(arguments.narrow), numbers_read))
     if not arguments.no_trl:
         flags = ["--steps", arguments.real_steps, "--model", real_job.MODEL, "--tasks", real_job.TASKS]
         flags += ["--geoquery", arguments.geoquery] if arguments.geoquery else []
-        flags += ["--precision", "bf16" if NARROW else "fp32", "--micro-batch", 32 if gpu_memory() else 4]
+        flags += ["--precision", "bf16" if arguments.narrow else "fp32", "--micro-batch", 32 if gpu_memory() else 4]
         beside_trl("real", ours, [*flags, "--gpu" if gpu_memory() else "--continuous-batching"])
 
 
@@ -99,7 +102,7 @@ def samplers(folder, arguments):
     if importlib.util.find_spec("vllm") is None:
         print("samplers: left out, as vLLM is not installed")
         return
-    settings = workload(folder, arguments.model, WORKLOADS["multi"], arguments.tasks, 2)
+    settings = workload(folder, arguments.model, WORKLOADS["multi"], arguments.tasks, 2) + dtype(arguments)
     for backend in ("transformers", "vllm"):
         ours = train(folder / backend, *settings, f"sampler.backend={backend}")
         print(f"samplers: {backend} collects `multi` in {ours['time/collect']:.2f} s (sync {ours['time/sync']:.2f})")
@@ -109,7 +112,7 @@ def shared_against_unshared(name, folder, arguments):
     """One real ERL step, with the same episodes on both sides. The bonus gives a gradient where nothing succeeds."""
     settings = [name, f"model.name={arguments.model}", "eval.every=0", "sampler.deterministic=true", "train.steps=1"]
     settings += [f"train={{tasks_per_step: {max(1, arguments.tasks // 2)}, ranks: 1}}", "env.max_turns=3"]
-    settings += ["algorithm={kl: 0.001, entropy_bonus: 0.001}"]
+    settings += ["algorithm={kl: 0.001, entropy_bonus: 0.001}", *dtype(arguments)]
     settings += ["rollout={group_size: 4, max_turn_tokens: 12, max_reflection_tokens: 24}"]
     if name == "alfworld":
         if arguments.alfworld is None:
@@ -135,8 +138,10 @@ def main():
     parser.add_argument("--geoquery", help="its folder, if not the one that erl-data download makes")
     parser.add_argument("--alfworld", help="a folder of ALFWorld games")
     parser.add_argument("--no-trl", action="store_true", help="leave out the baseline")
+    parser.add_argument("--float32", action="store_true", help="also where bfloat16 is the default")
     arguments = parser.parse_args()
-    print(f"{hardware()}; {arguments.model} in {'bfloat16' if NARROW else 'float32'}", flush=True)
+    arguments.narrow = NARROW and not arguments.float32
+    print(f"{hardware()}; {arguments.model} in {'bfloat16' if arguments.narrow else 'float32'}", flush=True)
     for part in arguments.only:
         with tempfile.TemporaryDirectory() as scratch:
             if part in ("real", "samplers"):
