@@ -131,7 +131,7 @@ def main():
     gigabytes = min(gpu_memory(), default=0) >> 30
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=7, help="timed steps, after one to warm up")
     parser.add_argument("--model", default="Qwen/Qwen2.5-1.5B-Instruct" if gigabytes > 60 else SMALL)
     parser.add_argument("--tasks", type=int, default=32 if gigabytes else 2, help="tasks a step")
     parser.add_argument("--real-steps", type=int, default=6, help="timed steps of `real`, whose work varies")
