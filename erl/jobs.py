@@ -102,13 +102,13 @@ def _write_model(export: Export, folder: Path) -> None:
             "earlier one, name its file with model.chat_template."
         )
     report_progress("loading the checkpoint")
-    model = CheckpointModel(base, export.config.model, weights.folder)
+    dtype = torch.bfloat16 if export.bits == 16 else torch.float32
+    model = CheckpointModel(base, export.config.model, dtype, weights.folder)
     if export.origin not in (None, model.origin):
         raise InputError(f"model.name: {base} is not the model that the run in {weights.run} began from.")
     report_progress("exporting")
-    dtype = torch.bfloat16 if export.bits == 16 else torch.float32
     try:
-        write_tensors(folder, "model", model.tensors(dtype))
+        write_tensors(folder, "model", model.tensors())
         model.exporter.describe(folder, chat, dtype)
     except OSError as error:
         raise RunError(f"Could not write the model of step {weights.step} in {folder.parent}: {error}.") from error

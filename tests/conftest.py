@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from erl.errors import forget_warnings
+from tests import needs
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and their models are tiny
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -36,8 +37,9 @@ def settings_for(model, tmp_path):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """With ERL_NO_SKIPS set, a test that lacks a package, a program or data fails. Only tests/gpu may still skip."""
+    """With ERL_NO_SKIPS set, a test that lacks a package, a program or data fails. One that lacks hardware skips."""
     report = yield
-    if report.skipped and os.environ.get("ERL_NO_SKIPS") and Path(item.path).parent.name != "gpu":
+    lacks_hardware = Path(item.path).parent.name == "gpu" or needs.LACKING_HARDWARE in str(report.longrepr)
+    if report.skipped and os.environ.get("ERL_NO_SKIPS") and not lacks_hardware:
         report.outcome, report.longrepr = "failed", f"Skipped, which ERL_NO_SKIPS forbids: {report.longrepr}"
     return report

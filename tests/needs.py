@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from erl.system.hardware import _cpu_info
+
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data"
+LACKING_HARDWARE = "this processor lacks"
 
 data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not at ../shared/data")
 
@@ -18,3 +21,8 @@ def package(name):
 
 def program(name):
     return pytest.mark.skipif(shutil.which(name) is None, reason=f"{name} is not on PATH")
+
+
+def processor(flag):
+    """No install gives this, so CI may skip for want of it."""
+    return pytest.mark.skipif(flag not in _cpu_info(), reason=f"{LACKING_HARDWARE} {flag}")

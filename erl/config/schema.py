@@ -111,7 +111,7 @@ class SamplerConfig:
     )
     deterministic: bool = setting(False, "Repeat bit for bit, by running environment steps one at a time.", free=True)
     fused: bool = setting(
-        True, "Let the `transformers` sampler join its matrix products, and pack them for a CPU.", free=True
+        True, "Let the `transformers` sampler join its matrix products, and use its kernels for a CPU.", free=True
     )
     drafts: bool = setting(
         True, "Let that sampler guess tokens from the step's other replies. The draws stay the same.", free=True
@@ -362,7 +362,7 @@ class TrainConfig:
         "auto", "Recompute all layers, none, or so many. `auto` is the fewest that fit.", free=True, at_least=0
     )
     compile: bool | Literal["auto"] = setting("auto", "Fuse element-wise work. `auto` is on a GPU.", free=True)
-    varlen: bool = setting(True, "On a GPU in bfloat16, make one attention call a layer.", free=True)
+    varlen: bool = setting(True, "In bfloat16, make one attention call a layer.", free=True)
     cast_once: bool = setting(True, "Cast weights to bfloat16 once an update, below ZeRO stage 3.", free=True)
     offload_reference: bool = setting(
         True, "Below ZeRO stage 3, keep the reference off the GPU except while it scores.", free=True

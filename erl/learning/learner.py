@@ -26,15 +26,13 @@ from erl.learning.packing import Packing
 from erl.learning.passes import Passes, by_sample, first_targets
 from erl.learning.teachers import AnotherModel, MovingAverage, vocabulary_of
 from erl.learning.zero import ZeroOptimizer
-from erl.models.fast_path import checked_varlen_width, enable_fast_path
+from erl.models.fast_path import enable_fast_path, varlen_width
 from erl.models.kernels.casts import cast_for_good, cast_once
 from erl.models.kernels.fusion import fusing
 from erl.models.loading import arithmetic_dtype, freeze_towers, load_tokenizer
 from erl.models.locate import check_trainable
 from erl.models.matchers import Grammars
-from erl.models.shape import Sizes
 from erl.models.weights.export import Exporter, ServedChat, distinct_state
-from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.shards import LowRank, Shard, StoredTensors, write_together
 from erl.models.weights.starting_weights import StartingWeights, starting_weights
 from erl.system.cuda import to_host
@@ -74,11 +72,10 @@ class Learner:
         self._dtype = arithmetic_dtype(config.model, ranks.device)
         self._is_sharded = setup.zero_stage == 3 and ranks.size > 1
         check_trainable(path)
-        start = starting_weights(path, config.model, whole=not self._is_sharded)
+        start = starting_weights(path, config.model, self._dtype, whole=not self._is_sharded)
         self.model = start.model
         self._exporter = Exporter(self.model, path, config.model)
         self.origin = start.fingerprint()
-        keep_adapter(self.model, path, self._dtype)
         self._fast = enable_fast_path(self.model, "learner", setup.vllm_context)
         self._passes = self._make_passes()
 
@@ -233,14 +230,13 @@ class Learner:
         device = self._ranks.device
         architecture = self.model.config.get_text_config()
         wanted = self._config.rollout.max_context_tokens
-        varlen = train.varlen and self._fast.tree and device.type == "cuda" and self._dtype == torch.bfloat16
         return Passes(
             self._ranks,
             packing=Packing.of(tree=self._fast.tree, share_prefixes=train.share_prefixes),
             budget=train.micro_batch_tokens,
             long_after=self._fast.long_after,
             context=min(wanted, getattr(architecture, "max_position_embeddings", None) or wanted),
-            varlen_width=checked_varlen_width(Sizes(architecture.to_dict()), device, self._dtype) if varlen else None,
+            varlen_width=varlen_width(self.model, device, self._dtype) if train.varlen and self._fast.tree else None,
             fused=device.type == "cuda" if train.compile == "auto" else bool(train.compile),
             grammars=Grammars(functools.partial(load_tokenizer, self._path, self._config.model)),
         )
@@ -262,8 +258,7 @@ class Learner:
         return AnotherModel(self._path, vocabulary, self._config, self._passes, self._frozen_kind(), checkpoint)
 
     def _another_model(self, *, whole: bool) -> StartingWeights:
-        start = starting_weights(self._path, self._config.model, whole=whole)
-        keep_adapter(start.model, self._path, self._dtype)
+        start = starting_weights(self._path, self._config.model, self._dtype, whole=whole)
         self._fast.apply(start.model)
         return start
 

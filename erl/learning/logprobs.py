@@ -15,10 +15,8 @@ from erl.models.fast_path import LogitRule
 from erl.models.kernels.casts import cast
 from erl.models.kernels.fusion import Fusable
 from erl.models.masks import masked
+from erl.models.shape import CHUNK_LOGITS, SPAN_CHUNKS
 from erl.system.cuda import to_device
-
-CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}  # that are widened to float32 at a time
-_CHUNKS = {"cpu": 32, "cuda": 4}  # in a span, whose logits are made by one product and held in its type
 
 
 def target_logprobs(
@@ -54,7 +52,7 @@ def _heights(batch: Batch, vocabulary: int) -> tuple[int, int]:
     """The predictions in a span, and in a chunk."""
     device = "cuda" if batch.tokens.device.type == "cuda" else "cpu"
     chunk = max(1, CHUNK_LOGITS[device] // vocabulary)
-    return chunk * _CHUNKS[device], chunk
+    return chunk * SPAN_CHUNKS[device], chunk
 
 
 def _spans(batch: Batch, vocabulary: int) -> list[slice]:

@@ -15,17 +15,16 @@ from erl.learning import lora
 from erl.learning.optimizer import Values
 from erl.models.loading import freeze_towers
 from erl.models.weights.export import Exporter, distinct_state
-from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.shards import StoredTensors
 from erl.models.weights.starting_weights import starting_weights
 
 
 class CheckpointModel:
-    """`base` is the model that the run began from."""
+    """`base` is the model that the run began from, and `dtype` the type of its arithmetic."""
 
-    def __init__(self, base: str, config: ModelConfig, checkpoint: Path) -> None:
-        start = starting_weights(base, config, whole=False)
-        self._base = base
+    def __init__(self, base: str, config: ModelConfig, dtype: torch.dtype, checkpoint: Path) -> None:
+        start = starting_weights(base, config, dtype, whole=False)
+        self._dtype = dtype
         self._model = start.model
         self.exporter = Exporter(self._model, base, config)
         self.origin = start.fingerprint()
@@ -35,10 +34,9 @@ class CheckpointModel:
         self._values = Values(start, StoredTensors(checkpoint, "policy"))
         self._names = {tensor: f"model.{name}" for name, tensor in distinct_state(self._model)}  # as in a `Policy`
 
-    def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """All that an export holds, of a run whose arithmetic was in `dtype`."""
-        keep_adapter(self._model, self._base, dtype)
-        return self.exporter.tensors(lora.merged_weights(self._model, distinct_state(self._model), self, dtype))
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """All that an export holds."""
+        return self.exporter.tensors(lora.merged_weights(self._model, distinct_state(self._model), self, self._dtype))
 
     def whole(self, parameter: Tensor) -> Tensor:
         return self._values.whole(self._names[parameter], parameter)

@@ -20,7 +20,6 @@ from erl.learning.sharding import own_part
 from erl.models.fast_path import enable_fast_path
 from erl.models.loading import arithmetic_dtype, load_tokenizer
 from erl.models.locate import blaming_the_teacher, locate_teacher
-from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.shards import Shard, StoredTensors, Tensors
 from erl.models.weights.starting_weights import starting_weights
 from erl.types import Sample
@@ -69,15 +68,14 @@ class AnotherModel:
         checkpoint: Path | None,
     ) -> None:
         path = locate_teacher(config.algorithm.teacher)
+        dtype = arithmetic_dtype(config.model, passes.ranks.device)
         with blaming_the_teacher():
             _check_tokenizers(student_path, path, config)
-            start = starting_weights(path, config.model, whole=kind is not Sharded)
+            start = starting_weights(path, config.model, dtype, whole=kind is not Sharded)
             _check_vocabulary(start.model, student_vocabulary)
         self.identity = {"name": config.algorithm.teacher, "weights": start.fingerprint()}
         if checkpoint is not None:
             self._check_unchanged(checkpoint / f"{_STEM}.json")
-        dtype = arithmetic_dtype(config.model, passes.ranks.device)
-        keep_adapter(start.model, path, dtype)
         fast = enable_fast_path(start.model, "learner")
         packing = Packing.of(tree=fast.tree, share_prefixes=config.train.share_prefixes)
         passes = dataclasses.replace(passes, packing=packing, long_after=fast.long_after)

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from erl.errors import warn_once
 from erl.models.internals import attention_implementation, plain_kernels
 from erl.models.kernels.efficient_layers import use_efficient_layers
 from erl.models.shape import Sizes
+from erl.models.tree import tiles
 from erl.models.tree.attention import IMPLEMENTATION, TreeLayout, run_tree
 from erl.models.tree.blocks import Scoring
 from erl.models.tree.chains import Chain
@@ -182,8 +184,15 @@ def _dropped_window(model: Any, layout: TreeLayout) -> str | None:
     return None
 
 
-def checked_varlen_width(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> int | None:
-    """The width of the model's heads, if the varlen kernel gives the numbers of our blocks, forward and backward."""
+def varlen_width(model: Any, device: torch.device, dtype: torch.dtype) -> int | None:
+    """The width of the model's heads, if the device has a varlen kernel for them that passes its check."""
+    sizes = Sizes(model.config.get_text_config().to_dict())
+    has_kernel = dtype == torch.bfloat16 and (device.type == "cuda" or tiles.suit(sizes.head))
+    return sizes.head if has_kernel and _varlen_agrees(sizes, device, dtype) else None
+
+
+def _varlen_agrees(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> bool:
+    """With our blocks, forward and backward."""
     generator = torch.Generator().manual_seed(0)
     counts = [width // sizes.head for width in (sizes.queries, sizes.keys, sizes.keys, sizes.queries)]
     tensors = [torch.randn(1, heads, _TOKENS, sizes.head, generator=generator).to(device, dtype) for heads in counts]
@@ -196,12 +205,12 @@ def checked_varlen_width(sizes: Sizes, device: torch.device, dtype: torch.dtype)
             )
         ]
         if all(error < _VARLEN_TOLERANCE for error in errors):
-            return sizes.head
+            return True
         reason = "it gives other numbers"
-    except FAULTS as fault:
+    except (*FAULTS, OSError) as fault:
         reason = f"trying it raised {type(fault).__name__}: {str(fault)[:200]}"
-    log.warning(f"Varlen attention does not work here ({reason}), so each block of rows gets a call of its own.")
-    return None
+    warn_once(f"Varlen attention does not work here ({reason}), so each block of rows gets a call of its own.")
+    return False
 
 
 @torch.enable_grad()

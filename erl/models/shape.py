@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}  # that the learner widens to float32 at a time
+SPAN_CHUNKS = {"cpu": 32, "cuda": 4}  # whose logits it makes by one product, and holds in that type
+
 _UNGATED = ("gpt_neox", "nemotron", "nemotron_h", "opt", "phi", "starcoder2")  # their MLPs have two matrices
 _GATED_ATTENTION = ("qwen3_5", "qwen3_next")  # the query's projection also gives a gate
 _RECURRENT = ("linear_attention", "mamba", "M")

@@ -24,8 +24,3 @@ def pack_matrix(weight: Tensor) -> Tensor:
 
 def packed_linear(rows: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, "none", [], "")
-
-
-def softmax_gradient(upstream: Tensor, output: Tensor) -> Tensor:
-    """In one pass over each row, with float32 sums. Only autograd calls it."""
-    return torch._softmax_backward_data(upstream, output, -1, output.dtype)

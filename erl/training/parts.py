@@ -33,11 +33,10 @@ from erl.experience.revisions import LoggedExperience
 from erl.experience.served import ServedModel
 from erl.learning.learner import Learner, Setup
 from erl.logs.agent import LogAgent
-from erl.models.loading import arithmetic_dtype, load_model, load_tokenizer
+from erl.models.loading import arithmetic_dtype, load_tokenizer
 from erl.models.locate import check_trainable, lineage, read_model_config
 from erl.models.matchers import Grammars
 from erl.models.weights.export import Exporter
-from erl.models.weights.rounding import keep_adapter
 from erl.models.weights.starting_weights import starting_weights
 from erl.planning.from_checkpoints import Lessons
 from erl.planning.memory.plan import Plan
@@ -243,8 +242,7 @@ def open_sampler(path: str, config: Config, plan: Plan, ranks: Ranks) -> Iterato
         if plan.job.learns:
             sampler.sleep()
         elif _needs_weights(path, plan):
-            start = starting_weights(path, config.model, whole=False)
-            keep_adapter(start.model, path, arithmetic_dtype(config.model, ranks.device))
+            start = starting_weights(path, config.model, arithmetic_dtype(config.model, ranks.device), whole=False)
             sampler.load_weights(Exporter(start.model, path, config.model).tensors(start.state()), version=0)
         yield sampler
 
@@ -263,8 +261,7 @@ def _transformers(path: str, config: Config, ranks: Ranks, cache_tokens: int) ->
     from erl.sampling.local.sampler import TransformersSampler
 
     dtype = arithmetic_dtype(config.model, ranks.device)
-    model = load_model(path, config.model)
-    keep_adapter(model, path, dtype)
+    model = starting_weights(path, config.model, dtype, whole=True).model
     grammars = Grammars(lambda: load_tokenizer(path, config.model))
     sampler = config.sampler
     return TransformersSampler(model, ranks.device, dtype, cache_tokens, sampler.fused, grammars, sampler.drafts)

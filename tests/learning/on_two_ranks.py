@@ -115,7 +115,7 @@ def accumulated(ranks, stage):
 def main(model, folder):
     ranks, folder = join_ranks(), Path(folder)
     logprobs.CHUNK_LOGITS["cpu"] = 3 * 16
-    logprobs._CHUNKS["cpu"] = 2
+    logprobs.SPAN_CHUNKS["cpu"] = 2
     sharded = tiny.sharding_everything(folder)
     found = {stage: gradients(model, ranks, stage, sharded) | {"sum": accumulated(ranks, stage)} for stage in range(4)}
     for stage in (2, 3):

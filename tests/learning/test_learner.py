@@ -11,7 +11,7 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from erl.learning import logprobs
-from erl.models.tree import blocks, chains, segments, strips
+from erl.models.tree import blocks, chains, segments
 from tests import made, naive, tiny
 
 HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"]
@@ -61,20 +61,14 @@ def prefix_trees(draw):
     budget=st.sampled_from([6, 20, 1000]),
     alone_from=st.sampled_from([1, 4, 128]),
     few=st.sampled_from([0, 64]),
-    in_strips=st.booleans(),
 )
-def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(
-    models, kind, samples, budget, alone_from, few, in_strips
-):
+def test_any_prefix_tree_gives_the_naive_logprobs_and_gradient(models, kind, samples, budget, alone_from, few):
     with pytest.MonkeyPatch.context() as patch:  # so that short rows also take the paths that long ones do
         patch.setitem(chains._ALONE_FROM, "cpu", alone_from)
         patch.setitem(chains._CALL_COST, "cpu", alone_from**2 // 2)
         patch.setitem(segments._LONGEST, "cpu", alone_from + 2)
         patch.setattr(blocks, "_FEW_QUERIES", few)
         patch.setattr(blocks, "_CAUSAL_SLACK", 0)
-        patch.setattr(strips, "suit", lambda *_: in_strips)
-        patch.setattr(strips, "_QUERIES", alone_from)
-        patch.setattr(strips, "_ALIGNMENT", 3)
         check_against_naive(models(kind), samples, f"train.micro_batch_tokens={budget}")
 
 
@@ -112,7 +106,7 @@ def test_a_model_that_alters_logits_in_an_unknown_way_is_scored_by_its_own_forwa
 @pytest.mark.parametrize("recompute", [0, made.ALL_LAYERS])
 def test_the_gradient_does_not_depend_on_the_split(model, overrides, recompute, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 16)
-    monkeypatch.setitem(logprobs._CHUNKS, "cpu", 2)
+    monkeypatch.setitem(logprobs.SPAN_CHUNKS, "cpu", 2)
     check_against_naive(model, made.varied_samples(), *overrides, recomputed_layers=recompute)
 
 
@@ -228,7 +222,7 @@ def test_no_tensor_grows_with_vocabulary_times_tokens(tmp_path, monkeypatch):
             return result
 
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 32 * 4096)
-    monkeypatch.setitem(logprobs._CHUNKS, "cpu", 2)
+    monkeypatch.setitem(logprobs.SPAN_CHUNKS, "cpu", 2)
     learner = made.learner(tiny.save(tmp_path, vocab_size=4096))
     with Largest() as largest:
         learner.update([made.sample(range(400), range(1, 400))], 399, 1e-3)

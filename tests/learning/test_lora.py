@@ -9,9 +9,12 @@ from safetensors.torch import load_file
 import erl
 from erl.chat.chat import Chat
 from erl.cli import export
+from erl.config.schema import ModelConfig
 from erl.errors import InputError
 from erl.learning import lora
+from erl.models.loading import load_model
 from erl.models.weights.shards import write_tensors
+from erl.models.weights.starting_weights import StartingWeights
 from tests import made, naive, tiny
 
 
@@ -115,6 +118,12 @@ def test_it_also_survives_in_a_run_that_starts_from_it(slight, rank):
     assert np.array_equal(*map(np.concatenate, (learner.logprobs(samples), learner.reference_logprobs(samples))))
     train_slightly(str(run / "adapter"), run.parent / "second", rank)
     exported_twice(run.parent / "second")
+
+
+def test_that_rounding_leaves_the_fingerprint_by_which_a_run_resumes(slight):
+    path = str(slight[0] / "adapter")
+    unrounded = StartingWeights(load_model(path, ModelConfig()))
+    assert made.learner(path, "model.dtype=bfloat16").origin == unrounded.fingerprint()
 
 
 def adapted(path, *overrides):

@@ -73,7 +73,7 @@ def test_the_sampler_draws_from_the_softmax_over_the_allowed_tokens(path):
 )
 def test_the_gradient_is_that_of_a_naive_masked_loss(tmp_path, monkeypatch, kind, budget, own_head):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 45 * 7)
-    monkeypatch.setitem(logprobs._CHUNKS, "cpu", 2)
+    monkeypatch.setitem(logprobs.SPAN_CHUNKS, "cpu", 2)
     if own_head:
         monkeypatch.setattr(
             "erl.learning.learner.enable_fast_path", lambda *given: replace(enable_fast_path(*given), head=None)

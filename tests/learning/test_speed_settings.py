@@ -11,10 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from erl.learning.frozen import Parked
 from erl.learning.learner import Learner
 from erl.learning.packing import Packing, assign_passes
-from erl.models.fast_path import checked_varlen_width
+from erl.models.fast_path import _varlen_agrees
 from erl.models.kernels.fusion import Fusable, fusing
 from erl.models.shape import Sizes
-from erl.models.tree import sequences
+from erl.models.tree import attention, sequences
 from tests import made, naive, needs, tiny
 
 CPU = torch.device("cpu")
@@ -100,22 +100,30 @@ def flash(query, key, value, query_starts, key_starts, *_, scale, window_size, e
     return torch.cat(outputs)
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "Tiles", lambda chains: sequences.Sequences(chains, CPU))
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3"])
 def test_one_varlen_call_a_layer_gives_the_gradient_of_blocks(kind, tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(sequences, "varlen_attn", lambda *some, **named: calls.append(1) or flash(*some, **named))
     path = tiny.save(tmp_path, kind)
     learner = made.learner(path)
-    width = checked_varlen_width(Sizes(learner.model.config.to_dict()), CPU, torch.float32)
-    learner._passes = dataclasses.replace(learner._passes, varlen_width=width)
+    sizes = Sizes(learner.model.config.to_dict())
+    assert _varlen_agrees(sizes, CPU, torch.float32)
+    learner._passes = dataclasses.replace(learner._passes, varlen_width=sizes.head)
     calls.clear()
     assert naive.gap(gradient(learner), gradient(made.learner(path))) < 1e-5
     assert len(calls) == 2
 
 
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_varlen_kernel_that_is_missing_or_aligns_its_mask_otherwise_is_not_used(monkeypatch, caplog):
-    assert checked_varlen_width(Sizes(tiny.SIZES), CPU, torch.float32) is None
+    assert not _varlen_agrees(Sizes(tiny.SIZES), CPU, torch.float32)
     assert "trying it raised" in caplog.text
     monkeypatch.setattr(sequences, "varlen_attn", lambda *some, **named: flash(*some, **named, from_top=True))
-    assert checked_varlen_width(Sizes(tiny.SIZES), CPU, torch.float32) is None
+    assert not _varlen_agrees(Sizes(tiny.SIZES), CPU, torch.float32)
     assert "other numbers" in caplog.text

@@ -48,7 +48,7 @@ def test_by_hand(kept, expected):
 )
 def test_the_gradient_is_the_naive_one_under_any_split(wide, teacher, split, monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 3 * 48)
-    monkeypatch.setitem(logprobs._CHUNKS, "cpu", 2)
+    monkeypatch.setitem(logprobs.SPAN_CHUNKS, "cpu", 2)
     student, other = wide
     learner = made.learner(
         student, TAUGHT, f"algorithm.teacher={teacher or other}", f"train={{{split}}}", reference=True

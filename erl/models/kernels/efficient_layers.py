@@ -37,7 +37,7 @@ def use_efficient_layers(model: Any) -> None:
         else:
             continue
         rows = torch.randn(4, width, generator=generator) * torch.tensor([[1e-3], [0.1], [1], [100]])
-        if torch.allclose(efficient(rows), module(rows), rtol=1e-5, atol=1e-6):
+        if _agrees(efficient, module, rows):
             module.forward = efficient
             if type(getattr(module, "down_proj", None)) is nn.Linear:
                 module.down_proj.forward = functools.partial(_down, module.down_proj)
@@ -46,6 +46,13 @@ def use_efficient_layers(model: Any) -> None:
         if mlp is not None and getattr(mlp.forward, "func", None) is _gated_mlp:
             mlp.forward = _LastMlp(mlp)
             layer.forward = functools.partial(mlp.forward.run_layer, layer)
+
+
+def _agrees(efficient: Callable[[Tensor], Tensor], own: nn.Module, rows: Tensor) -> bool:
+    """As the learner runs it, and as the sampler does."""
+    expected = own(rows)
+    forms = (efficient, torch.inference_mode()(efficient))
+    return all(torch.allclose(form(rows), expected, rtol=1e-5, atol=1e-6) for form in forms)
 
 
 class _LastMlp:

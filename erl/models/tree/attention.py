@@ -1,7 +1,7 @@
 """Attention over a prefix tree, for every model that uses transformers' attention interface.
 
 The model runs on one flat sequence that holds each distinct token once. A `Chain` says which keys a run of those
-tokens attends to. `Blocks` can compute any layer. `Sequences` is quicker on a GPU, and `Strips` on some CPUs.
+tokens attends to. `Blocks` can compute any layer. A varlen kernel is quicker: `Sequences` on a GPU, `Tiles` on a CPU.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from erl.models.tree import strips
 from erl.models.tree.blocks import Blocks, Scoring
 from erl.models.tree.chains import Chain, positions_of
 from erl.models.tree.rotary import mark_long
 from erl.models.tree.segments import Segments, Snapshots
 from erl.models.tree.sequences import Sequences
+from erl.models.tree.tiles import Tiles
 from erl.system.cuda import to_device
 
 IMPLEMENTATION = "erl_tree"
@@ -50,11 +50,7 @@ class TreeLayout:
         self._device = device
         self._store = store
         self._size = size
-        self._strips: dict[tuple[int, int | None], strips.Strips] = {}  # by a layer's key heads and window
-        self._scores = sum(count * len(path) for path, count in chains)  # for each head
-        self._longest = max(len(chain.path) for chain in chains)
-        has_few_keys = varlen_width and sum(len(chain.path) for chain in chains) <= _VARLEN_KEYS * self._blocks.keys
-        self._varlen_width = varlen_width if has_few_keys else None
+        self._varlen_width = varlen_width if varlen_width and self._varlen_fits() else None
         self.windows: set[int | None] = set()  # that the model's layers asked for
         self.positions = to_device(positions_of(chains), device)[None]
 
@@ -63,8 +59,14 @@ class TreeLayout:
         return Blocks(self._chains, self._size, self._device)
 
     @functools.cached_property
-    def _sequences(self) -> Sequences:
-        return Sequences(self._chains, self._device)
+    def _varlen(self) -> Sequences | Tiles:
+        return Tiles(self._chains) if self._device.type == "cpu" else Sequences(self._chains, self._device)
+
+    def _varlen_fits(self) -> bool:
+        """A GPU's kernel takes a copy of each chain's keys."""
+        if self._device.type == "cpu":
+            return True
+        return sum(len(chain.path) for chain in self._chains) <= _VARLEN_KEYS * self._blocks.keys
 
     @functools.cached_property
     def segments(self) -> Segments:
@@ -81,12 +83,7 @@ class TreeLayout:
             key, value = self._store(layer, key, value)
         is_plain = cap is None and sinks is None
         if is_plain and query.shape[-1] == value.shape[-1] == self._varlen_width:
-            return self._sequences.attend(query, key, value, scale, window)[None]
-        if is_plain and strips.suit(query, self._scores, self._longest):
-            kind = (key.shape[1], window)
-            if kind not in self._strips:
-                self._strips[kind] = strips.Strips(self._chains, self._size, *kind, dtype)
-            return self._strips[kind].attend(query, key, value, scale)[None]
+            return self._varlen.attend(query, key, value, scale, window)[None]
         return self._blocks.attend(query, key, value, scoring)[None]
 
 

@@ -7,8 +7,6 @@ Rounding to the nearest value then gives the published weight back, and with it 
 import torch
 from torch import Tensor
 
-from erl.models.locate import lineage
-
 _DROPPED = 0xFFFF  # the bits of a float32 that bfloat16 lacks
 _STRIDE = 40503  # 2^16 over the golden ratio, whose multiples spread evenly over any run of neighbours
 
@@ -24,10 +22,3 @@ def rounded_without_bias(weight: Tensor, dtype: torch.dtype) -> Tensor:
     dither = (places * _STRIDE & _DROPPED).int().repeat(weight.numel() // len(places) + 1)[: weight.numel()]
     bits = dither.view(weight.shape).add_(weight.detach().contiguous().view(torch.int32))
     return bits.bitwise_and_(~_DROPPED).view(torch.float32)
-
-
-def keep_adapter(model: torch.nn.Module, path: str, dtype: torch.dtype) -> None:
-    """For a model that will compute in `dtype`. If `path` is an adapter, it has been loaded merged into its base."""
-    if len(lineage(path)) > 1:
-        for parameter in model.parameters():
-            parameter.data = rounded_without_bias(parameter.data, dtype)

@@ -18,6 +18,7 @@ from erl.models.internals import as_stored
 from erl.models.loading import load_model, load_whole
 from erl.models.locate import lineage
 from erl.models.weights.export import distinct_state, weight_files
+from erl.models.weights.rounding import rounded_without_bias
 from erl.models.weights.shards import read_tensor, tensor_files
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class StartingWeights:
         self.model = model
         self._files = files or {}
         self._unread: dict[Tensor, tuple[str, torch.Size]] = {}
+        self._fingerprint: str | None = None
         if files:
             self._fill_skeleton()
 
@@ -47,11 +49,19 @@ class StartingWeights:
 
     def fingerprint(self) -> str:
         """Tells one set of weights from another, from a sample of each. Ask before any adapter is added."""
+        if self._fingerprint is not None:
+            return self._fingerprint
         checksum = 0
         for parameter in self.model.parameters():
             sample = self.values(parameter).flatten()[:: parameter.numel() // 256 + 1]
             checksum = zlib.crc32(sample.to(parameter.dtype).numpy().tobytes(), checksum)
         return f"{checksum:08x}"
+
+    def keep_adapter(self, dtype: torch.dtype) -> None:
+        """Round a whole model so that an adapter that was merged into it survives. Its fingerprint stays."""
+        self._fingerprint = self.fingerprint()
+        for parameter in self.model.parameters():
+            parameter.data = rounded_without_bias(parameter.data, dtype)
 
     def _fill_skeleton(self) -> None:
         """Its matrices become views of one random buffer. That is enough to try shortcuts and to add an adapter."""
@@ -83,15 +93,19 @@ class StartingWeights:
         return whole.view(shape)
 
 
-def starting_weights(path: str, config: ModelConfig, *, whole: bool) -> StartingWeights:
+def starting_weights(path: str, config: ModelConfig, dtype: torch.dtype, *, whole: bool) -> StartingWeights:
+    """In float32, for a model that will compute in `dtype`."""
+    base, *adapters = lineage(path)
     if not whole:
-        base, *adapters = lineage(path)
         files = tensor_files(weight_files(base))
         skeleton = load_whole(base, config, device_map="meta") if files and not adapters else None
         if skeleton is not None and _is_stored_apart(skeleton, files):
             return StartingWeights(skeleton, files)
         log.info(f"{path} is an adapter, or is not stored as transformers would store it, so it is loaded whole.")
-    return StartingWeights(load_model(path, config))
+    start = StartingWeights(load_model(path, config))
+    if adapters:
+        start.keep_adapter(dtype)
+    return start
 
 
 def _is_stored_apart(model: Any, files: Mapping[str, Path]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from erl.config.deepspeed import BUCKET_ELEMENTS, gathered_elements, user_settings
-from erl.models.shape import Block, Shape
+from erl.models.shape import CHUNK_LOGITS, SPAN_CHUNKS, Block, Shape
 from erl.planning.memory.job import Hardware, Job
 
 Parts = Mapping[str, float]  # bytes, by name
@@ -182,8 +182,9 @@ class Footprint:
         recomputed = self.recomputed_layers
         in_work = (2 if recomputed else 1) * max(whole)  # a layer's gradients, and a recomputed one's activations
         per_token = sum(whole[recomputed:]) + recomputed * 4 * shape.hidden + in_work
-        chunk = min(job.pass_tokens * shape.vocabulary, 1 << (27 if self._on_gpu else 20))
-        span = min(job.pass_tokens * shape.vocabulary, 1 << (29 if self._on_gpu else 25))
+        device = "cuda" if self._on_gpu else "cpu"
+        chunk = min(job.pass_tokens * shape.vocabulary, CHUNK_LOGITS[device])
+        span = min(job.pass_tokens * shape.vocabulary, CHUNK_LOGITS[device] * SPAN_CHUNKS[device])
         logits = 3 * 4 * chunk + job.width * span
         weight_gradient = 0 if job.config.model.lora_rank else 4 * shape.largest_module
         return job.pass_tokens * per_token + logits + weight_gradient

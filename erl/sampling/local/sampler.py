@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from erl.models.fast_path import enable_fast_path
+from erl.models.fast_path import enable_fast_path, varlen_width
 from erl.models.loading import autocast, freeze
 from erl.models.masks import masked, ruled_out, stacked
 from erl.models.matchers import Grammars
@@ -52,6 +52,8 @@ class TransformersSampler(PumpedSampler):
             self._aliases[first_name.setdefault(id(parameter), name)].append(name)
         freeze(model, dtype)
         model.to(device)
+        takes_varlen = fused and self._fast.tree and device.type == "cpu"  # a GPU's kernel would copy the cache
+        self._varlen_width = varlen_width(model, device, dtype) if takes_varlen else None
         self.products = fast_products(model, self._trial_logits, dtype) if fused else plain_products(model)
         self.decoder = self._decoder(cache_tokens)
         self._uses_drafts = drafts and self.decoder.takes_drafts
@@ -106,7 +108,7 @@ class TransformersSampler(PumpedSampler):
 
     def _decoder(self, cache_tokens: int) -> Decoder:
         if self._batching is None:
-            return TreeDecoder(self._model, self._fast, cache_tokens, self._dtype)
+            return TreeDecoder(self._model, self._fast, cache_tokens, self._dtype, self._varlen_width)
         return PlainDecoder(self._model, cache_tokens, self._fast.long_after, self._batching)
 
     def _trial_logits(self) -> torch.Tensor:

@@ -28,12 +28,15 @@ _MAX_STATES = 8 * MAX_RUNNING
 class TreeDecoder:
     """Runs all requests, prompts and continuations alike, as one pass over their distinct uncached tokens."""
 
-    def __init__(self, model: Any, fast: FastPath, cache_tokens: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, fast: FastPath, cache_tokens: int, dtype: torch.dtype, varlen_width: int | None
+    ) -> None:
         assert fast.head is not None
         self._model = model
         self._device = model.device
         self._rule = fast.head
         self._long_after = fast.long_after
+        self._varlen_width = varlen_width
         self.cache = PrefixCache(cache_tokens)
         self.states = _state_cache(model, cache_tokens, dtype)
         self._max_running = MAX_RUNNING if self.states is None else min(MAX_RUNNING, self.states.capacity)
@@ -100,7 +103,7 @@ class TreeDecoder:
         device = self._device
         self.computed += len(batch.tokens)
         store = functools.partial(self.cache.store, torch.tensor(batch.slots, device=device))
-        layout = TreeLayout(batch.chains, self.cache.size, device, store, batch.snapshots())
+        layout = TreeLayout(batch.chains, self.cache.size, device, store, batch.snapshots(), self._varlen_width)
         tokens = torch.tensor(batch.tokens, device=device)
         long = torch.tensor(batch.long, device=device) if any(batch.long) else None
         ends, places = np.unique(batch.ends, return_inverse=True)  # a group's members often have the same tokens

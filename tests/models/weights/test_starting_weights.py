@@ -9,7 +9,7 @@ from tests import tiny
 
 
 def both(path):
-    return (starting_weights(path, ModelConfig(), whole=whole) for whole in (True, False))
+    return (starting_weights(path, ModelConfig(), torch.float32, whole=whole) for whole in (True, False))
 
 
 def assert_same_values(whole, skeleton):

@@ -57,10 +57,8 @@ def prompts(count=9):
     return tasks * 3
 
 
-@pytest.mark.parametrize("in_strips", [False, True])
 @pytest.mark.parametrize("kind", [*tiny.KINDS, *tiny.RECENT, "gemma3", "gemma4"])
-def test_logprobs_are_the_models_own_on_every_architecture(kind, in_strips, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("erl.models.tree.strips.suit", lambda *_: in_strips)
+def test_logprobs_are_the_models_own_on_every_architecture(kind, tmp_path, caplog):
     path = tiny.save(tmp_path, kind)
     assert_drawn_from(path, converse(sampler_for(path), prompts()))
     assert "other numbers" not in caplog.text
