@@ -19,6 +19,18 @@ def _warnings_are_new():
     forget_warnings()
 
 
+@pytest.fixture(scope="module")
+def own_kernels():
+    """Our kernels in C, also on a processor with AMX, where a run would not take them."""
+    from erl.system import native
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "cpu_has_amx", lambda: False)
+        native.compiled.cache_clear()
+        yield
+    native.compiled.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The folder of a tiny random Llama with a ChatML template."""

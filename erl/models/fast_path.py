@@ -207,7 +207,7 @@ def _varlen_agrees(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> bo
         if all(error < _VARLEN_TOLERANCE for error in errors):
             return True
         reason = "it gives other numbers"
-    except (*FAULTS, OSError) as fault:
+    except FAULTS as fault:
         reason = f"trying it raised {type(fault).__name__}: {str(fault)[:200]}"
     warn_once(f"Varlen attention does not work here ({reason}), so each block of rows gets a call of its own.")
     return False

@@ -1,26 +1,19 @@
 /* Flash attention over a prefix tree, in bfloat16 with float32 sums. `tiles.py` compiles it for one head WIDTH.
  *
- * A row is one head of one query. A tile is 32 rows that share a key head, and they lie across the lanes of two vectors.
- * So a softmax needs no sum across lanes, and the rows that see a key are the bits of one word. A tile reads its keys
- * where they are stored, a block at a time.
- *
- * The processor multiplies pairs: two neighbours along the summed dimension, in one 32-bit word.
+ * A row is one head of one query. A tile is 32 rows that share a key head, and they lie across the lanes of two
+ * vectors. So a softmax needs no sum across lanes, and the rows that see a key are the bits of one word. A tile reads
+ * its keys where they are stored, a block at a time.
  */
 
-#include <immintrin.h>
 #include <math.h>
-#include <stdint.h>
 #include <string.h>
+
+#include "native.h"
 
 #define ROWS 32
 #define KEYS 64  /* in a block */
 #define HEIGHT 8 /* of the part of a product that is held in registers */
 #define LOG2_E 1.44269504f
-#define ALIGNED _Alignas(64)
-#define INLINE static inline __attribute__((always_inline))
-
-typedef uint16_t bfloat;
-typedef uint32_t __attribute__((may_alias)) pair;
 
 typedef struct { /* [tokens, heads, WIDTH] */
     bfloat *data;
@@ -57,8 +50,6 @@ typedef struct {
     uint32_t seen_by[KEYS];
 } Block;
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t tile_count(const Tree *tree) { return (tree->queries * tree->group + ROWS - 1) / ROWS; }
 
 static void open_tile(Tile *tile, const Tree *tree, int64_t head, int64_t number) {
@@ -117,7 +108,8 @@ static int next_block(Tile *tile, Block *block) {
 
 INLINE bfloat *row_of(const Heads *heads, const Tile *tile, int row) {
     int64_t group = tile->tree->group, index = tile->first_row + row;
-    return heads->data + index / group * heads->token_stride + (tile->head * group + index % group) * heads->head_stride;
+    int64_t head = tile->head * group + index % group;
+    return heads->data + index / group * heads->token_stride + head * heads->head_stride;
 }
 
 static void read_rows(bfloat rows[ROWS][WIDTH], const Heads *heads, const Tile *tile) {
@@ -133,8 +125,6 @@ static void read_keys(bfloat keys[KEYS][WIDTH], const Heads *heads, const Tile *
     const bfloat *head = heads->data + tile->head * heads->head_stride;
     for (int key = 0; key < block->count; key++) copy_row(keys[key], head + block->slots[key] * heads->token_stride);
 }
-
-INLINE __m512i narrowed(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
 
 /* From [count][width] to [count / 2][width] pairs, for a sum over the first dimension. */
 INLINE void pair_down(pair *pairs, const bfloat *matrix, int count, int width) {
@@ -208,7 +198,8 @@ static void add_over_keys(float out[WIDTH][ROWS], bfloat weights[KEYS][ROWS], bf
 }
 
 /* Adds to each key's slot its weighted sum of the rows. */
-static void add_over_rows(float out[][WIDTH], bfloat weights[KEYS][ROWS], pair rows[ROWS / 2][WIDTH], const Block *block) {
+static void add_over_rows(float out[][WIDTH], bfloat weights[KEYS][ROWS], pair rows[ROWS / 2][WIDTH],
+                          const Block *block) {
     ALIGNED float sums[KEYS][WIDTH];
     multiply(*sums, (pair *)weights, ROWS / 2, 1, *rows, block->count, ROWS / 2, WIDTH, 0);
     for (int key = 0; key < block->count; key++)
@@ -270,6 +261,7 @@ static void forward_tile(Tile *tile, const Heads *query, const Heads *key, const
         log_sums[row] = shift[row / 16][row % 16] + log2f(sum[row / 16][row % 16]);
 }
 
+/* A gain is the loss's derivative by a weight, a slope that by a score, and a pull that by the output. */
 static void backward_tile(Tile *tile, const Heads *query, const Heads *key, const Heads *value, const Heads *output,
                           const float log_sums[ROWS], const Heads *upstream, const Heads *query_gradient,
                           float key_gradient[][WIDTH], float value_gradient[][WIDTH]) {
@@ -287,8 +279,10 @@ static void backward_tile(Tile *tile, const Heads *query, const Heads *key, cons
     rows_to_lanes(outputs, rows);
     __m512 mean_gain[2] = {0};
     for (int at = 0; at < WIDTH / 2; at++)
-        for (int half = 0; half < 2; half++)
-            mean_gain[half] = _mm512_dpbf16_ps(mean_gain[half], ((__m512bh *)pulls[at])[half], ((__m512bh *)outputs[at])[half]);
+        for (int half = 0; half < 2; half++) {
+            __m512bh pull = ((__m512bh *)pulls[at])[half];
+            mean_gain[half] = _mm512_dpbf16_ps(mean_gain[half], pull, ((__m512bh *)outputs[at])[half]);
+        }
     float scale = tile->tree->scale;
     Block block;
     while (next_block(tile, &block)) {
@@ -300,8 +294,9 @@ static void backward_tile(Tile *tile, const Heads *query, const Heads *key, cons
             __m512 weight[2], slope[2];
 #pragma GCC unroll 2
             for (int half = 0; half < 2; half++) {
-                __m512 exponent = ((__m512 *)scores[k])[half] * (scale * LOG2_E) - _mm512_loadu_ps(log_sums + 16 * half);
-                weight[half] = power_of_two(exponent, block.seen_by[k] >> 16 * half);
+                __m512 score = ((__m512 *)scores[k])[half] * (scale * LOG2_E);
+                __m512 log_sum = _mm512_loadu_ps(log_sums + 16 * half);
+                weight[half] = power_of_two(score - log_sum, block.seen_by[k] >> 16 * half);
                 slope[half] = weight[half] * (((__m512 *)gains[k])[half] - mean_gain[half]) * scale;
             }
             _mm512_store_si512(weights[k], narrowed(weight[0], weight[1]));

@@ -6,12 +6,8 @@ It reads keys where they are stored, needs no mask, and reads a prefix once for 
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +15,7 @@ import torch
 from torch import Tensor
 
 from erl.models.tree.chains import Chain, positions_of
-from erl.system.hardware import cpu_has_amx, cpu_has_bfloat16
+from erl.system.native import address, compiled
 
 _ROWS = 32  # in a tile
 _VECTOR = 32  # bfloat16 numbers
@@ -28,7 +24,7 @@ _WIDEST = 512  # a tile's work is on its thread's stack
 
 def suit(width: int) -> bool:
     """Whether the kernel is for this machine, and for heads of this width."""
-    return cpu_has_bfloat16() and not cpu_has_amx() and width % _VECTOR == 0 and width <= _WIDEST
+    return width % _VECTOR == 0 and width <= _WIDEST and _kernel(width) is not None
 
 
 class _Tree(ctypes.Structure):
@@ -71,7 +67,8 @@ class Tiles:
 def _forward(tree: _Tree, query: Tensor, key: Tensor, value: Tensor, log_sums: Tensor | None) -> Tensor:
     output = query.new_empty(query.shape)
     tensors = map(_heads, (query, key, value, output))
-    _library(query.shape[-1]).forward(ctypes.byref(tree), *tensors, _address(log_sums), torch.get_num_threads())
+    sums = address(log_sums, torch.float32)
+    _kernel(query.shape[-1]).forward(ctypes.byref(tree), *tensors, sums, torch.get_num_threads())
     return output
 
 
@@ -92,12 +89,12 @@ class _Attention(torch.autograd.Function):
         shares = math.ceil(2 * threads / key_heads)  # of each key head's tiles, so that all threads have work
         query_gradient = query.new_empty(query.shape)
         gradients = torch.empty(shares, key_heads, 2, slots, width, dtype=torch.float32)
-        _library(width).backward(
+        _kernel(width).backward(
             ctypes.byref(ctx.tree),
             *map(_heads, (query, key, value, output)),
-            _address(log_sums),
+            address(log_sums, torch.float32),
             *map(_heads, (upstream, query_gradient)),
-            _address(gradients),
+            address(gradients, torch.float32),
             ctypes.c_int64(slots),
             shares,
             threads,
@@ -106,29 +103,12 @@ class _Attention(torch.autograd.Function):
 
 
 def _heads(tensor: Tensor) -> Any:
-    if tensor.dtype != torch.bfloat16 or not tensor.is_cpu:
-        raise TypeError(f"The kernel takes bfloat16 on the CPU, not {tensor.dtype} on {tensor.device}.")
     if tensor.stride(2) != 1:
         tensor = tensor.contiguous()
-    heads = _Heads(tensor.data_ptr(), tensor.stride(0), tensor.stride(1))
+    heads = _Heads(address(tensor), tensor.stride(0), tensor.stride(1))
     heads.tensor = tensor  # a copy must outlive the call
     return ctypes.byref(heads)
 
 
-def _address(tensor: Tensor | None) -> ctypes.c_void_p:
-    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
-
-
-@functools.cache
-def _library(width: int) -> ctypes.CDLL:
-    """GCC's OpenMP is the one that torch has loaded, so the kernel runs on torch's threads."""
-    source = Path(__file__).with_suffix(".c")
-    flags = ["-O2", "-mavx512bf16", "-mavx512dq", "-fopenmp", "-shared", "-fPIC", f"-DWIDTH={width}"]
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/tiles.so"
-        built = subprocess.run(
-            ["gcc", *flags, source, "-lm", "-o", library], capture_output=True, text=True, check=False
-        )
-        if built.returncode:
-            raise RuntimeError(built.stderr)
-        return ctypes.CDLL(library)
+def _kernel(width: int) -> Any:
+    return compiled(__file__, f"-DWIDTH={width}")

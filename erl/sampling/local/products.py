@@ -1,7 +1,7 @@
 """The sampler's linear layers, for any model.
 
 A pass of decoding has few rows, so its time goes to reading weights and to starting operations, not to arithmetic.
-Layers that read the same rows become one product, and on a CPU its matrix is stored in the order that it is read in.
+Layers that read the same rows become one product, whose matrix is held in the way that is quickest on its device.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,12 +19,10 @@ from torch import Tensor, nn
 
 from erl.models.fast_path import FAULTS
 from erl.models.weights.shards import LowRank
-from erl.system.hardware import cpu_has_bfloat16
-from erl.system.torch_internals import pack_matrix, packed_linear
+from erl.sampling.local.matrices import Matrix, quickest
 
 log = logging.getLogger(__name__)
 
-_LARGE = 1 << 16  # elements; a smaller matrix stays in the processor's cache anyway
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.1}  # on the error of the logits, as a share of their spread
 
 
@@ -36,7 +35,7 @@ class Product:
         self._shape = (sum(self._heights), layers[0].in_features)
         self._nothing = layers[0].weight.new_empty(0)
         self._has_bias = layers[0].bias is not None
-        self._packs = may_pack and self._shape[0] * self._shape[1] >= _LARGE and _can_pack(self._nothing)
+        self._kind = quickest(math.prod(self._shape), self._nothing.dtype, self._nothing.device) if may_pack else Matrix
         weights = [layer.weight.data for layer in layers]
         for index, layer in enumerate(layers):
             layer.weight = nn.Parameter(self._nothing, requires_grad=False)  # which unties it from the embeddings
@@ -46,10 +45,11 @@ class Product:
             self.take(index, weight)
 
     def forget(self) -> None:
-        self._matrix = self._nothing
+        self._arrived = self._nothing
+        self._matrix = Matrix(self._nothing)
         self._awaited = len(self.layers)
         self._bias: Tensor | None = None
-        self._adapter: tuple[Tensor, Tensor] | None = None  # its two factors
+        self._adapter: tuple[Matrix, Matrix] | None = None
         self._rows: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
         for layer in self.layers:
@@ -58,11 +58,11 @@ class Product:
     def take(self, index: int, weight: Tensor) -> None:
         """One layer's weight, after `forget`. A matrix that needs no change is shared with whoever gave it."""
         if len(self.layers) == 1:
-            self._matrix = weight.detach().to(self._nothing)
+            self._arrived = weight.detach().to(self._nothing)
         else:
-            if not self._matrix.numel():
-                self._matrix = self._nothing.new_empty(self._shape)
-            self._matrix.split(self._heights)[index].copy_(weight.detach())
+            if not self._arrived.numel():
+                self._arrived = self._nothing.new_empty(self._shape)
+            self._arrived.split(self._heights)[index].copy_(weight.detach())
         self._awaited -= 1
         if not self._awaited:
             self._settle()
@@ -73,22 +73,19 @@ class Product:
         parts = [change or empty for change, empty in zip(changes, none, strict=True)]
         down = torch.cat([part.down.to(self._nothing) for part in parts])
         up = torch.block_diag(*(part.up.to(self._nothing) for part in parts))
-        if self._packs and len(down):
-            down = pack_matrix(down)
-            up = pack_matrix(up)
-        self._adapter = (down, up) if len(down) else None
+        self._adapter = (self._kind(down), self._kind(up)) if len(down) else None
 
     def give_back(self) -> None:
         """Leave the layers with their own weights."""
-        matrix = self._matrix.to_dense() if self._packs else self._matrix
-        for layer, weight in zip(self.layers, matrix.split(self._heights), strict=True):
+        for layer, weight in zip(self.layers, self._matrix.dense().split(self._heights), strict=True):
             layer.weight.data = weight
 
     def _settle(self) -> None:
-        if not self._packs:
+        self._matrix = self._kind(self._arrived)
+        self._arrived = self._nothing
+        if self._kind is Matrix:
             self.give_back()
             return
-        self._matrix = pack_matrix(self._matrix)
         for layer, height in zip(self.layers, self._heights, strict=True):
             # So that a model which reads this, and does not call the layer, fails the trial.
             layer.weight.data = self._nothing.new_full((), torch.nan).expand(height, self._shape[1])
@@ -108,18 +105,7 @@ class Product:
     def _multiply(self, rows: Tensor) -> Tensor:
         if self._has_bias and self._bias is None:
             self._bias = torch.cat([layer.bias for layer in self.layers]).to(self._nothing)
-        rows = rows.to(self._nothing.dtype)
-        linear = packed_linear if self._packs else nn.functional.linear
-        if self._adapter is None:
-            return linear(rows, self._matrix, self._bias)
-        down, up = self._adapter
-        change = linear(linear(rows, down, None), up, None)
-        return linear(rows, self._matrix, self._bias).add_(change)
-
-
-def _can_pack(weight: Tensor) -> bool:
-    is_native = weight.dtype == torch.float32 or cpu_has_bfloat16()
-    return weight.is_cpu and is_native and torch.backends.mkldnn.is_available()
+        return self._matrix.times(rows.to(self._nothing.dtype), self._bias, self._adapter)
 
 
 def plain_products(model: Any) -> list[Product]:

@@ -7,24 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from erl.models.tree import tiles
-from erl.models.tree.chains import Chain
+from erl.models.tree.chains import Chain, positions_of
 from erl.models.tree.tiles import Tiles
 from tests import made, naive, needs, tiny
 from tests.sampling.local.test_sampler import converse, prompts, sampler_for
 
-pytestmark = [needs.processor("avx512_bf16"), needs.program("gcc")]
+pytestmark = [needs.processor("avx512_bf16"), needs.program("gcc"), pytest.mark.usefixtures("own_kernels")]
 
 BFLOAT16 = "model.dtype=bfloat16"
 SCALE = 0.2
 ROW = [Chain(np.arange(200), 200)]
 BRANCHES = [*ROW, Chain(np.r_[:150, 200:290], 90)]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def also_with_amx():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "cpu_has_amx", lambda: False)
-        yield
 
 
 @pytest.fixture
@@ -181,16 +174,8 @@ def test_so_does_the_sampler_also_when_its_cache_evicts(kind, fused, tmp_path, c
     assert bool(calls) == fused
 
 
-@pytest.mark.parametrize(("gcc", "reason"), [(None, "'gcc'"), ("echo unknown flag >&2; exit 1", "unknown flag")])
-def test_without_a_compiler_that_works_torchs_kernel_serves_after_one_warning(
-    gcc, reason, model, tmp_path, monkeypatch, caplog
-):
+def test_a_kernel_that_gives_other_numbers_is_not_used(model, monkeypatch, caplog):
     expected = gradient(made.learner(model, BFLOAT16, "train.varlen=false"))
-    if gcc:
-        (tmp_path / "gcc").write_text(f"#!/bin/sh\n{gcc}")
-        (tmp_path / "gcc").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(tiles, "_library", tiles._library.__wrapped__)
+    monkeypatch.setattr(tiles, "positions_of", lambda chains: positions_of(chains) // 2)
     assert naive.gap(gradient(made.learner(model, BFLOAT16)), expected) == 0
-    assert converse(sampler_for(model, dtype=torch.bfloat16), prompts(3))
-    assert caplog.text.count(reason) == 1
+    assert "other numbers" in caplog.text

@@ -5,7 +5,7 @@ from safetensors.torch import save_model
 from erl.config.schema import ModelConfig
 from erl.models.loading import load_model
 from erl.models.weights.shards import LowRank
-from erl.sampling.local import products
+from erl.sampling.local import matrices, products
 from erl.sampling.local.draw import draw
 from erl.sampling.local.sampler import TransformersSampler
 from erl.sampling.protocol import Request
@@ -15,7 +15,7 @@ from tests.sampling.local.test_sampler import assert_drawn_from, converse, promp
 
 @pytest.fixture(autouse=True)
 def small_matrices_are_packed_too(monkeypatch):
-    monkeypatch.setattr(products, "_LARGE", 0)
+    monkeypatch.setattr(matrices, "_LARGE", 0)
 
 
 def widest(sampler):

@@ -140,7 +140,7 @@ def test_each_distinct_token_is_computed_once_across_turns_members_and_tasks(kin
 
 @pytest.mark.parametrize("lora", ["lora_rank: 0", "lora_rank: 4", "lora_rank: 4, lora_targets: [v_proj, down_proj]"])
 def test_after_a_sync_the_sampler_is_a_fresh_one_with_the_new_weights(model, lora, tmp_path, monkeypatch):
-    monkeypatch.setattr("erl.sampling.local.products._LARGE", 0)  # so that these small weights are packed too
+    monkeypatch.setattr("erl.sampling.local.matrices._LARGE", 0)  # so that these small weights are packed too
     learner, sampler = made.learner(model, f"model={{{lora}}}"), sampler_for(model)
     sampler.follow(learner, version=0)
     before = converse(sampler, prompts())

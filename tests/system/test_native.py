@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from erl.sampling.local import matrices
+from erl.system import native
+from tests import made, needs
+from tests.sampling.local.test_sampler import converse, prompts, sampler_for
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_compiled_yet():
+    native.compiled.cache_clear()
+    yield
+    native.compiled.cache_clear()
+
+
+@needs.processor("avx512_bf16")
+@pytest.mark.usefixtures("own_kernels")
+@pytest.mark.parametrize(("gcc", "reason"), [(None, "'gcc'"), ("echo unknown flag >&2; exit 1", "unknown flag")])
+def test_without_a_compiler_that_works_torchs_kernels_serve_after_one_warning(
+    gcc, reason, model, tmp_path, monkeypatch, caplog
+):
+    if gcc:
+        (tmp_path / "gcc").write_text(f"#!/bin/sh\n{gcc}")
+        (tmp_path / "gcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(matrices, "_LARGE", 0)
+    assert made.learner(model, "model.dtype=bfloat16").update(made.varied_samples(), 11, 1e-3).grad_norm > 0
+    sampler = sampler_for(model, dtype=torch.bfloat16)
+    assert {type(product._matrix) for product in sampler.products} == {matrices.OneDnnMatrix}
+    assert converse(sampler, prompts(3))
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert reason in warning
+
+
+def test_on_a_processor_without_the_instructions_nothing_is_compiled_or_said(monkeypatch, caplog):
+    monkeypatch.setattr(native, "cpu_has_bfloat16", lambda: False)
+    assert native.compiled(matrices.__file__) is None
+    assert not caplog.text
