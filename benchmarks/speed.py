@@ -21,20 +21,20 @@ PARTS = ("real", "single", "multi", "samplers", "sokoban", "alfworld")
 
 
 def matmul_peak(narrow=NARROW):
-    """Floating-point operations a second, at the best of a few large products."""
+    """Floating-point operations a second, at the best of enough large products to outlast a slow spell."""
     import torch
 
     size, device = (8192, "cuda") if gpu_memory() else (2048, "cpu")
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if narrow else torch.float32)
-    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=8))
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=100))
 
 
 def memory_peak():
-    """Bytes a second, at the best of a few sums over more than any cache holds."""
+    """Bytes a second, at the best of many sums over more than any cache holds."""
     import torch
 
     values = torch.ones(1 << 27, device="cuda" if gpu_memory() else "cpu")
-    return values.nbytes / min(timeit.repeat(lambda: values.sum().item(), number=1, repeat=8))
+    return values.nbytes / min(timeit.repeat(lambda: values.sum().item(), number=1, repeat=100))
 
 
 def dtype(arguments):
