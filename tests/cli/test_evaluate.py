@@ -55,16 +55,16 @@ def test_a_run_is_compared_with_its_start_and_its_checkpoint_on_its_own_seeds(se
 
 
 def test_the_first_model_is_freed_before_the_second_loads(settings_for, model, monkeypatch):
-    load_model = parts.load_model
+    load = parts.starting_weights
     weights = []
 
-    def load_alone(*arguments):
+    def load_alone(*arguments, **named):
         assert [each() for each in weights] == [None] * len(weights)
-        loaded = load_model(*arguments)
-        weights.append(weakref.ref(next(loaded.parameters())))
+        loaded = load(*arguments, **named)
+        weights.append(weakref.ref(next(loaded.model.parameters())))
         return loaded
 
-    monkeypatch.setattr(parts, "load_model", load_alone)
+    monkeypatch.setattr(parts, "starting_weights", load_alone)
     assert erl.evaluate(erl.load_config(None, settings_for()), probe=True, against=model)["compare/gain"] == 0
     assert len(weights) == 2
 
