@@ -28,6 +28,11 @@ void pack(pair *panels, const pair *matrix, int outputs, int depth, int threads)
             }
 }
 
+/* To the nearest bfloat16. */
+INLINE __m512 rounded(__m512 numbers) {
+    return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(numbers)), 16);
+}
+
 /* Some rows by one panel. This is that `turn` of the `turns` in which rows meet the panel. */
 INLINE void multiply(bfloat *out, int64_t outputs, const Term terms[2], const float *bias, int64_t top, int height,
                      int64_t first, int turn, int turns) {
@@ -39,6 +44,10 @@ INLINE void multiply(bfloat *out, int64_t outputs, const Term terms[2], const fl
         sums[i][1] = bias ? _mm512_maskz_loadu_ps(inside >> 16, bias + first + 16) : _mm512_setzero_ps();
     }
     for (const Term *term = terms; term < terms + 2 && term->depth; term++) {
+        if (term > terms) { /* as the learner does. A small adapter would otherwise count for more here than there */
+#pragma GCC unroll 16
+            for (int i = 0; i < 2 * height; i++) sums[i / 2][i % 2] = rounded(sums[i / 2][i % 2]);
+        }
         int64_t depth = term->depth;
         const pair *rows = term->rows + top * depth;
         const pair *panel = term->panels + first * depth;
@@ -62,7 +71,7 @@ INLINE void multiply(bfloat *out, int64_t outputs, const Term terms[2], const fl
         _mm512_mask_storeu_epi16(out + (top + i) * outputs + first, inside, narrowed(sums[i][0], sums[i][1]));
 }
 
-/* out[count][outputs] = rows @ matrix + more_rows @ more_matrix + bias. `more_depth` may be 0, and `bias` null. */
+/* out[count][outputs] = (rows @ matrix + bias) + more_rows @ more_matrix. `more_depth` may be 0, and `bias` null. */
 void linear(bfloat *out, int count, int outputs, const pair *rows, const pair *panels, int depth, const pair *more_rows,
             const pair *more_panels, int more_depth, const float *bias, int threads) {
     const Term terms[2] = {{rows, panels, depth}, {more_rows, more_panels, more_depth}};

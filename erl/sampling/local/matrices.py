@@ -50,7 +50,7 @@ class OneDnnMatrix(Matrix):
 
 
 class PanelMatrix(Matrix):
-    """For `matrices.c`, which adds an adapter's change before it rounds."""
+    """For `matrices.c`, which adds an adapter's change in the same call."""
 
     def __init__(self, weight: Tensor) -> None:
         self._kernel = compiled(__file__)

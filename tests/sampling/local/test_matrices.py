@@ -41,6 +41,15 @@ def test_rows_by_a_matrix_with_its_bias_and_adapter(kind, count, inputs, outputs
     assert torch.equal(matrix.dense(), weight)
 
 
+@pytest.mark.parametrize("kind", [Matrix, OneDnnMatrix, PanelMatrix])
+def test_a_young_adapters_change_is_rounded_as_the_learner_rounds_it(kind):
+    """It is near half a step of the output, so the order of rounding decides whether it counts."""
+    rows, weight = numbers(20, 64), numbers(96, 64) / 8
+    down, up = numbers(16, 64) / 8, numbers(96, 16) / 2**11
+    found = kind(weight).times(rows, None, (kind(down), kind(up)))
+    assert (found == rows @ weight.T + rows @ down.T @ up.T).float().mean() > 0.98
+
+
 def test_a_rows_result_does_not_depend_on_the_others():
     matrix = PanelMatrix(numbers(96, 200))
     rows = numbers(45, 200)
