@@ -21,11 +21,15 @@ def _warnings_are_new():
 
 @pytest.fixture(scope="module")
 def own_kernels():
-    """Our kernels in C, also on a processor with AMX, where a run would not take them."""
+    """Our kernels in C, also where a run would not take them: on a processor with AMX, or without bfloat16."""
     from erl.system import native
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "cpu_has_amx", lambda: False)
+        if not native.cpu_has_bfloat16():
+            emulation = needs.ROOT / "tests" / "system" / "emulated_bfloat16.h"
+            patch.setattr(native, "_COMPILER", (*native._COMPILER, "-include", str(emulation)))
+            patch.setattr(native, "cpu_has_bfloat16", lambda: True)
         native.compiled.cache_clear()
         yield
     native.compiled.cache_clear()

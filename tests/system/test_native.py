@@ -14,7 +14,7 @@ def nothing_is_compiled_yet():
     native.compiled.cache_clear()
 
 
-@needs.processor("avx512_bf16")
+@needs.processor("avx512bw")
 @pytest.mark.usefixtures("own_kernels")
 @pytest.mark.parametrize(("gcc", "reason"), [(None, "'gcc'"), ("echo unknown flag >&2; exit 1", "unknown flag")])
 def test_without_a_compiler_that_works_torchs_kernels_serve_after_one_warning(
@@ -25,6 +25,7 @@ def test_without_a_compiler_that_works_torchs_kernels_serve_after_one_warning(
         (tmp_path / "gcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(matrices, "_LARGE", 0)
+    monkeypatch.setattr(matrices, "cpu_has_bfloat16", lambda: True)
     assert made.learner(model, "model.dtype=bfloat16").update(made.varied_samples(), 11, 1e-3).grad_norm > 0
     sampler = sampler_for(model, dtype=torch.bfloat16)
     assert {type(product._matrix) for product in sampler.products} == {matrices.OneDnnMatrix}

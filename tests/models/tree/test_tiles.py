@@ -12,7 +12,7 @@ from erl.models.tree.tiles import Tiles
 from tests import made, naive, needs, tiny
 from tests.sampling.local.test_sampler import converse, prompts, sampler_for
 
-pytestmark = [needs.processor("avx512_bf16"), needs.program("gcc"), pytest.mark.usefixtures("own_kernels")]
+pytestmark = [needs.processor("avx512bw"), needs.program("gcc"), pytest.mark.usefixtures("own_kernels")]
 
 BFLOAT16 = "model.dtype=bfloat16"
 SCALE = 0.2

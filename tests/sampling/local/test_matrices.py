@@ -10,7 +10,7 @@ from erl.sampling.local.matrices import Matrix, OneDnnMatrix, PanelMatrix
 from tests import made, needs, tiny
 from tests.sampling.local.test_sampler import converse, prompts, sampler_for
 
-pytestmark = [needs.processor("avx512_bf16"), needs.program("gcc"), pytest.mark.usefixtures("own_kernels")]
+pytestmark = [needs.processor("avx512bw"), needs.program("gcc"), pytest.mark.usefixtures("own_kernels")]
 
 
 def numbers(*shape):
