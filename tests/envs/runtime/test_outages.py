@@ -166,7 +166,7 @@ def test_an_outage_that_a_process_lived_through_does_not_excuse_its_crash():
         pytest.param(["curl", "-fsS", "URL"], True, marks=needs.program("curl")),
         pytest.param(["node", "--input-type=module", "-e", "await fetch('URL')"], True, marks=needs.program("node")),
         pytest.param(["node", "-e", "JSON.parse('ECONNREFUSED')"], False, marks=needs.program("node")),
-        (["sh", "-c", "sh -c 'kill -HUP $$'; exit"], True),
+        (["sh", "-c", "sh -c 'kill -TERM $$'; exit"], True),
         (["sh", "-c", "exit 255"], False),
     ],
 )
