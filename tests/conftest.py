@@ -20,18 +20,21 @@ def _warnings_are_new():
 
 
 @pytest.fixture(scope="module")
-def own_kernels():
-    """Our kernels in C, also where a run would not take them: on a processor with AMX, or without bfloat16."""
+def own_kernels(request):
+    """Our kernels in C as built for one instruction set, also where a run would take another. Gives their type."""
+    import torch
+
     from erl.system import native
 
+    flag = getattr(request, "param", "avx512_bf16")
+    is_narrow = flag == "avx512_bf16"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "cpu_has_amx", lambda: False)
-        if not native.cpu_has_bfloat16():
+        if is_narrow and not native.cpu_has(flag):
             emulation = needs.ROOT / "tests" / "system" / "emulated_bfloat16.h"
             patch.setattr(native, "_COMPILER", (*native._COMPILER, "-include", str(emulation)))
-            patch.setattr(native, "cpu_has_bfloat16", lambda: True)
+        patch.setattr(native, "cpu_has", {flag, "fma"}.__contains__)
         native.compiled.cache_clear()
-        yield
+        yield torch.bfloat16 if is_narrow else torch.float32
     native.compiled.cache_clear()
 
 

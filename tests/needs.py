@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from erl.system.hardware import _cpu_info
+from erl.system.hardware import cpu_has
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -25,4 +25,4 @@ def program(name):
 
 def processor(flag):
     """No install gives this, so CI may skip for want of it."""
-    return pytest.mark.skipif(flag not in _cpu_info(), reason=f"{LACKING_HARDWARE} {flag}")
+    return pytest.mark.skipif(not cpu_has(flag), reason=f"{LACKING_HARDWARE} {flag}")

@@ -50,11 +50,11 @@ def cores() -> int:
 
 
 def cpu_has_bfloat16() -> bool:
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info())
+    return cpu_has("avx512_bf16") or cpu_has("amx_bf16")
 
 
-def cpu_has_amx() -> bool:
-    return "amx_bf16" in _cpu_info()
+def cpu_has(flag: str) -> bool:
+    return flag in _cpu_info()
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Our kernels in C, for CPUs that have bfloat16 and no AMX. torch's are far from the peak of those."""
+"""Our kernels in C, for the x86 CPUs on which torch's are far from the peak."""
 
 from __future__ import annotations
 
@@ -13,21 +13,33 @@ import torch
 from torch import Tensor
 
 from erl.errors import warn_once
-from erl.system.hardware import cpu_has_amx, cpu_has_bfloat16
+from erl.system.hardware import cpu_has
 
 # gcc's OpenMP is the one that torch has loaded, so the kernels run on torch's threads.
-_COMPILER = ("gcc", "-O2", "-mavx512bf16", "-mavx512dq", "-fopenmp", "-shared", "-fPIC", f"-I{Path(__file__).parent}")
+_COMPILER = ("gcc", "-O2", "-fopenmp", "-shared", "-fPIC", f"-I{Path(__file__).parent}")
+
+
+def _instructions(dtype: torch.dtype) -> tuple[str, ...]:
+    """The compiler's flags for the widest arithmetic in that type. Empty where torch's kernels are to serve."""
+    if dtype == torch.bfloat16 and cpu_has("avx512_bf16") and not cpu_has("amx_bf16"):
+        return ("-mavx512bf16", "-mavx512dq")
+    if dtype == torch.float32 and cpu_has("avx512f"):
+        return ("-mavx512f",)
+    if dtype == torch.float32 and cpu_has("avx2") and cpu_has("fma"):
+        return ("-mavx2", "-mfma")
+    return ()
 
 
 @functools.cache
-def compiled(module: str, *flags: str) -> Any:
-    """The functions of the C file beside that Python file, or None where it does not serve."""
-    if not cpu_has_bfloat16() or cpu_has_amx():
+def compiled(module: str, dtype: torch.dtype, *flags: str) -> Any:
+    """The functions of the C file beside that Python file, for arithmetic in `dtype`. None where it does not serve."""
+    instructions = _instructions(dtype)
+    if not instructions:
         return None
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = f"{folder}/kernel.so"
-            command = [*_COMPILER, *flags, str(Path(module).with_suffix(".c")), "-lm", "-o", library]
+            command = [*_COMPILER, *instructions, *flags, str(Path(module).with_suffix(".c")), "-lm", "-o", library]
             subprocess.run(command, capture_output=True, text=True, check=True)
             return ctypes.CDLL(library)
     except subprocess.CalledProcessError as error:

@@ -111,4 +111,4 @@ def _heads(tensor: Tensor) -> Any:
 
 
 def _kernel(width: int) -> Any:
-    return compiled(__file__, f"-DWIDTH={width}")
+    return compiled(__file__, torch.bfloat16, f"-DWIDTH={width}")
